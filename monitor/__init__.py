@@ -1,0 +1,1 @@
+"""rollwatch: catches rollbacks that only look clean."""

@@ -1,0 +1,54 @@
+"""Picks the command. Each is a module with `add_arguments(parser)` and `run(args) -> int`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from monitor.engine.text import printable
+from monitor.errors import UserError
+
+COMMANDS = {
+    "check": "judge event files, with no services",
+    "demo": "run a small fleet with rollback bugs, and show the alerts",
+    "send": "publish event files to Kafka",
+    "worker": "run the monitor",
+    "alerts": "read the alerts topic",
+    "relay": "deliver alerts to pagers and SIEMs",
+    "serve": "take events over HTTP, and show the console",
+    "doctor": "check Kafka and Redis, and say what to change",
+}
+
+
+def build_parser(command: str | None) -> argparse.ArgumentParser:
+    """Only `command` gets its options, so that none pays for another's imports."""
+    parser = argparse.ArgumentParser(
+        prog="rollwatch", description="Catches rollbacks that only look clean."
+    )
+    parser.add_argument("--version", action="version", version=f"rollwatch {version('rollwatch')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        if name == command:
+            module = import_module(f"monitor.cli.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = build_parser(words[0] if words else None).parse_args(words)
+    try:
+        return int(args.run(args))
+    except UserError as error:
+        print(f"rollwatch {args.command}: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `head` does; without this, Python complains again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

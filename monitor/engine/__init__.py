@@ -1,0 +1,1 @@
+"""The rules. Events and time go in, alerts come out, and nothing here does I/O."""

@@ -1,0 +1,36 @@
+"""What a fleet reports. The field names are the public format of docs/events.md."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Op = Literal["fork", "read", "write", "advance", "undo", "restore", "replay", "commit", "abort"]
+
+ABSENT = ""
+"""The digest of a key that holds nothing. `None` is a digest that nobody reported."""
+
+
+class Event(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):
+    """One step of a branch or an outsider. The engine takes only events that were validated."""
+
+    namespace: str
+    op: Op
+    run: str | None = None
+    branch: str | None = None
+    seq: int | None = None
+    key: str | None = None
+    digest: str | None = None
+    before: str | None = None
+    prefix: str | None = None
+    generation: int | None = None
+    count: int | None = None
+    parent: str | None = None
+    retry_of: str | None = None
+    journal_key: str | None = None
+    position: int | None = None
+    expected: str | None = None
+    snapshot: bool = False
+    inspect: bool = False
+    irreversible: bool = False
+    ts: float | None = None  # epoch seconds
+    labels: dict[str, str] | None = None

@@ -1,0 +1,1 @@
+"""Events and alerts as text and as Avro."""

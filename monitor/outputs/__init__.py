@@ -1,0 +1,1 @@
+"""Alert formats, and their delivery to pagers and SIEMs."""

@@ -1,0 +1,1 @@
+"""Reporting and guarding from inside an agent's process."""

@@ -1,0 +1,1 @@
+"""Kafka, Faust and Redis around the engine."""

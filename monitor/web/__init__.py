@@ -1,0 +1,1 @@
+"""The timeline, the console and HTTP ingest."""
