@@ -1,0 +1,120 @@
+"""The `rollwatch` command, run as a user would."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.servers import free_port
+from tests.support.waiting import PATIENCE, wait_for
+
+ROLLWATCH = [sys.executable, "-m", "monitor"]
+
+
+def run_rollwatch(*arguments, env=None, input=None, timeout=PATIENCE):
+    return subprocess.run(
+        [*ROLLWATCH, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        input=input or "",
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+class Process:
+    """A command that keeps running. Leaving the `with` block kills it."""
+
+    def __init__(self, *arguments, env=None, command=ROLLWATCH):
+        descriptor, name = tempfile.mkstemp(prefix="rollwatch-", suffix=".log")
+        self._log = Path(name)
+        with open(descriptor, "wb") as log:
+            self.process = subprocess.Popen(
+                [*command, *map(str, arguments)],
+                env=os.environ | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+
+    @property
+    def output(self):
+        """Standard output and error so far."""
+        return self._log.read_text(errors="replace")
+
+    def wait_until(self, condition, what):
+        """Like `wait_for`, but fails at once, with the output, if the process has ended."""
+
+        def check():
+            ended = self.process.poll() is not None
+            value = condition()
+            assert value or not ended, f"it ended before {what}:\n{self.output}"
+            return value
+
+        return wait_for(check, lambda: f"{what}:\n{self.output}")
+
+    def wait_for_output(self, text):
+        self.wait_until(lambda: text in self.output, repr(text))
+
+    def wait(self):
+        return self.process.wait(PATIENCE)
+
+    def stop(self):
+        """Sends SIGTERM, and returns the exit code."""
+        self.process.terminate()
+        return self.wait()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *exception):
+        self.kill()
+        if kind is not None:
+            print(f"--- output of {self.process.args}\n{self.output}")
+        self._log.unlink()
+
+
+class Worker(Process):
+    """`with Worker(pipeline_env) as worker: worker.wait_until_ready()`"""
+
+    def __init__(self, env, *arguments, command=ROLLWATCH):
+        self.address = f"127.0.0.1:{free_port()}"
+        env = env | {"ROLLWATCH_WORKER_LISTEN": self.address}
+        super().__init__("worker", *arguments, env=env, command=command)
+
+    def get(self, path):
+        """The status and the body; the status is 0 while nothing listens."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(f"http://{self.address}{path}", timeout=PATIENCE) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code, error.read().decode()
+        except OSError:
+            return 0, ""
+
+    def wait_until_ready(self):
+        self.wait_until(lambda: self.get("/readyz")[0] == 200, "it was ready")
+        return self
+
+    def samples(self):
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels."""
+        return sum(
+            sample.value
+            for sample in self.samples()
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
