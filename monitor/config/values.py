@@ -1,0 +1,151 @@
+"""Parsers for single values. Each raises ValueError with what it wanted, never what it got."""
+
+import re
+from collections.abc import Callable, Collection
+from difflib import get_close_matches
+from ipaddress import ip_address
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from monitor.engine.text import printable
+
+_NUMBER = r"(\d{1,15}(?:\.\d*)?|\.\d+)"
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_DURATION_PART = rf"{_NUMBER} *(ms|s|min|m|h|d) *"
+_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int  # 0 takes any free one
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("must be text that is not empty")
+    return value.strip()
+
+
+def boolean(value: object) -> bool:
+    try:
+        return _BOOLEANS[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError("must be true or false") from None
+
+
+def positive_integer(value: object) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", str(value).strip()):
+        raise ValueError("must be a whole number from 1 to 999999999")
+    return int(str(value))
+
+
+def duration(value: object) -> float:
+    """Seconds, from `90`, `250ms`, `15m` or `1h30m`."""
+    written = str(value).strip()
+    if re.fullmatch(_NUMBER, written):
+        return float(written)
+    if not re.fullmatch(f"(?:{_DURATION_PART})+", written):
+        raise ValueError("must be seconds, or a duration such as 250ms, 30s, 15m, 1h or 7d")
+    return sum(float(n) * _SECONDS[unit] for n, unit in re.findall(_DURATION_PART, written))
+
+
+def positive_duration(value: object) -> float:
+    if not (seconds := duration(value)):
+        raise ValueError("must be longer than zero")
+    return seconds
+
+
+def size(value: object) -> int:
+    """Bytes, from `4096`, `64KB` or `1.5GiB`. A kilobyte is 1024 bytes either way."""
+    match = re.fullmatch(rf"{_NUMBER} *(?:([kmg])i?)?b?", str(value).strip().lower())
+    if not match or (count := int(float(match[1]) * _BYTES[match[2] or ""])) < 1:
+        raise ValueError("must be bytes, or a size such as 512KB, 256MB or 2GB")
+    return count
+
+
+def address(value: object) -> Address:
+    """`HOST:PORT`. A port alone means loopback."""
+    host, _, port = str(value).strip().rpartition(":")
+    if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
+        raise ValueError("must be HOST:PORT, such as 127.0.0.1:8080")
+    return Address(host.strip("[]") or "127.0.0.1", int(port))
+
+
+def kafka_name(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,200}", name := text(value)):
+        raise ValueError("must be up to 200 letters, digits, dots, dashes and underscores")
+    return name
+
+
+def brokers(value: object) -> str:
+    servers = ",".join(map(text, value)) if isinstance(value, list) else text(value)
+    if "@" in servers:
+        raise ValueError("must be HOST:PORT,... with no password; that goes in kafka_options")
+    return servers
+
+
+def url(*schemes: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        written = text(value)
+        try:
+            parts = urlsplit(written)
+            _ = parts.port  # raises on what a password with a bare "/" or "#" leaves behind
+            known = parts.scheme in schemes and "@" not in parts.path + parts.fragment
+        except ValueError:
+            known = False
+        if not known or not (parts.hostname or parts.scheme == "unix"):
+            starts = " or ".join(f"{scheme}://" for scheme in schemes)
+            raise ValueError(f"must be a {starts} URL, with any password percent-encoded")
+        return written
+
+    return parse
+
+
+def secret_file(path: Path) -> str:
+    try:
+        return text(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ValueError(f"names a file that cannot be read: {error.strerror}") from None
+    except ValueError:
+        raise ValueError("names a file that is empty or is not UTF-8 text") from None
+
+
+def unknown(kind: str, name: str, known: Collection[str]) -> str:
+    """The complaint about a name that is not one of `known`, with the likeliest one meant."""
+    close = get_close_matches(name[:80], known, n=1)
+    return f'unknown {kind} "{printable(name, 60)}"' + (
+        f' (did you mean "{close[0]}"?)' if close else ""
+    )
+
+
+def kafka_option(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(kafka_option, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def show(value: object, form: str) -> str:
+    """A DURATION or SIZE as a user would type it, in the largest unit that divides it."""
+    units = {
+        "DURATION": {"d": 86400, "h": 3600, "m": 60, "s": 1},
+        "SIZE": {"GB": 2**30, "MB": 2**20, "KB": 2**10},
+    }.get(form, {})
+    if isinstance(value, int | float) and value:
+        for unit, worth in units.items():
+            if value % worth == 0:
+                return f"{value // worth:.0f}{unit}"
+    return str(value)
