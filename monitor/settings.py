@@ -41,13 +41,14 @@ class Settings:
     policy: Policy = field(default_factory=Policy)
     memory_budget: int = 256 * 2**20
     save_interval: float = 1.0
-    canary_interval: float = 60.0
+    canary_interval: float = 30.0
     publish_hazards: bool = False
-    worker_listen: Address = Address("127.0.0.1", 9464)  # noqa: RUF009
+    worker_listen: Address | None = None  # 127.0.0.1:9464, or a free port if that is taken
     relay_listen: Address = Address("127.0.0.1", 9465)  # noqa: RUF009
     serve_listen: Address = Address("127.0.0.1", 8470)  # noqa: RUF009
     token: str | None = field(default=None, repr=False)
     max_body: int = 4 * 2**20
+    console_memory: int = 256 * 2**20
     console_url: str | None = None
     runbook_url: str | None = None
     digest_key: str | None = field(default=None, repr=False)
@@ -109,7 +110,7 @@ OPTIONS: dict[str, Option] = {
     "branch_timeout": _wait("the silence after which a branch is abandoned"),
     "retention": _wait("how long settled history is remembered"),
     "residue_retention": _wait("how long a loser's leftover write is remembered"),
-    "memory_budget": Option(values.size, "SIZE", "the most state that a worker holds"),
+    "memory_budget": Option(values.memory, "SIZE", "the most state that a worker holds"),
     "save_interval": _wait("the longest time between saves to Redis", values.duration),
     "canary_interval": _wait("the time between canaries; 0 for none", values.duration),
     "publish_hazards": Option(values.boolean, "", "put hazards on the alerts topic too"),
@@ -118,6 +119,7 @@ OPTIONS: dict[str, Option] = {
     "serve_listen": _listen("where ingest and the console are served"),
     "token": Option(values.text, "SECRET", "the token for ingest and the console", secret=True),
     "max_body": Option(values.size, "SIZE", "the largest HTTP request body"),
+    "console_memory": Option(values.memory, "SIZE", "the most alerts that the console holds"),
     "console_url": Option(_web_url, "URL", "the console's address, for links in pages"),
     "runbook_url": Option(_web_url, "URL", "where docs/rules.md is published, for links"),
     "digest_key": Option(values.text, "SECRET", "the fleet's key for digests", secret=True),
@@ -133,7 +135,7 @@ def add_options(parser: argparse.ArgumentParser, *names: str) -> None:
     group = parser.add_argument_group("settings (also ROLLWATCH_* variables and TOML keys)")
     group.add_argument("--config", dest="setting_config", metavar="FILE", help="the TOML file")
     defaults = Timing()._asdict() | {each.name: each.default for each in fields(Settings)}
-    for name in dict.fromkeys(each for name in names for each in _GROUPS.get(name, (name,))):
+    for name in dict.fromkeys(each for one in names for each in _GROUPS.get(one, (one,))):
         option, default = OPTIONS[name], defaults[name]
         if option.parse is values.boolean:
             form: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -194,8 +196,8 @@ def _tables(document: dict[str, Any], path: Path) -> dict[str, Any]:
         policy = parse_policy(document)
     except ValueError as error:
         raise UserError(f"{path}: {error}") from None
-    raw = {name: document[name] for name in ("destinations", "relay") if name in document}
-    return {"config": path, "policy": policy, **raw}
+    destinations, relay = document.get("destinations", {}), document.get("relay", {})
+    return {"config": path, "policy": policy, "destinations": destinations, "relay": relay}
 
 
 def _parsed(given: Given, parse: Callable[[Any], _T], from_file: bool) -> _T:

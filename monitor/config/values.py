@@ -77,6 +77,13 @@ def size(value: object) -> int:
     return count
 
 
+def memory(value: object) -> int:
+    """A bare 256 is far likelier to mean megabytes than bytes, so it is refused."""
+    if (count := size(value)) < 2**20 and str(value).strip()[-1].isdigit():
+        raise ValueError("needs a unit, as in 256MB")
+    return count
+
+
 def address(value: object) -> Address:
     """`HOST:PORT`. A port alone means loopback."""
     host, _, port = str(value).strip().rpartition(":")
