@@ -17,7 +17,7 @@ from monitor.engine.event import Event
 from monitor.events.avro_reader import build_reader
 from monitor.events.validate import MAX_RECORD_BYTES, OP_FIELDS, InvalidEvent
 
-MAX_OUTPUT_BYTES = 900_000
+MAX_OUTPUT_BYTES = 995_000
 """No alert or dead letter is larger, so each fits a topic with Kafka's default limit of 1 MB."""
 
 MAX_EVENTS_PER_RECORD = 500
@@ -156,15 +156,15 @@ def decode_alert(data: bytes | None) -> Alert:
 
 def encode_dead_letter(letter: DeadLetter) -> bytes:
     """Keeps as much of the original as fits."""
-    return DEAD_LETTER.write(
-        asdict(letter)
-        | {
-            "reason": letter.reason[:2000].encode(errors="replace").decode(),
-            "key": letter.key and letter.key[:8192],
-            "value": letter.value and letter.value[: MAX_OUTPUT_BYTES - 20_000],
-            "size": letter.size or len(letter.value or b""),
-        }
-    )
+    datum = asdict(letter) | {
+        "reason": letter.reason[:2000].encode(errors="replace").decode(),
+        "key": letter.key and letter.key[:8192],
+        "size": letter.size or len(letter.value or b""),
+    }
+    record = DEAD_LETTER.write(datum)
+    if letter.value and (excess := len(record) - MAX_OUTPUT_BYTES) > 0:
+        return DEAD_LETTER.write(datum | {"value": letter.value[:-excess]})
+    return record
 
 
 def decode_dead_letter(data: bytes | None) -> DeadLetter:

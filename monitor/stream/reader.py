@@ -84,17 +84,20 @@ class AlertReader:
         first = self._consumer.poll(timeout)
         if first is None:
             if self._watch.all_down:
-                self._probe()
+                self.probe()
             return []
         messages = (first, *self._consumer.consume(_BATCH, 0))
         return [alert for message in messages if (alert := self._take(message))]
 
-    def _probe(self) -> None:
+    def probe(self, timeout: float = 1) -> bool:
+        """Whether Kafka answers now. A frozen broker is otherwise silent until sockets time out."""
         try:
-            self._consumer.list_topics(self._settings.alerts_topic, timeout=1)
+            self._consumer.list_topics(self._settings.alerts_topic, timeout=timeout)
         except KafkaException:
-            return
-        self._watch.all_down = False
+            self._watch.all_down = True
+        else:
+            self._watch.all_down = False
+        return not self._watch.all_down
 
     def _take(self, message: Message) -> Alert | None:
         partition = message.partition() or 0

@@ -1,0 +1,100 @@
+"""`rollwatch check`: judge event files, with no services."""
+
+import argparse
+import time
+from collections import Counter
+from pathlib import Path
+
+from monitor.cli import terminal
+from monitor.cli.terminal import say
+from monitor.engine.alert import Alert
+from monitor.engine.engine import Engine
+from monitor.engine.history import judge
+from monitor.errors import UserError
+from monitor.events.files import EventFiles
+from monitor.outputs.text import counted
+from monitor.settings import add_options, load_settings
+
+CLEAN, DAMAGE, BAD_INPUT, UNVERIFIED = 0, 1, 2, 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit code: 0 clean, 1 damage, 3 only unverified, 2 bad input or usage."
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="JSON Lines, judged as one history; - is stdin"
+    )
+    terminal.add_format_option(parser)
+    parser.add_argument("--html", metavar="OUT", type=Path, help="also write a report to this file")
+    add_options(parser, "policy")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = load_settings(args)
+    if args.html:
+        _refuse_to_overwrite_events(args.html, args.files)
+    show = terminal.alert_printer(args.format)
+    files = EventFiles(say)
+    events = terminal.load_history(files, args.files)
+    engine = Engine(timing=settings.timing, policy=settings.policy)
+    found: Counter[str] = Counter()
+    for_report = []
+    for alert in judge(events, time.time(), engine):
+        found[alert.event_class] += 1
+        show(alert)
+        if args.html:
+            for_report.append(alert)
+    say(_summary(engine, found, files, repeats=len(events) - engine.stats.events))
+    if args.html:
+        _write_report(args, for_report, engine, files)
+    if files.had_errors:
+        return BAD_INPUT
+    if found["byzantine_rollback"]:
+        return DAMAGE
+    return UNVERIFIED if found["unverified_rollback"] else CLEAN
+
+
+def _summary(engine: Engine, found: Counter[str], files: EventFiles, repeats: int) -> str:
+    stats = engine.stats
+    totals = [
+        counted(found[name], noun)
+        for name, noun in (
+            ("byzantine_rollback", "Byzantine rollback"),
+            ("unverified_rollback", "unverified rollback"),
+            ("hazard", "hazard"),
+        )
+        if found[name]
+    ]
+    verdict = ", ".join(totals) or ("no alerts" if stats.events else "nothing to verify")
+    line = f"Judged {counted(stats.events, 'event')} and "
+    line += f"{counted(stats.branches, 'branch', 'branches')}: {verdict}."
+    if stats.muted:
+        line += f" Muted {', '.join(f'{n:,} {rule}' for rule, n in sorted(stats.muted.items()))}."
+    if repeats:
+        line += f" Dropped {counted(repeats, 'repeated event')}."
+    return line + terminal.left_out(files)
+
+
+def _refuse_to_overwrite_events(report: Path, paths: list[str]) -> None:
+    """`--html *.jsonl` takes the first file for OUT, and the events may be the only copy."""
+    is_input = report.exists() and any(Path(p).exists() and report.samefile(p) for p in paths)
+    if is_input or report.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        raise UserError(f"--html takes the report's name, and {report} looks like an event file")
+
+
+def _write_report(
+    args: argparse.Namespace, alerts: list[Alert], engine: Engine, files: EventFiles
+) -> None:
+    from monitor.web.report import render_report
+
+    source = ", ".join("standard input" if path == "-" else path for path in args.files)
+    page = render_report(
+        alerts,
+        source=source,
+        events=engine.stats.events,
+        branches=engine.stats.branches,
+        bad_lines=files.bad_lines + files.unreadable_files,
+    )
+    try:
+        args.html.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"cannot write {args.html}: {error.strerror}") from None

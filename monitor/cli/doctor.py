@@ -1,0 +1,30 @@
+"""`rollwatch doctor`: check Kafka and Redis, and say what to change."""
+
+import argparse
+from collections import Counter
+from itertools import chain
+
+from monitor.engine.text import printable
+from monitor.outputs.text import counted
+from monitor.settings import add_options, load_settings
+from monitor.stream.doctor import examine_kafka, examine_redis
+
+_REDIS = ("redis", "redis_password", "redis_prefix")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit code: 0 if nothing failed, 1 if something did, 2 for bad settings."
+    add_options(parser, "kafka", "topics", "group", "connect_timeout", *_REDIS)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = load_settings(args)
+    levels: Counter[str] = Counter()
+    for finding in chain(examine_kafka(settings), examine_redis(settings)):
+        levels[finding.level] += 1
+        label = "FAIL" if finding.level == "fail" else finding.level
+        print(f"{label:<5} {printable(finding.text)}", flush=True)
+        if finding.remedy:
+            print(f"      fix: {printable(finding.remedy)}", flush=True)
+    print(f"\n{counted(levels['fail'], 'failure')}, {counted(levels['warn'], 'warning')}.")
+    return 1 if levels["fail"] else 0

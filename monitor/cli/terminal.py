@@ -1,0 +1,107 @@
+"""What `check`, `send` and `alerts` share: alerts to stdout, and everything else to stderr."""
+
+import argparse
+import gc
+import io
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import TypeVar
+
+from monitor.engine.alert import Alert
+from monitor.engine.event import Event
+from monitor.events.files import EventFiles
+from monitor.events.jsonl import alert_to_json
+from monitor.outputs.text import counted, format_alert
+
+_T = TypeVar("_T")
+_STEP = 10_000
+_QUIET_SECONDS = 0.5
+_ERASE_LINE = "\r\x1b[K"
+
+
+def add_format_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format",
+        choices=("text", "json", "ocsf", "ecs", "cef"),
+        default="text",
+        type=str.lower,
+        help="text for people (the default); the others are one alert a line",
+    )
+
+
+def alert_printer(format_name: str) -> Callable[[Alert], None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Programs get UTF-8 whatever the locale; a terminal gets what it can show.
+        encoding = sys.stdout.encoding if format_name == "text" else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="replace")
+    render = _renderer(format_name)
+
+    def show(alert: Alert) -> None:
+        _erase_progress()
+        print(render(alert))
+
+    return show
+
+
+def _renderer(format_name: str) -> Callable[[Alert], str]:
+    if format_name == "text":
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        return lambda alert: format_alert(alert, colour) + "\n"
+    if format_name == "json":
+        return alert_to_json
+    from monitor.outputs.formats import FORMATTERS
+
+    return FORMATTERS[format_name]
+
+
+def say(line: str) -> None:
+    sys.stdout.flush()  # keeps the order when both go to one place
+    _erase_progress()
+    print(line, file=sys.stderr)
+
+
+class _Progress:
+    is_shown = False
+
+
+def _erase_progress() -> None:
+    if _Progress.is_shown:
+        _Progress.is_shown = False
+        print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+
+
+def with_progress(items: Iterable[_T], verb: str, total: int | None = None) -> Iterable[_T]:
+    """`items`, counted on stderr if that is a terminal and they take a while."""
+
+    def steps() -> Iterator[list[_T]]:
+        remaining, done, shown_at = iter(items), 0, time.monotonic()
+        while step := list(islice(remaining, _STEP)):
+            yield step
+            done += len(step)
+            if time.monotonic() - shown_at > _QUIET_SECONDS or done == 5 * _STEP:
+                shown_at, _Progress.is_shown = time.monotonic(), True
+                line = f"{verb} {done:,}" + (f" of {total:,}" if total else "") + " events"
+                print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)
+        _erase_progress()
+
+    return chain.from_iterable(steps()) if sys.stderr.isatty() else items
+
+
+def load_history(files: EventFiles, paths: list[str]) -> list[Event]:
+    if "-" in paths and sys.stdin.isatty():
+        say("Reading events from the terminal; end them with Ctrl-D.")
+    events = files.without_unordered(list(with_progress(files.read(paths), "read")))
+    gc.freeze()  # or each full collection would walk the whole list again
+    return events
+
+
+def left_out(files: EventFiles) -> str:
+    """The end of a summary line: what could not be used, if anything."""
+    parts = [
+        counted(files.bad_lines, "line") if files.bad_lines else "",
+        counted(files.unreadable_files, "file") if files.unreadable_files else "",
+    ]
+    return f" Left out {' and '.join(filter(None, parts))}." if files.had_errors else ""
