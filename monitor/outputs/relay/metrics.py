@@ -1,0 +1,111 @@
+"""The relay's metrics and health, and the server that shows them."""
+
+import socket
+import time
+from collections.abc import Callable, Sequence
+from http.server import ThreadingHTTPServer
+from threading import Thread
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    MetricsHandler,
+    ProcessCollector,
+)
+
+from monitor.errors import UserError
+from monitor.outputs.formats.common import json_line
+from monitor.settings import Address
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+
+def _counter(name: str, purpose: str, *labels: str) -> Counter:
+    return Counter(f"rollwatch_relay_{name}", purpose, ["destination", *labels], registry=REGISTRY)
+
+
+def _gauge(name: str, purpose: str) -> Gauge:
+    return Gauge(f"rollwatch_relay_{name}", purpose, ["destination"], registry=REGISTRY)
+
+
+_ALERTS = _counter("alerts_total", "Alerts read, by what became of them", "outcome")
+_PAGES = _counter("pages_total", "Pages that were accepted", "kind")
+_FAILURES = _counter("failed_attempts_total", "Attempts that will be made again")
+_DEAD_LETTERS = _counter("dead_letters_total", "Records put on the dead-letter topic")
+_EXPIRED = _counter("expired_total", "Offsets that Kafka deleted before they were read")
+_HELD = _gauge("held_incidents", "Incidents that wait for a flood summary")
+_WAITING = _gauge("waiting_seconds", "Age of the oldest alert in delivery; 0 with none")
+_HEALTHY = _gauge("healthy", "1 if Kafka answers and the last attempt did not fail")
+_ACTIVE = _gauge("active", "1 if this relay serves the destination, 0 if it stands by")
+_ATTEMPTS = Histogram(
+    "rollwatch_relay_attempt_seconds",
+    "How long the destination took to answer",
+    ["destination"],
+    buckets=(0.01, 0.05, 0.25, 1, 5, 20),
+    registry=REGISTRY,
+)
+
+
+class Meter:
+    """One destination's. Every series starts at zero, or `increase` would miss its first step."""
+
+    def __init__(self, name: str, problem: Callable[[], str | None]) -> None:
+        self.name = name
+        self.problem = problem
+        self.waiting_since: float | None = None
+        self.delivered, self.rejected, self.folded, self.unrouted = (
+            _ALERTS.labels(name, each) for each in ("delivered", "rejected", "folded", "unrouted")
+        )
+        self.incident_pages = _PAGES.labels(name, "incident")
+        self.flood_pages = _PAGES.labels(name, "flood")
+        self.failures = _FAILURES.labels(name)
+        self.dead_letters = _DEAD_LETTERS.labels(name)
+        self.expired = _EXPIRED.labels(name)
+        self.held = _HELD.labels(name)
+        self.active = _ACTIVE.labels(name)
+        self.attempts = _ATTEMPTS.labels(name)
+        _HEALTHY.labels(name).set_function(lambda: problem() is None)
+        _WAITING.labels(name).set_function(self._waited)
+
+    def _waited(self) -> float:
+        since = self.waiting_since
+        return 0.0 if since is None else max(time.time() - since, 0.0)
+
+
+def serve_status(address: Address, meters: Sequence[Meter]) -> ThreadingHTTPServer:
+    """/healthz says that the process runs, /readyz that every destination is being served."""
+
+    class Handler(MetricsHandler):
+        registry = REGISTRY
+        timeout = 10
+
+        def do_GET(self) -> None:
+            path = self.path.partition("?")[0]
+            if path == "/metrics":
+                super().do_GET()
+            elif path == "/healthz":
+                self._answer(200, "ok")
+            elif path == "/readyz":
+                states = {meter.name: meter.problem() or "ok" for meter in meters}
+                self._answer(200 if set(states.values()) == {"ok"} else 503, states)
+            else:
+                self._answer(404, "try /healthz, /readyz or /metrics")
+
+        def _answer(self, status: int, body: object) -> None:
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json_line(body).encode() + b"\n")
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+
+    try:
+        server = Server(address, Handler)
+    except OSError as error:
+        raise UserError(f"cannot listen on {address}: {error.strerror}; see --listen") from None
+    Thread(target=server.serve_forever, name="status", daemon=True).start()
+    return server

@@ -1,0 +1,46 @@
+"""Runs every destination's lane until the process is told to stop."""
+
+import logging
+import signal
+import time
+from collections.abc import Sequence
+from threading import Event, Thread
+
+from monitor.outputs.destinations.base import Pager
+from monitor.outputs.relay.config import Destination
+from monitor.outputs.relay.lane import FeedLane, Lane, ensure_relay_topics
+from monitor.outputs.relay.metrics import serve_status
+from monitor.outputs.relay.pager_lane import PagerLane
+from monitor.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_GRACE = 25.0  # for deliveries in flight; Kubernetes kills after 30 s
+
+
+def run_relay(settings: Settings, destinations: Sequence[Destination]) -> None:
+    """Raises UserError if Kafka or the port cannot be had at the start. Later, it waits."""
+    ensure_relay_topics(settings)
+    stop = Event()
+    lanes = [_lane(settings, destination, stop) for destination in destinations]
+    server = serve_status(settings.relay_listen, [lane.meter for lane in lanes])
+    address = settings.relay_listen._replace(port=server.server_port)
+    log.info("health and metrics are at http://%s", address)
+    threads = [Thread(target=lane.run, name=lane.name, daemon=True) for lane in lanes]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for thread in threads:
+            thread.start()
+        stop.wait()
+    except KeyboardInterrupt:
+        log.info("stopping")
+    stop.set()
+    deadline = time.monotonic() + _GRACE
+    for thread in filter(Thread.is_alive, threads):
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _lane(settings: Settings, destination: Destination, stop: Event) -> Lane:
+    if isinstance(destination.receiver, Pager):
+        return PagerLane(settings, destination, stop, destination.receiver)
+    return FeedLane(settings, destination, stop, destination.receiver)

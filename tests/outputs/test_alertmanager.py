@@ -1,0 +1,76 @@
+"""Against the real Alertmanager, through to its webhook receiver."""
+
+import json
+import time
+from datetime import datetime
+
+import pytest
+
+from monitor.outputs.destinations.base import Rejected, Retry
+from monitor.outputs.page import flood_page
+from tests.outputs.alerts import hard_alerts, make_alert
+from tests.outputs.daemons import AlertmanagerDaemon
+from tests.outputs.harness import LINKS, destination, page_of
+
+
+def alertmanager(*urls, **more):
+    return destination({"type": "alertmanager", "url": list(urls)} | more).receiver
+
+
+def notified(hook):
+    return {a["labels"]["page"]: a for message in hook.accepted for a in message["alerts"]}
+
+
+def test_every_page_reaches_the_receiver_however_old_or_odd(tmp_path, hook):
+    old = make_alert("orphaned_effect", detected_at=time.time() - 3 * 86400)
+    pages = [*map(page_of, [old, *hard_alerts()]), flood_page(hard_alerts(), LINKS, time.time())]
+    with AlertmanagerDaemon(tmp_path, hook.url) as daemon:
+        pager = alertmanager(daemon.wait_until_listening().url, add_labels={"team": "agents"})
+        for page in pages:
+            pager.send(page)
+        daemon.wait_until(lambda: len(notified(hook)) == len(pages), "every page")
+    got = notified(hook)[old.id]
+    assert got["status"] == "firing"
+    assert got["labels"] == {
+        "alertname": "RollbackIncident",
+        "severity": "critical",
+        "event_class": "byzantine_rollback",
+        "rule": "orphaned_effect",
+        "action": "invalidate_subtree",
+        "state_namespace": "cache",
+        "incident": old.incident,
+        "page": old.id,
+        "team": "agents",
+    }
+    assert got["annotations"]["description"] == f"{old.summary}\nA retry is NOT safe."
+    assert got["annotations"]["runbook_url"].endswith("/rules/orphaned_effect")
+    assert got["generatorURL"].endswith(f"/incidents/{old.incident}")
+
+
+def test_a_replica_that_lost_or_missed_a_page_gets_it_from_the_next_renewal(tmp_path, hook, splunk):
+    page, splunk.down = page_of(make_alert()), True
+    with AlertmanagerDaemon(tmp_path / "first", splunk.url) as first:
+        pager = alertmanager(splunk.url, first.wait_until_listening().url)
+        pager.send(page)
+    with AlertmanagerDaemon(tmp_path / "empty", hook.url, first.port) as restarted:
+        restarted.wait_until_listening()
+        with pytest.raises(Retry):
+            pager.keep_alive([(page, time.time())])
+        restarted.wait_until(lambda: page.id in notified(hook), "the page")
+
+
+def test_an_alert_dropped_behind_a_200_is_tried_again(hook):
+    """A mock: the limit that does this is newer than Debian's Alertmanager."""
+    posted = []
+    hook.answer = lambda request: (posted.append(request.body), (200, "[]"))[1]
+    with pytest.raises(Retry, match="did not keep"):
+        alertmanager(hook.url).send(page_of(make_alert(detected_at=1e9)))
+    ends = datetime.fromisoformat(json.loads(posted[0])[0]["endsAt"])
+    assert ends.timestamp() > time.time() + 900
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(422, Rejected), (401, Retry), (500, Retry)])
+def test_errors(status, outcome, hook):
+    hook.script.append((status, "no"))
+    with pytest.raises(outcome):
+        alertmanager(hook.url).send(page_of(make_alert()))
