@@ -111,7 +111,7 @@ def url(*schemes: str) -> Callable[[object], str]:
         try:
             parts = urlsplit(written)
             _ = parts.port  # raises on what a password with a bare "/" or "#" leaves behind
-            known = parts.scheme in schemes and "@" not in parts.path + parts.fragment
+            known = parts.scheme in schemes and written.count("@") == parts.netloc.count("@")
         except ValueError:
             known = False
         if not known or not (parts.hostname or parts.scheme == "unix"):
