@@ -1,1 +1,41 @@
 """rollwatch: catches rollbacks that only look clean."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from monitor.sdk.branch import Branch
+    from monitor.sdk.digests import ABSENT
+    from monitor.sdk.errors import (
+        ByzantineRollbackViolation,
+        RollbackContaminationError,
+        RollbackDivergenceError,
+        RollbackError,
+        SpeculativeSiblingDivergence,
+    )
+    from monitor.sdk.run import Run
+    from monitor.sdk.watch import Watch
+
+__all__ = [
+    "ABSENT",
+    "Branch",
+    "ByzantineRollbackViolation",
+    "RollbackContaminationError",
+    "RollbackDivergenceError",
+    "RollbackError",
+    "Run",
+    "SpeculativeSiblingDivergence",
+    "Watch",
+]
+
+_MODULES = {"ABSENT": "digests", "Branch": "branch", "Run": "run", "Watch": "watch"}
+
+if not TYPE_CHECKING:
+    # Every command imports this package, and most have no use for the SDK.
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"monitor.sdk.{_MODULES.get(name, 'errors')}"), name)
+
+    def __dir__():
+        return [*globals(), *__all__]

@@ -1,0 +1,1 @@
+"""The LangGraph adapter. It needs the `langgraph` extra, and is loaded only when asked for."""

@@ -1,0 +1,158 @@
+"""Makes the watched copy of a compiled graph."""
+
+import copy
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any, ClassVar
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph._internal._config import ensure_config, patch_configurable
+from langgraph._internal._runnable import RunnableSeq
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.errors import GraphBubbleUp
+from langgraph.pregel import Pregel
+from langgraph.pregel._read import PregelNode
+
+from monitor.sdk.langgraph.gate import Gate
+from monitor.sdk.langgraph.store import WatchedStore
+from monitor.sdk.langgraph.turns import Turn, Turns
+
+_TURN = "__rollwatch_turn"  # LangGraph keeps keys that start so out of its checkpoints
+
+
+def watch_graph(graph: Any, turns: Turns) -> Any:
+    if not isinstance(graph, Pregel):
+        raise TypeError("langgraph() takes a compiled graph: call compile() first")
+    if isinstance(graph, _Watched):
+        return graph
+    store = graph.store
+    if store is not None and not isinstance(store, WatchedStore):
+        store = WatchedStore(store, turns.reports)
+    nodes = {name: _watch_node(node, turns) for name, node in graph.nodes.items()}
+    watched = graph.copy({"store": store, "nodes": nodes})
+    # `with_config` copies a graph through its class, so that is where `turns` has to be.
+    watched.__class__ = type(type(graph).__name__, (_Watched, type(graph)), {"_turns": turns})
+    return watched
+
+
+def _watch_node(node: PregelNode, turns: Turns) -> PregelNode:
+    inner = {"bound": watch_graph(node.bound, turns)} if isinstance(node.bound, Pregel) else {}
+    watched = node.copy(inner)
+    steps = watched.node
+    if isinstance(steps, RunnableSeq) and (at := len(steps.steps) - len(watched.flat_writers)):
+        steps = copy.copy(steps)
+        steps.steps = [*steps.steps[:at], Gate(turns), *steps.steps[at:]]
+        watched.__dict__["node"] = _Attempted(steps, turns)
+    return watched
+
+
+class _Attempted(Runnable[Any, Any]):
+    """A node and its outgoing edges. LangGraph calls this once for each attempt."""
+
+    def __init__(self, steps: RunnableSeq, turns: Turns) -> None:
+        self._steps = steps
+        self._turns = turns
+
+    @contextmanager
+    def _attempt(self, config: RunnableConfig | None) -> Iterator[None]:
+        if config is None or (given := config["configurable"].get(_TURN)) is None:
+            yield
+            return
+        turns, turn = given
+        attempt = turns.start(turn, config)
+        try:
+            with attempt:
+                yield
+        except GraphBubbleUp:  # an interrupt, or a command for the parent graph
+            turns.succeed(attempt)
+            raise
+        except BaseException:
+            turns.fail(turn, attempt)
+            raise
+        turns.succeed(attempt)
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        with self._attempt(config):
+            return self._steps.invoke(input, config, **kwargs)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        with self._attempt(config):
+            return await self._steps.ainvoke(input, config, **kwargs)
+
+    async def astream(
+        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[Any]:
+        with self._attempt(config):
+            chunks = [chunk async for chunk in self._steps.astream(input, config, **kwargs)]
+        for chunk in chunks:
+            yield chunk
+
+
+class _Watched(Pregel[Any, Any, Any, Any]):
+    """`invoke`, `batch` and the rest all come through `stream` or `astream`."""
+
+    _turns: ClassVar[Turns]
+
+    def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        self._notice_rewind(config)
+        with self._turn(config) as config:
+            yield from super().stream(input, config, **kwargs)
+
+    async def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        await self._anotice_rewind(config)
+        with self._turn(config) as config:
+            chunks: Any = super().astream(input, config, **kwargs)
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    yield chunk
+
+    def bulk_update_state(self, config: RunnableConfig, *args: Any, **kwargs: Any) -> Any:
+        self._notice_rewind(config)
+        return super().bulk_update_state(config, *args, **kwargs)
+
+    async def abulk_update_state(self, config: RunnableConfig, *args: Any, **kwargs: Any) -> Any:
+        await self._anotice_rewind(config)
+        return await super().abulk_update_state(config, *args, **kwargs)
+
+    def _given(self, config: RunnableConfig | None) -> dict[str, Any]:
+        return ensure_config(self.config, config).get("configurable", {})
+
+    def _thread(self, given: dict[str, Any]) -> str | None:
+        saved = isinstance(self.checkpointer, BaseCheckpointSaver) and "thread_id" in given
+        return str(given["thread_id"]) if saved else None
+
+    @contextmanager
+    def _turn(self, config: RunnableConfig | None) -> Iterator[RunnableConfig | None]:
+        given = self._given(config)
+        # A subgraph shares its parent's turn. A missing thread_id is for LangGraph to refuse.
+        if _TURN in given or (self.checkpointer and not given):
+            yield config
+            return
+        turn: Turn = self._turns.begin(self._thread(given))
+        try:
+            yield patch_configurable(config, {_TURN: (self._turns, turn)})
+        finally:
+            self._turns.end(turn)
+
+    def _head(self, config: RunnableConfig | None) -> tuple[Any, RunnableConfig, str] | None:
+        """If `config` names a checkpoint: the checkpointer, the thread's latest, and that one."""
+        given = self._given(config)
+        if _TURN in given or given.get("checkpoint_ns") or not given.get("checkpoint_id"):
+            return None
+        if self._thread(given) is None:
+            return None
+        latest = {"thread_id": self._thread(given), "checkpoint_ns": ""}
+        return self.checkpointer, {"configurable": latest}, given["checkpoint_id"]
+
+    def _notice_rewind(self, config: RunnableConfig | None) -> None:
+        if head := self._head(config):
+            self._rewind_unless_at(head[0].get_tuple(head[1]), head[2])
+
+    async def _anotice_rewind(self, config: RunnableConfig | None) -> None:
+        if head := self._head(config):
+            self._rewind_unless_at(await head[0].aget_tuple(head[1]), head[2])
+
+    def _rewind_unless_at(self, latest: CheckpointTuple | None, checkpoint: str) -> None:
+        """Asked up front, since the checkpointer's `put` comes after the nodes have run."""
+        if latest is not None and latest.checkpoint["id"] != checkpoint:
+            self._turns.rewind(str(latest.config["configurable"]["thread_id"]), checkpoint)

@@ -1,0 +1,134 @@
+"""A thread is a run, each call of the graph a branch in it, and each attempt a child of that."""
+
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from secrets import token_hex
+
+from langchain_core.runnables import RunnableConfig
+
+from monitor.sdk.branch import Branch, caller
+from monitor.sdk.langgraph.attempt import Attempt, Task, is_error_handler
+from monitor.sdk.langgraph.reports import Reports
+from monitor.sdk.ledger import Channel, Ledger
+from monitor.sdk.rollback import roll_back
+from monitor.sdk.run import Run, merge_labels
+
+MAX_REWINDABLE = 2000  # turns; the oldest become final first
+MAX_FAILED_TASKS = 2000
+
+
+@dataclass(eq=False)
+class Turn:
+    branch: Branch
+    thread: str | None  # None without a checkpointer
+    tasks: dict[Task, list[Attempt]] = field(default_factory=dict)
+
+
+class Turns:
+    """A finished turn stays open for `rewind_window`, so that time travel can abort its nodes."""
+
+    def __init__(self, ledger: Ledger, channel: Channel, wait: float, rewind_window: float) -> None:
+        self.ledger = ledger
+        self.reports = Reports(ledger, channel)
+        self.wait = wait
+        self._rewind_window = rewind_window
+        self._rewindable: OrderedDict[Turn, float] = OrderedDict()  # until when
+        self._failed: OrderedDict[Task, list[Attempt]] = OrderedDict()  # for a later resume
+
+    def begin(self, thread: str | None) -> Turn:
+        self._expire(time.monotonic())
+        name = f"turn-{token_hex(4)}"
+        if (outer := caller(self.ledger)) is not None:
+            return Turn(outer.branch(name), thread)
+        run = self._run_name(thread) if thread else f"graph-{token_hex(6)}"
+        with self.ledger.lock:
+            return Turn(Run.named(self.ledger, run).branch(name), thread)
+
+    def _run_name(self, thread: str) -> str:
+        return self.ledger.digests.key(thread)[:250]
+
+    def end(self, turn: Turn) -> None:
+        with self.ledger.lock:
+            for attempt in _attempts(turn.branch):
+                attempt.doomed |= attempt.is_open  # still running, with nobody left to hear it
+            turns = [turn.branch, *self._finished(turn.thread)]
+        for branch in turns:
+            _abort_doomed(branch)
+        turn.tasks.clear()
+        if turn.thread and turn.branch.parent is None and turn.branch.children:
+            with self.ledger.lock:
+                self._rewindable[turn] = time.monotonic() + self._rewind_window
+        else:
+            turn.branch.commit(force=True)
+        self._expire(time.monotonic())
+
+    def rewind(self, thread: str, checkpoint: str) -> None:
+        """The thread goes on from `checkpoint`, so what ran from there on has lost."""
+        with self.ledger.lock:
+            for turn in self._finished(thread):
+                for attempt in _attempts(turn):
+                    attempt.doomed |= attempt.task.checkpoint >= checkpoint
+
+    def close(self) -> None:
+        self._expire(float("inf"))
+
+    def _finished(self, thread: str | None) -> list[Branch]:
+        return [each.branch for each in self._rewindable if thread and each.thread == thread]
+
+    def _expire(self, now: float) -> None:
+        while True:
+            with self.ledger.lock:
+                turn, until = next(iter(self._rewindable.items()), (None, 0.0))
+                if turn is None or (until > now and len(self._rewindable) <= MAX_REWINDABLE):
+                    return
+                del self._rewindable[turn]
+            _abort_doomed(turn.branch)
+            turn.branch.commit(force=True)
+
+    def start(self, turn: Turn, config: RunnableConfig) -> Attempt:
+        task, node = Task.of(config), str(config["metadata"]["langgraph_node"])[:200]
+        labels = merge_labels(turn.branch.labels, {"node": node})
+        attempt = Attempt(turn.branch, f"{node}-{token_hex(4)}", task, labels)
+        attempt.handles_error = is_error_handler(config)
+        with self.ledger.lock:
+            if isinstance(outer := caller(self.ledger), Attempt) and outer.parent is turn.branch:
+                attempt.enclosing = outer
+                outer.inner.append(attempt)
+            before = turn.tasks.setdefault(task, self._failed.pop(task, []))
+            for failed in before:
+                # With a checkpointer, a retry resumes its subgraph, whose finished nodes stand.
+                if failed.doomed and (attempt.handles_error or not turn.thread):
+                    for each in failed.with_inner():
+                        each.doomed = True
+            attempt.earlier = [a for each in before for a in each.with_inner() if a.doomed]
+            before.append(attempt)
+            return turn.branch.run.add(attempt)
+
+    def succeed(self, attempt: Attempt) -> None:
+        """Also at an interrupt: the writes stay, and the resumption may be another process's."""
+        self.reports.finish(attempt)
+        if not attempt.doomed:
+            attempt.commit(force=True)
+        if not attempt.counts and attempt.state == "committed":
+            attempt.abort()  # it touched nothing, so this only forgets it
+
+    def fail(self, turn: Turn, attempt: Attempt) -> None:
+        self.reports.finish(attempt)
+        with self.ledger.lock:
+            attempt.doomed = True
+            if turn.thread:
+                self._failed[attempt.task] = turn.tasks.get(attempt.task, [])
+                if len(self._failed) > MAX_FAILED_TASKS:
+                    self._failed.popitem(last=False)
+
+
+def _attempts(turn: Branch) -> list[Attempt]:
+    return [each for each in turn.children if isinstance(each, Attempt)]
+
+
+def _abort_doomed(turn: Branch) -> None:
+    """The Store stays as LangGraph left it. Only watched mappings and directories are undone."""
+    with turn.ledger.lock:
+        doomed = [each for each in _attempts(turn) if each.doomed]
+    roll_back(doomed, force=True)
