@@ -46,10 +46,6 @@ def moment(seconds: float) -> Html:
     return tag("time", f"{when:%Y-%m-%d %H:%M:%S} UTC", datetime=when.isoformat())
 
 
-def counted(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
 def render_card(alert: Alert, footer: Content = None) -> Html:
     return tag(
         f"article.card.{alert.event_class}",

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from monitor.engine.alert import Alert
-from monitor.web.card import class_badge, counted, render_card, rule_title, urgency
+from monitor.outputs.text import counted
+from monitor.web.card import class_badge, render_card, rule_title, urgency
 from monitor.web.markup import Html, name, tag
 from monitor.web.page import REPORT_POLICY, brand, document
 from monitor.web.status import Status, banner

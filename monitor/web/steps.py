@@ -4,7 +4,7 @@ from monitor.engine.event import ABSENT, Event
 from monitor.web.markup import Content, Html, name, tag
 
 _KEY_LIMIT = 44
-_DIGEST_LIMIT = 13
+_READABLE_DIGEST = 16  # a longer one is a hash, and its start tells it from the others
 
 
 def headline(event: Event) -> Content:
@@ -74,4 +74,6 @@ def _scope(event: Event) -> Content:
 
 
 def _value(digest: str) -> Html:
-    return tag("i", "nothing") if digest == ABSENT else name(digest, _DIGEST_LIMIT)
+    if digest == ABSENT:
+        return tag("i", "nothing")
+    return name(digest, _READABLE_DIGEST if len(digest) <= _READABLE_DIGEST else 8)

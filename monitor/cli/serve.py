@@ -1,0 +1,46 @@
+"""`rollwatch serve`: take events over HTTP, and show the console."""
+
+import argparse
+import asyncio
+import logging
+
+from aiohttp import web
+
+from monitor.cli.terminal import say
+from monitor.settings import Address, add_options, load_settings
+from monitor.stream.producer import EventProducer
+from monitor.web.access import check_exposure
+from monitor.web.console import Console
+from monitor.web.feed import AlertFeed
+from monitor.web.health import Health
+from monitor.web.ingest import Ingest
+from monitor.web.server import build_app, serve
+from monitor.web.store import AlertStore
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    own = ("serve_listen", "token", "max_body", "console_memory")
+    topics = ("events_topic", "alerts_topic", "partitions", "replication")
+    add_options(parser, *own, "kafka", *topics, "group", "connect_timeout")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = load_settings(args)
+    check_exposure(settings.serve_listen, settings.token)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    store = AlertStore(settings.console_memory)
+    with (
+        EventProducer(settings) as producer,
+        AlertFeed(settings, store) as feed,
+        Health(settings, feed) as health,
+    ):
+        console = Console(store, health.status, signed_in=settings.token is not None)
+        app = build_app(settings.token, Ingest(producer, settings.max_body), console, feed)
+        asyncio.run(_listen(app, settings.serve_listen))
+    return 0
+
+
+async def _listen(app: web.Application, address: Address) -> None:
+    async with serve(app, address) as server:
+        say(f"The console is at {server.url}/ and events go to {server.url}/v1/events")
+        await server.stop.wait()
