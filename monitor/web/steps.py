@@ -7,6 +7,13 @@ _KEY_LIMIT = 44
 _READABLE_DIGEST = 16  # a longer one is a hash, and its start tells it from the others
 
 
+def opening_value(first: Event) -> Content:
+    """Evidence can begin with what the key held, in the form of a read that nobody made."""
+    if first.branch is None and first.inspect and first.digest is not None:
+        return ["At the start, ", _scope(first), " holds ", _value(first.digest), "."]
+    return None
+
+
 def headline(event: Event) -> Content:
     match event.op:
         case "fork":

@@ -12,7 +12,7 @@ from monitor.web.icons import icon
 from monitor.web.lanes import Fate, Lane, Step, lay_out
 from monitor.web.markup import Content, Html, name, tag
 from monitor.web.plot import Plot, find_plot
-from monitor.web.steps import details, headline
+from monitor.web.steps import details, headline, opening_value
 
 _FATES: dict[Fate, tuple[str, str]] = {
     "survived": ("commit", "Kept"),
@@ -31,7 +31,9 @@ def placement_css() -> str:
 
 
 def render_timeline(alert: Alert) -> Html:
-    lanes, steps = lay_out(alert.evidence[:MAX_EVIDENCE])
+    evidence = alert.evidence[:MAX_EVIDENCE]
+    prologue = opening_value(evidence[0]) if len(evidence) > 1 else None
+    lanes, steps = lay_out(evidence[1:] if prologue else evidence)
     if not steps:
         return tag("p.no-evidence", "There are no events to draw for this alert.")
     plot = find_plot(alert, steps)
@@ -45,7 +47,8 @@ def render_timeline(alert: Alert) -> Html:
         tag("ol", (_step(step, columns[step.lane], plot, step.lane in leads) for step in steps)),
         _arrow(plot, columns),
     )
-    return tag("div.scroller", grid, role="group", aria_label="Timeline", tabindex="0")
+    caption = tag("p.prologue", prologue) if prologue else None
+    return tag("div.scroller", caption, grid, role="group", aria_label="Timeline", tabindex="0")
 
 
 def _leads(alert: Alert, lanes: list[Lane], plot: Plot) -> list[Lane]:
@@ -57,7 +60,8 @@ def _leads(alert: Alert, lanes: list[Lane], plot: Plot) -> list[Lane]:
 
 def _role(alert: Alert, lane: Lane) -> str | None:
     if lane.branch is None:
-        return "Victim" if alert.victim is None and alert.action == "reexecute" else None
+        has_victim = alert.action == "reexecute" or alert.rule == "orphaned_effect"
+        return "Victim" if has_victim and alert.victim is None else None
     if (lane.run, lane.branch) == (alert.culprit_run, alert.culprit):
         return "Culprit"
     if (lane.run, lane.branch) == (alert.victim_run, alert.victim):

@@ -1,0 +1,97 @@
+"""`rollwatch demo`: run a small fleet with rollback bugs, and show the alerts."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from monitor.cli import terminal
+from monitor.cli.terminal import say
+from monitor.demo.fleet import RUNS_IN_A_ROUND, Outcome, run_fleet
+from monitor.demo.narrator import Narrator
+from monitor.settings import Settings, add_options, load_settings
+
+_WATCHABLE_PACE = 0.08
+_ENDLESS_PACE = 1.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "With Kafka set, the events go to the real pipeline too, labelled demo=true."
+    parser.add_argument("--web", action="store_true", help="show the alerts in the console too")
+    parser.add_argument("--evidence", action="store_true", help="print each alert with its proof")
+    parser.add_argument(
+        "--forever", action="store_true", help="after the first round, go on at a run a second"
+    )
+    terminal.add_format_option(parser)
+    topic = ("events_topic", "partitions", "replication", "connect_timeout")
+    add_options(parser, "kafka", *topic, "serve_listen", "token")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = load_settings(args)
+    if args.web:
+        _serve(args, settings)
+    else:
+        # As a container's first process, it would otherwise ignore SIGTERM.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if args.forever else 143))
+        deque(_perform(args, settings), maxlen=0)
+        if args.format == "text":
+            say("See each one as a timeline: rollwatch demo --web")
+    return 0
+
+
+def _serve(args: argparse.Namespace, settings: Settings) -> None:
+    import asyncio
+
+    from monitor.demo.console import DemoConsole
+    from monitor.web.access import check_exposure
+
+    check_exposure(settings.serve_listen, settings.token)
+    asyncio.run(DemoConsole(settings, say).show(_perform(args, settings)))
+
+
+def _perform(args: argparse.Namespace, settings: Settings) -> Iterator[Outcome]:
+    """Each run, once it has been published and shown."""
+    outcomes = _paced(run_fleet(args.forever))
+    with ExitStack() as stack:
+        if settings.kafka:
+            from monitor.stream.producer import EventProducer
+
+            producer = stack.enter_context(EventProducer(settings))
+        show = terminal.alert_printer(args.format)
+        narrator = None
+        if args.format == "text":
+            narrator = Narrator(
+                sys.stdout.isatty() and not os.environ.get("NO_COLOR"), args.evidence
+            )
+            narrator.open()
+        for outcome in outcomes:
+            if settings.kafka:
+                producer.publish(outcome.events)
+            if narrator:
+                narrator.tell(outcome)
+            else:
+                for alert in outcome.alerts:
+                    show(alert)
+                sys.stdout.flush()
+            yield outcome
+    if narrator:
+        narrator.close()
+    if settings.kafka:
+        say(
+            f"Kafka acknowledged every event, in {settings.events_topic}. "
+            "For a worker's verdicts: rollwatch alerts --from-start"
+        )
+
+
+def _paced(outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
+    for number, outcome in enumerate(outcomes):
+        if number >= RUNS_IN_A_ROUND:
+            time.sleep(_ENDLESS_PACE)
+        elif sys.stdout.isatty():
+            time.sleep(_WATCHABLE_PACE)
+        yield outcome

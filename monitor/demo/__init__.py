@@ -1,0 +1,1 @@
+"""A small fleet of agents to try the monitor on."""

@@ -1,0 +1,43 @@
+"""`rollwatch demo --web`: the console, fed by the fleet instead of by Kafka."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+
+from monitor.demo.fleet import Outcome
+from monitor.outputs.text import counted
+from monitor.settings import Settings
+from monitor.web.console import Console
+from monitor.web.server import build_app, serve
+from monitor.web.status import Status
+from monitor.web.store import AlertStore
+
+
+class DemoConsole:
+    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._say = say
+        self._store = AlertStore(settings.console_memory)
+        self._runs = 0
+        self._finished = False
+
+    def _health(self) -> Status:
+        headline = f"The demo fleet {'has finished' if self._finished else 'is running'}"
+        return Status("good", headline, f"{counted(self._runs, 'run')} judged in this process.")
+
+    async def show(self, outcomes: Iterator[Outcome]) -> None:
+        """Serves until it is interrupted, or the fleet fails."""
+        settings = self._settings
+        console = Console(self._store, self._health, signed_in=settings.token is not None)
+        async with serve(build_app(settings.token, console), settings.serve_listen) as server:
+            where = f"The console is at {server.url}/ until you press Ctrl-C."
+            self._say(f"{where}\n")
+            while not server.stop.is_set():
+                outcome = await asyncio.to_thread(next, outcomes, None)
+                if outcome is None:
+                    self._finished = True
+                    self._say(where)
+                    await server.stop.wait()
+                    return
+                self._runs += 1
+                for alert in outcome.alerts:
+                    self._store.add(alert)
