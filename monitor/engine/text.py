@@ -10,3 +10,7 @@ def printable(text: str, limit: int | None = None) -> str:
     return "".join(
         char if char.isprintable() else char.encode("unicode_escape").decode() for char in text
     )
+
+
+def quoted(name: str) -> str:
+    return f'"{printable(name, 80)}"'

@@ -1,0 +1,89 @@
+"""Which state goes first when memory runs out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import islice
+from math import inf
+from typing import TYPE_CHECKING, Final
+
+from monitor.engine.alert import Alert
+from monitor.engine.forgetting import discard, give_up, is_empty, sweep
+from monitor.engine.publish import publish
+from monitor.engine.rows import SURVIVED
+from monitor.engine.space import Space
+
+if TYPE_CHECKING:
+    from monitor.engine.engine import Engine
+
+# Going well below the budget pays for the pass over all state that it takes.
+_SETTLED_GOAL: Final = 0.6
+_PRECIOUS_GOAL: Final = 0.8
+_STRIDE: Final = 32
+
+
+def shrink_spaces(engine: Engine, max_bytes: int, now: float) -> list[Alert]:
+    alerts: list[Alert] = []
+    for share in (0.6, 0.6, 1.0):
+        cutoff = quantile(_ages(engine), share)
+        for space in list(engine.spaces.values()):
+            # One long branch must not make a busy namespace push out all the others.
+            _sweep(engine, space, now, cutoff, -inf, space.weight < max_bytes / 8)
+        if engine.weight <= max_bytes * _SETTLED_GOAL:
+            break
+    for residue_share in (0.0, 0.5, 1.0):
+        if engine.weight <= max_bytes * _PRECIOUS_GOAL:
+            return alerts
+        residue_cutoff = quantile(_ages(engine), residue_share) if residue_share else -inf
+        for space in list(engine.spaces.values()):
+            _sweep(engine, space, now, now, residue_cutoff, False)
+    if engine.weight <= max_bytes:
+        return alerts
+    for share in (0.3, 0.5, 1.0):
+        spaces = list(engine.spaces.values())
+        branches = (b for space in spaces for b in space.branches.values() if b.state < SURVIVED)
+        cutoff = quantile(((branch.heard, 1) for branch in branches), share)
+        for space in spaces:
+            engine.busy = space.name
+            engine.touch(space, now)
+            doomed = give_up(space, cutoff, "the memory budget made the monitor forget part of it")
+            alerts += publish(space, engine.policy)
+            discard(space, doomed)
+            _sweep(engine, space, now, now, now, False)
+        if engine.weight <= max_bytes * _PRECIOUS_GOAL:
+            break
+    return alerts
+
+
+def quantile(samples: Iterable[tuple[float, int]], share: float) -> float:
+    """The time by which that share of the samples' weight had come."""
+    ordered = sorted(samples)
+    remaining = share * sum(weight for _, weight in ordered)
+    for time, weight in ordered:
+        remaining -= weight
+        if remaining <= 0:
+            return time
+    return inf
+
+
+def _ages(engine: Engine) -> Iterable[tuple[float, int]]:
+    for space in engine.spaces.values():
+        times = [space.head.heard]
+        times += (step.time for step in islice(space.steps.values(), _STRIDE, None, _STRIDE))
+        times += (each.heard for each in islice(space.branches.values(), _STRIDE, None, _STRIDE))
+        yield from ((time, space.weight // len(times)) for time in times)
+
+
+def _sweep(
+    engine: Engine, space: Space, now: float, cutoff: float, residue_cutoff: float, spare: bool
+) -> None:
+    engine.busy = space.name
+    space.now = now
+    forgotten = sweep(space, cutoff, residue_cutoff, spare)
+    engine.stats.evictions += forgotten
+    if space.head.heard <= cutoff and is_empty(space):
+        engine.amnesia_until = max(engine.amnesia_until, space.head.amnesia_until)
+        engine.close_space(space)
+    elif forgotten:
+        engine.touch(space, now)
+    engine.busy = None

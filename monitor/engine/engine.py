@@ -1,0 +1,303 @@
+"""The engine: events in order and the time go in, alerts come out."""
+
+from collections.abc import Callable, Iterable
+from heapq import heapify, heappop
+from typing import Final
+
+from msgspec import msgpack
+
+from monitor.engine import late as lateness
+from monitor.engine.access import on_read, on_write
+from monitor.engine.alert import Alert, BranchName
+from monitor.engine.budget import shrink_spaces
+from monitor.engine.event import Event
+from monitor.engine.fates import hear, on_abort, on_commit, on_fork, start
+from monitor.engine.findings import review
+from monitor.engine.forgetting import discard, give_up, is_empty, sweep, weigh
+from monitor.engine.policy import Policy
+from monitor.engine.publish import publish
+from monitor.engine.rollbacks import on_restore, on_undo
+from monitor.engine.rows import COMMITTED, OPEN, OUTSIDER, SURVIVED, Branch, Head
+from monitor.engine.rules.gaps import fall_silent, report_gap
+from monitor.engine.rules.logs import on_advance, on_replay
+from monitor.engine.sandbox import sandbox
+from monitor.engine.space import Space, Stats, Timer, within
+from monitor.engine.timing import Timing
+
+_HANDLERS: Final[dict[str, Callable[[Space, Branch, Event], None]]] = {
+    "fork": on_fork,
+    "read": on_read,
+    "write": on_write,
+    "advance": on_advance,
+    "undo": on_undo,
+    "restore": on_restore,
+    "replay": on_replay,
+    "commit": on_commit,
+    "abort": on_abort,
+}
+_SWEEP: Final = 0
+_SAMPLE_EVERY: Final = 32
+_SHORTEST_SWEEP_INTERVAL: Final = 0.1
+
+
+def _apply(space: Space, event: Event, now: float) -> None:
+    head = space.head
+    space.now = head.heard = now
+    head.events += 1
+    name = event.branch
+    if name is None:
+        branch = OUTSIDER
+    else:
+        run = space.runs.get(event.run)
+        branch_id = run.names.get(name) if run is not None else None
+        if branch_id is None:
+            branch = start(space, event, None)
+        else:
+            branch = space.branches[branch_id]
+            reopens = branch.state != OPEN and event.op == "fork"
+            if reopens and not (space.late and lateness.belongs_to(space, branch, event)):
+                branch = start(space, event, branch)
+            elif branch.silent:
+                hear(space, branch)
+            else:
+                branch.heard = now
+                space.dirty.add(branch_id)
+        branch.sent += 1
+    if not space.late or lateness.admit(space, branch, event):
+        _HANDLERS[event.op](space, branch, event)
+
+
+class Engine:
+    """Judges each namespace on its own. Times are epoch seconds, and must not fall."""
+
+    def __init__(self, timing: Timing | None = None, policy: Policy | None = None) -> None:
+        self.timing = timing or Timing()
+        self.policy = policy or Policy()
+        self.stats = Stats()
+        self.spaces: dict[str, Space] = {}
+        self.timers: list[Timer] = []
+        self.amnesia_until = 0.0  # for namespaces that are not known yet
+        self.busy: str | None = None  # the namespace to blame if a timer or a sweep raises
+        self.on_change: Callable[[Space], object] = lambda space: None
+        self._touched: set[Space] = set()
+        self._weight = 0
+        self._timer_limit = 4096
+
+    def feed(self, event: Event, now: float, late: bool = False) -> list[Alert]:
+        """`late` says that an event with a higher `seq` has already been fed."""
+        timers = self.timers
+        alerts = self.tick(now) if timers and timers[0][0] <= now else []
+        space = self.spaces.get(event.namespace) or self.open_space(event.namespace, now)
+        self._touched.add(space)
+        self.stats.events += 1
+        if not space.head.events % _SAMPLE_EVERY:
+            self._keep_house(space, event, now)
+        space.late = late
+        _apply(space, event, now)
+        if space.verdicts:
+            alerts += publish(space, self.policy)
+        return alerts
+
+    def tick(self, now: float) -> list[Alert]:
+        """Run the timers, each at its own time, so that a backlog is judged as if live."""
+        alerts: list[Alert] = []
+        timers = self.timers
+        while timers and timers[0][0] <= now:
+            alerts += self.run_next_timer()
+        return alerts
+
+    def run_next_timer(self) -> list[Alert]:
+        timers, alerts = self.timers, []
+        due, name, _ = timers[0]
+        space = self.spaces.get(name)
+        self.busy = name
+        ripe = set()
+        while timers and timers[0][:2] == (due, name):
+            ripe.add(heappop(timers)[2])
+        if space is not None:
+            space.now, space.late = max(due, space.now), False
+            for row_id in sorted(ripe):
+                self._ring(space, row_id, due)
+            alerts = publish(space, self.policy)
+            if _SWEEP in ripe and space.head.sweep_due == due:
+                alerts += self._sweep(space)
+        self.busy = None
+        return alerts
+
+    def finish(self, now: float) -> list[Alert]:
+        """No event will follow: say what is known, and what was left open."""
+        alerts = self.tick(now)
+        for space in self.spaces.values():
+            space.now, space.impatient, space.final = now, True, True
+            for finding_id in list(space.findings):
+                review(space, space.findings[finding_id])
+            for branch_id in sorted(each for run in space.runs.values() for each in run.open):
+                fall_silent(space, space.branches[branch_id])
+            alerts += publish(space, self.policy)
+            space.impatient = space.final = False
+        return alerts
+
+    def preview(self, events: Iterable[Event], now: float) -> list[Alert]:
+        """What feeding these would raise, without waiting for ancestors. Changes nothing."""
+        alerts: list[Alert] = []
+        twins: dict[str, Space] = {}
+        for event in events:
+            name = event.namespace
+            if name not in twins:
+                twins[name] = sandbox(self.spaces.get(name) or self.new_space(name, Head(now)))
+                twins[name].late = False
+            _apply(twins[name], event, now)
+            alerts += publish(twins[name], self.policy)
+        return alerts
+
+    def undecided_sources(self, namespace: str, run: str, branch: str) -> list[BranchName]:
+        """Whose fate the reads of this branch and its descendants still rest on.
+
+        A writer that has committed into an ancestor of the reader is not among them.
+        """
+        space = self.spaces.get(namespace)
+        root = space.named(run, branch) if space else None
+        if space is None or root is None:
+            return []
+        sources = set()
+        for reader in space.subtree(root):
+            for finding in map(space.findings.__getitem__, space.waiters.get(reader.id, ())):
+                if finding.kind != "read" or finding.branch != reader.id:
+                    continue
+                writer = space.branch(space.steps[finding.step].branch)
+                if writer.state in (OPEN, COMMITTED):
+                    line = map(space.branch, (writer.id, *writer.ancestors))
+                    undecided = [b for b in line if b.state == OPEN and not within(root, b.id)]
+                    if any(not within(each, root.id) for each in undecided):
+                        sources.add(BranchName(writer.first.run or "", writer.first.branch or ""))
+        return sorted(sources)
+
+    def lose_events(self, namespace: str, reason: str, now: float, always: bool) -> list[Alert]:
+        """Events were never judged. With no branch open, that is said only if `always`."""
+        space = self.spaces.get(namespace) or self.open_space(namespace, now)
+        self.touch(space, now)
+        space.head.doubt = space.next_moment()
+        space.head.amnesia_until = now + self.timing.branch_timeout
+        opened = [branch for branch in space.branches.values() if branch.state == OPEN]
+        for branch in opened or ([OUTSIDER] if always else []):
+            if not branch.gap:
+                report_gap(space, branch, reason)
+        return publish(space, self.policy)
+
+    def reset(self, namespace: str, reason: str, now: float) -> list[Alert]:
+        """Forget a namespace whole, and say so once for each `retention`."""
+        self.busy = None
+        old = self.spaces.get(namespace)
+        if old is not None:
+            self.close_space(old)
+        space = self.open_space(namespace, now)
+        told = old.sent.get(old.alerted.get(("evidence_gap", 0, 0, False), 0)) if old else None
+        if old is not None:
+            space.head.events = old.head.events  # it stands in for `seq` in alert ids
+        if told is not None and told.time > now - self.timing.retention:
+            told.id = space.next_moment()
+            space.sent[told.id], space.alerted["evidence_gap", 0, 0, False] = told, told.id
+        return self.lose_events(namespace, reason, now, always=True)
+
+    def set_aside(self, event: Event, reason: str, now: float) -> list[Alert]:
+        """An event that cannot be judged, and most likely repeats one that was."""
+        space = self.spaces.get(event.namespace) or self.open_space(event.namespace, now)
+        self.touch(space, now)
+        branch = space.named(event.run, event.branch)
+        if branch is not None and branch.state < SURVIVED:
+            report_gap(space, branch, reason, event)
+        else:
+            report_gap(space, OUTSIDER, reason, event)
+        if event.op in ("write", "undo", "restore"):
+            space.head.doubt = space.next_moment()
+        return publish(space, self.policy)
+
+    @property
+    def weight(self) -> int:
+        """An estimate of the bytes held."""
+        self.settle_accounts()
+        return self._weight
+
+    def shrink(self, max_bytes: int, now: float) -> list[Alert]:
+        """Forget, if over `max_bytes`: settled state first, undecided last and with a gap."""
+        return shrink_spaces(self, max_bytes, now) if self.weight > max_bytes else []
+
+    def touch(self, space: Space, now: float) -> None:
+        space.now, space.late = now, False
+        self._touched.add(space)
+
+    def settle_accounts(self) -> None:
+        for space in self._touched:
+            weight = weigh(space) if self.spaces.get(space.name) is space else 0
+            self._weight += weight - space.weight
+            space.weight = weight
+            self.on_change(space)
+        self._touched.clear()
+
+    def new_space(self, name: str, head: Head) -> Space:
+        return Space(name, head, self.timing, self.timers, self.stats)
+
+    def open_space(self, name: str, now: float) -> Space:
+        space = self.spaces[name] = self.new_space(
+            name, Head(now, amnesia_until=self.amnesia_until)
+        )
+        self._plan_sweep(space, now + self.timing.retention)
+        return space
+
+    def close_space(self, space: Space) -> None:
+        del self.spaces[space.name]
+        self.stats.open_branches -= sum(len(run.open) for run in space.runs.values())
+        self._touched.add(space)
+
+    def _keep_house(self, space: Space, event: Event, now: float) -> None:
+        head, size = space.head, len(msgpack.encode(event))
+        head.text_size = (3 * head.text_size + size) // 4 if head.text_size else size
+        if head.sweep_due > now + self.timing.retention:
+            self._plan_sweep(space, now + self.timing.retention)
+        if len(self.timers) > self._timer_limit:
+            # Most branches end long before their timeout.
+            self.timers[:] = [timer for timer in self.timers if self._is_wanted(timer)]
+            heapify(self.timers)
+            self._timer_limit = 4096 + 2 * len(self.timers)
+
+    def _is_wanted(self, timer: Timer) -> bool:
+        due, name, row_id = timer
+        space = self.spaces.get(name)
+        if space is None:
+            return False
+        if row_id == _SWEEP:
+            return due == space.head.sweep_due
+        return space.branch(row_id).state == OPEN or row_id in space.findings
+
+    def _ring(self, space: Space, row_id: int, due: float) -> None:
+        branch, finding = space.branches.get(row_id), space.findings.get(row_id)
+        if finding is not None and finding.due == due:
+            self._touched.add(space)
+            review(space, finding)
+        elif branch is not None and branch.state == OPEN and not branch.silent:
+            timeout = branch.heard + self.timing.branch_timeout
+            if timeout > due:
+                space.remind(timeout, row_id)
+            else:
+                self._touched.add(space)
+                fall_silent(space, branch)
+
+    def _sweep(self, space: Space) -> list[Alert]:
+        now, timing = space.now, self.timing
+        self._touched.add(space)
+        long_ago = now - max(timing.residue_retention, timing.branch_timeout, timing.retention)
+        doomed = give_up(space, long_ago, "it was undecided for longer than the monitor remembers")
+        alerts = publish(space, self.policy)
+        discard(space, doomed)
+        forgotten = sweep(space, now - timing.retention, long_ago, True)
+        idle = now - space.head.heard
+        if is_empty(space) and space.head.heard <= long_ago:
+            self.close_space(space)
+        else:
+            # A namespace that has gone quiet is looked at less and less often.
+            self._plan_sweep(space, now + max(timing.retention / 2, 0 if forgotten else idle))
+        return alerts
+
+    def _plan_sweep(self, space: Space, due: float) -> None:
+        space.head.sweep_due = max(due, space.now + _SHORTEST_SWEEP_INTERVAL)
+        space.remind(space.head.sweep_due, _SWEEP)

@@ -1,0 +1,81 @@
+"""Events that arrive after later ones were judged."""
+
+from monitor.engine.access import observe
+from monitor.engine.event import Event
+from monitor.engine.rows import LOST, SURVIVED, Branch
+from monitor.engine.rules.gaps import report_gap
+from monitor.engine.rules.logs import cross_barrier
+from monitor.engine.space import Space
+from monitor.engine.values import held_at, moment_of, newest_first, open_key, original
+
+TOO_LATE = "an event came too late to be put in order"
+
+
+def belongs_to(space: Space, branch: Branch, event: Event) -> bool:
+    """Whether a late fork is this ended branch's own, and not the reuse of its name."""
+    return _after(space.branch(branch.lost_with).abort or branch.commit, event)
+
+
+def admit(space: Space, branch: Branch, event: Event) -> bool:
+    """Whether the event can be judged as if on time. Where order could matter, it is a gap."""
+    of_a_namesake = branch.first.op == "fork" and _after(branch.first, event)
+    if event.op in ("commit", "abort", "replay") and not of_a_namesake:
+        return True
+    if event.op == "fork":
+        if branch.first is not event:
+            report_gap(space, branch, TOO_LATE, event)
+        return True
+    overtaken = of_a_namesake or (branch.state == LOST and belongs_to(space, branch, event))
+    if event.op == "advance":
+        return _admit_advance(space, branch, event, overtaken)
+    key = space.keys.get(event.key) if event.key is not None else None
+    if event.key is None:
+        last = next(newest_first(space), None)
+    else:
+        last = space.steps[key.steps[-1]] if key else None
+    passed = last is not None and _after(last.event, event)
+
+    if event.op == "read":
+        if event.inspect or branch.state == LOST:
+            return False
+        if not passed and not overtaken:
+            return True
+        if key is not None and not overtaken:
+            moment = moment_of(space, event.seq or 0)
+            saw = held_at(space, key, moment)
+            if moment >= space.head.horizon and event.digest in (None, saw.digest):
+                writer = space.branch(saw.branch)
+                if writer.state != LOST or not belongs_to(space, writer, event):
+                    observe(space, branch, event, space.next_moment(), saw, moment, False)
+                    return False
+        report_gap(space, branch, TOO_LATE, event)
+        return False
+
+    if passed or overtaken:
+        report_gap(space, branch, TOO_LATE, event)
+        if event.key is None:
+            space.head.doubt = space.next_moment()
+        else:
+            first = original(space, key or open_key(space, event.key, event, None))
+            first.doubt = space.next_moment()
+            space.dirty.add(first.id)
+        return False
+    blind_seq = space.head.blind_seq
+    if blind_seq is not None and blind_seq > (event.seq or 0):
+        report_gap(space, branch, TOO_LATE, event)
+    return True
+
+
+def _admit_advance(space: Space, branch: Branch, event: Event, overtaken: bool) -> bool:
+    last = space.slots.get(space.logs.get(event.key or "", 0))
+    if not overtaken and (last is None or not _after(last.event, event)):
+        return True
+    if overtaken or last is None or (event.position or 0) >= (last.event.position or 0):
+        report_gap(space, branch, TOO_LATE, event)
+    elif branch.state < SURVIVED:
+        cross_barrier(space, branch, event, space.next_moment())
+    return False
+
+
+def _after(judged: Event | None, late: Event) -> bool:
+    return judged is not None and judged.seq is not None and judged.seq > (late.seq or 0)

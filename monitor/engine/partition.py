@@ -1,0 +1,195 @@
+"""One partition of the log: events as they arrive go in, alerts and changed rows come out."""
+
+from traceback import format_exc
+from typing import Final
+
+from msgspec import Struct, msgpack
+
+from monitor.engine import storage
+from monitor.engine.alert import Alert
+from monitor.engine.engine import Engine
+from monitor.engine.event import Event
+from monitor.engine.ledgers import Ledgers
+from monitor.engine.policy import Policy
+from monitor.engine.reorder import Reorderer
+from monitor.engine.repeats import CHUNK_EVENTS, FORGOTTEN, LATE, REPEAT
+from monitor.engine.space import Space
+from monitor.engine.storage import Changes, Rows
+from monitor.engine.timing import Timing
+
+STATE_FORMAT: Final = 1
+TABLES: Final = ("clock", "held", "seen", *storage.ENGINE_TABLES)
+EVERY_NAMESPACE: Final = "*"
+
+_HELD_EVENT_BYTES: Final = 700
+_LEDGER_SHARE: Final = 0.15
+_HELD_SHARE: Final = 0.5
+_TOO_OLD: Final = "events came that are too old to be put in order, or to be told from repeats"
+
+
+class _Clock(Struct, array_like=True):
+    now: float = 0.0
+    released: int = 0
+    amnesia_until: float = 0.0
+    expiry_due: float = 0.0
+
+
+class Partition:
+    """Verdicts depend on the events and their arrival times, not on how calls are batched."""
+
+    def __init__(self, timing: Timing, policy: Policy, rows: Rows | None = None) -> None:
+        rows = rows or {}
+        stored = rows.get("clock", {}).get(b"clock")
+        clock = msgpack.decode(stored, type=_Clock) if stored else _Clock()
+        self.now = clock.now
+        self._timing = timing
+        self._span = max(timing.retention / 2, 0.1)
+        self._expiry_due = clock.expiry_due
+        self._engine = Engine(timing, policy)
+        self._engine.amnesia_until = clock.amnesia_until
+        self.stats = self._engine.stats
+        storage.load(self._engine, rows)
+        self._unsaved: dict[Space, None] = {}
+        self._engine.on_change = self._unsaved.setdefault
+        self._reorderer = Reorderer(rows.get("held", {}), clock.released)
+        self._ledgers = Ledgers(rows.get("seen", {}), self._span)
+        self._alerts: list[Alert] = []
+        self._faults: list[str] = []
+
+    def arrive(self, events: list[Event], now: float) -> None:
+        """Take one record's events, which are all of one namespace."""
+        if now > self.now:
+            self.advance(now)
+        if events:
+            self._reorderer.hold(events, self.now + self._timing.reorder_wait)
+
+    def advance(self, now: float) -> None:
+        if now > self.now:
+            self.now = now
+        now, queue = self.now, self._reorderer.queue
+        while queue and queue[0][0] <= now:
+            self._release(queue[0][0])
+        timers = self._engine.timers
+        if (timers and timers[0][0] <= now) or self._expiry_due <= now:
+            self._tick(now)
+
+    def lose_events(self, reason: str, now: float, namespace: str | None = None) -> None:
+        """Events will never be judged: those of one namespace, or those of any."""
+        self.advance(now)
+        engine = self._engine
+        if namespace is None:
+            while self._reorderer.queue:
+                self._release(self.now)
+            engine.amnesia_until = self.now + self._timing.branch_timeout
+            for name in sorted(engine.spaces):
+                self._alerts += engine.lose_events(name, reason, self.now, always=False)
+        else:
+            # The branches of held events may be the ones that miss something.
+            self._judge(self._reorderer.release_early(namespace), self.now)
+        name = EVERY_NAMESPACE if namespace is None else namespace
+        self._alerts += engine.lose_events(name, reason, self.now, always=True)
+
+    @property
+    def held(self) -> int:
+        return self._reorderer.count
+
+    @property
+    def next_due(self) -> float | None:
+        firsts = [each[0][0] for each in (self._reorderer.queue, self._engine.timers) if each]
+        return min(firsts, default=None)
+
+    @property
+    def weight(self) -> int:
+        """An estimate of the bytes held."""
+        return self._engine.weight + self._ledgers.size + self.held * _HELD_EVENT_BYTES
+
+    def shrink(self, max_bytes: int) -> None:
+        if self.weight <= max_bytes:
+            return
+        while self.held * _HELD_EVENT_BYTES > max_bytes * _HELD_SHARE:
+            self._release(self.now)  # what arrives out of order after this is reported as late
+        self._ledgers.shrink(max_bytes * _LEDGER_SHARE)
+        room = max_bytes - self._ledgers.size - self.held * _HELD_EVENT_BYTES
+        try:
+            self._alerts += self._engine.shrink(max(room, max_bytes // 4), self.now)
+        except Exception:
+            self._fail(self._engine.busy, self.now)
+
+    def take_alerts(self) -> list[Alert]:
+        alerts, self._alerts = self._alerts, []
+        return alerts
+
+    def take_faults(self) -> list[str]:
+        faults, self._faults = self._faults, []
+        return faults
+
+    def take_changes(self) -> Changes:
+        engine = self._engine
+        changes: Changes = {table: {} for table in TABLES}
+        clock = _Clock(self.now, self._reorderer.released, engine.amnesia_until, self._expiry_due)
+        changes["clock"][b"clock"] = storage.encode(clock)
+        self._reorderer.save(changes["held"])
+        self._ledgers.save(changes["seen"])
+        engine.settle_accounts()
+        # Closed ones first: a new namespace of the same name reuses their row names.
+        for space in sorted(self._unsaved, key=lambda each: engine.spaces.get(each.name) is each):
+            current = engine.spaces.get(space.name) is space
+            (storage.save if current else storage.erase)(space, changes)
+        self._unsaved.clear()
+        return {table: rows for table, rows in changes.items() if rows}
+
+    def _release(self, now: float) -> None:
+        timers = self._engine.timers
+        if (timers and timers[0][0] <= now) or self._expiry_due <= now:
+            self._tick(now)
+        self._judge(self._reorderer.release(), now)
+
+    def _judge(self, events: list[Event], now: float) -> None:
+        if not events:
+            return
+        name, engine = events[0].namespace, self._engine
+        ledger = self._ledgers.in_use.get(name) or self._ledgers.use(name)
+        ledger.now = now
+        for event in events:
+            seq, standing = event.seq, 0
+            if seq is None:
+                pass
+            elif seq > ledger.high:
+                ledger.high = seq
+                ledger.recent.append(event)
+            else:
+                standing = ledger.classify(event, seq)
+                if standing == REPEAT:
+                    self.stats.repeats += 1
+                    continue
+                self.stats.late += standing != 0
+            try:
+                if standing == FORGOTTEN:
+                    self._alerts += engine.set_aside(event, _TOO_OLD, now)
+                elif alerts := engine.feed(event, now, standing == LATE):
+                    self._alerts += alerts
+            except Exception:
+                self._fail(engine.busy or name, now)
+        if len(ledger.recent) >= CHUNK_EVENTS:
+            ledger.flush()
+
+    def _tick(self, now: float) -> None:
+        timers = self._engine.timers
+        while timers and timers[0][0] <= now:
+            try:
+                self._alerts += self._engine.run_next_timer()
+            except Exception:
+                self._fail(self._engine.busy, now)
+        if self._expiry_due <= now:
+            latest = now // self._span * self._span
+            self._expiry_due = latest + self._span
+            timing = self._timing
+            self._ledgers.expire(latest - timing.retention, latest - timing.residue_retention)
+
+    def _fail(self, name: str | None, now: float) -> None:
+        """State that was half changed proves nothing, so the namespace starts again."""
+        if name is None:
+            raise
+        self.stats.faults += 1
+        self._faults = [*self._faults[-9:], format_exc()]
+        self._alerts += self._engine.reset(name, "the monitor failed on its events", now)

@@ -1,0 +1,1 @@
+"""A file for each family of rules. docs/rules.md says what each rule means."""

@@ -1,0 +1,185 @@
+"""The rollback went back too far: orphaned_effect."""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from monitor.engine.event import ABSENT, Event
+from monitor.engine.evidence import Proof
+from monitor.engine.findings import Inquiry, file, judges
+from monitor.engine.rows import ADOPTED, LOST, ORIGINAL, SEEN, WRITE, Branch, Finding, Step
+from monitor.engine.rules.gaps import gap_verdict
+from monitor.engine.space import Key, Space, generation_of
+from monitor.engine.values import (
+    LOOK_BACK,
+    candidates,
+    checkpoint_of,
+    held_at,
+    is_doubtful,
+    successors,
+    with_digest,
+)
+from monitor.engine.verdict import Verdict
+
+
+def suspect_erasure(space: Space, key: Key, eraser: Branch, rollback: Step, write: Step) -> None:
+    """The rollback went below a write from outside its subtree."""
+    if write.kind == SEEN or space.branch(write.branch).state == LOST:
+        return
+    write.erasers += (rollback.id,)
+    key.scarred = True
+    eraser.wrote = True  # if it never ends, the erasure must not wait in silence
+    file(space, Finding(space.next_moment(), "erasure", eraser.id, write.id, rollback.id))
+
+
+def may_lack_a_write(space: Space, key: Key, saw: Step, moment: int) -> bool:
+    for count, value in enumerate(candidates(space, key, moment)):
+        if value.age <= saw.age:
+            break
+        if (value.erasers and not value.reported) or count == LOOK_BACK:
+            return True
+    return False
+
+
+def suspect_exposure(
+    space: Space, reader: Branch, event: Event, at: int, saw: Step, moment: int
+) -> None:
+    """A read of an erased key is damage even if the write comes back later."""
+    key = space.keys[saw.key]
+    if may_lack_a_write(space, key, saw, moment):
+        since = min(moment, key.steps[-1])
+        file(space, Finding(space.next_moment(), "exposure", reader.id, saw.id, since, at, event))
+
+
+@judges("erasure")
+def _judge_erasure(inquiry: Inquiry, finding: Finding) -> Verdict | None:
+    space = inquiry.space
+    write, rollback = space.steps[finding.step], space.steps[finding.moment]
+    key = space.keys[write.key]
+    put_back = not write.erased or write.erasers[-1] != rollback.id
+    survives = inquiry.survives(write.branch)
+    if put_back or write.reported or write.retracted_by or survives is False:
+        return inquiry.dismiss()
+    if not inquiry.has_ended(finding.branch) or not survives:
+        return None
+    for later in successors(space, key, write, rollback.id):
+        # Only the last survivor's write was owed.
+        return inquiry.dismiss() if inquiry.survives(later.branch) else None
+    repaired = _is_repaired(inquiry, key, write, rollback)
+    if repaired is not False:
+        return inquiry.dismiss() if repaired else None
+    eraser = space.branch(finding.branch)
+    if space.has_gap(eraser) or space.has_gap(space.branch(write.branch)):
+        return inquiry.dismiss()
+    if rollback.id < space.head.horizon or is_doubtful(space, key, write):
+        reason = "it may have erased a survivor's write, but events are missing"
+        return gap_verdict(eraser, reason, rollback.id, rollback.event)
+    return _verdict(space, write, rollback, None)
+
+
+def _is_repaired(inquiry: Inquiry, key: Key, write: Step, rollback: Step) -> bool | None:
+    """Whether the writer wrote the key again, or someone wrote the same value."""
+    space = inquiry.space
+    own = (space.windows.get(write.branch) or {}).get(key.name, [])
+    later = [space.steps[each] for each in own[-LOOK_BACK:] if each > rollback.id]
+    if write.digest is not None:
+        twins = islice(with_digest(space, key, write.digest), LOOK_BACK)
+        later += [twin for twin in twins if twin.age > rollback.id]
+    answer: bool | None = False
+    for value in later:
+        if value.retracted_by:
+            continue
+        survives = inquiry.survives(value.branch)
+        still_there = value.id == key.held and value.digest == write.digest
+        if survives or (survives is False and still_there and value.digest is not None):
+            return True
+        if survives is None:
+            answer = None
+    return answer
+
+
+@judges("exposure")
+def _judge_exposure(inquiry: Inquiry, finding: Finding) -> Verdict | None:
+    space = inquiry.space
+    saw = space.steps[finding.step]
+    key = space.keys[saw.key]
+    survives = inquiry.survives(finding.branch)
+    if not survives:
+        return None
+    write = next(candidates(space, key, finding.moment))
+    if write.age <= saw.age or not inquiry.survives(write.branch):
+        return None
+    erasers = [each for each in write.erasers if each <= finding.moment]
+    if not erasers or write.reported or (saw.digest is not None and saw.digest == write.digest):
+        return None
+    if held_at(space, key, finding.moment).age >= write.age:
+        return None  # a stale read: the write was there
+    rollback = space.steps[erasers[-1]]
+    assert finding.event is not None
+    if finding.event.digest is None or write.kind != WRITE:
+        involved = (rollback.branch, write.branch, finding.branch)
+        if any(space.has_gap(space.branch(each)) for each in involved):
+            return None
+        if is_doubtful(space, key, write):
+            return None
+    return _verdict(space, write, rollback, finding)
+
+
+def _verdict(space: Space, write: Step, rollback: Step, read: Finding | None) -> Verdict:
+    eraser, writer = space.branch(rollback.branch), space.branch(write.branch)
+    left, target = space.steps[rollback.holds], rollback.event.generation
+    on_target = rollback.event.op == "restore" and target is not None
+    on_target = on_target and generation_of(write) == target
+
+    def prove(proof: Proof) -> None:
+        proof.subject, proof.original = write.digest, left.digest
+        proof.step(write)
+        event = rollback.event
+        if not _erases_alone(space, eraser, event, write):
+            # It took a third branch's steps to get here, so state only the outcome.
+            digest = "older" if left.digest is None else left.digest
+            event = replace(event, op="undo", key=write.key, prefix=None, digest=digest)
+            event = replace(event, generation=None)
+        proof.add(rollback.id, event, eraser)
+        if write.digest is None and event.digest is not None:
+            proof.held_before(write.key, event.digest)
+        own = _own_write(space, rollback)
+        if own and own.digest is not None and own.digest not in (left.digest, write.digest):
+            proof.step(own)
+        if read and read.event:
+            proof.original = read.event.digest if read.event.digest is not None else left.digest
+            proof.add(read.at, read.event, space.branch(read.branch))
+
+    evicted = write.kind == ADOPTED and write.digest == ABSENT
+    maybe_absent = left.digest == ABSENT or (left.kind == ORIGINAL and left.digest is None)
+    return Verdict(
+        "orphaned_effect",
+        eraser,
+        write.key,
+        prove,
+        writer,
+        action="invalidate_tree" if on_target else None,
+        absent=evicted or maybe_absent,
+        about=write,
+    )
+
+
+def _erases_alone(space: Space, eraser: Branch, event: Event, write: Step) -> bool:
+    if event.op == "undo":
+        return event.digest is not None
+    tag = generation_of(write)
+    if event.generation is None or tag is None or tag == event.generation:
+        return checkpoint_of(space, eraser) < write.id
+    return tag > event.generation
+
+
+def _own_write(space: Space, rollback: Step) -> Step | None:
+    """What the eraser meant to take out."""
+    for step_id in islice(reversed(space.keys[rollback.key].steps), LOOK_BACK):
+        step = space.steps[step_id]
+        if step.kind == WRITE and (step.branch, step.retracted_by) == (
+            rollback.branch,
+            rollback.id,
+        ):
+            return step
+    return None

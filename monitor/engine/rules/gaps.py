@@ -1,0 +1,72 @@
+"""No proof either way: evidence_gap, conflicting_outcome, abandoned_branch, unreported_write."""
+
+from monitor.engine.event import Event
+from monitor.engine.evidence import Proof
+from monitor.engine.findings import wake
+from monitor.engine.rows import OPEN, OUTSIDER, Branch
+from monitor.engine.space import Key, Space
+from monitor.engine.values import undecided_write
+from monitor.engine.verdict import Verdict, showing
+
+
+def gap_verdict(
+    branch: Branch, reason: str, moment: int = 0, event: Event | None = None
+) -> Verdict:
+    if event is None:
+        return Verdict("evidence_gap", branch, None, lambda p: p.cast(branch), detail=reason)
+    return Verdict("evidence_gap", branch, event.key, showing(moment, event, branch), detail=reason)
+
+
+def report_gap(space: Space, branch: Branch, reason: str, event: Event | None = None) -> None:
+    """From now on, nothing that the branch failed to do is called damage."""
+    if branch.id:
+        branch.gap = True
+        space.dirty.add(branch.id)
+    space.verdicts.append(gap_verdict(branch, reason, space.next_moment(), event))
+
+
+def check_count(space: Space, branch: Branch, outcome: Event) -> None:
+    arrived = branch.sent - 1
+    if outcome.count is not None and outcome.count != arrived:
+        report_gap(space, branch, f"it sent {outcome.count} events and {arrived} arrived")
+
+
+def report_conflict(space: Space, branch: Branch, outcome: Event) -> None:
+    detail = (
+        "committed after it had been rolled back"
+        if outcome.op == "commit"
+        else "was rolled back after it had committed for good"
+    )
+    prove = showing(space.next_moment(), outcome, branch)
+    space.verdicts.append(Verdict("conflicting_outcome", branch, None, prove, detail=detail))
+
+
+def fall_silent(space: Space, branch: Branch) -> None:
+    """Silence is never an abort: the branch stays open, and can still end."""
+    if branch.state != OPEN or branch.silent:
+        return
+    branch.silent = True
+    space.dirty.add(branch.id)
+    if branch.wrote:
+        for name, writes in (space.windows.get(branch.id) or {}).items():
+            last = space.steps[writes[-1] if writes else space.keys[name].steps[-1]]
+            prove = showing(last.id, last.event, space.branch(last.branch))
+            space.verdicts.append(Verdict("abandoned_branch", branch, name, prove))
+    wake(space, [branch.id])
+
+
+def check_unreported(space: Space, key: Key, noticer: Branch, event: Event, digest: str) -> None:
+    """A value that nobody wrote matters only while a rollback may still pass over it."""
+    write = undecided_write(space, key)
+    if write is None:
+        return
+    moment = space.next_moment()
+
+    def prove(proof: Proof) -> None:
+        proof.step(write)
+        proof.add(moment, event, noticer)
+        proof.verbatim = True
+
+    space.verdicts.append(
+        Verdict("unreported_write", OUTSIDER, key.name, prove, noticer, absent=not digest)
+    )

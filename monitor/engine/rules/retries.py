@@ -1,0 +1,60 @@
+"""A retry on state that an alert has condemned: retry_after_violation."""
+
+from msgspec.structs import replace
+
+from monitor.engine.alert import MAX_EVIDENCE
+from monitor.engine.event import Event
+from monitor.engine.evidence import Proof
+from monitor.engine.findings import Inquiry, file, judges, wake
+from monitor.engine.rows import Branch, Finding, Sent
+from monitor.engine.space import Space
+from monitor.engine.text import quoted
+from monitor.engine.verdict import Verdict
+
+
+def suspect_retry(space: Space, retry: Branch, target: Branch) -> None:
+    file(space, Finding(space.next_moment(), "retry", retry.id, 0, target.id))
+
+
+def condemn(space: Space, branches: list[Branch], alert: Sent) -> None:
+    fresh = [branch for branch in branches if not branch.condemned_by]
+    for branch in fresh:
+        branch.condemned_by = alert.id
+        space.dirty.add(branch.id)
+    wake(space, [branch.id for branch in fresh])
+
+
+@judges("retry")
+def _judge_retry(inquiry: Inquiry, finding: Finding) -> Verdict | None:
+    space = inquiry.space
+    retry, target = space.branch(finding.branch), space.branch(finding.moment)
+    alert = space.sent.get(target.condemned_by)
+    if alert is None:
+        inquiry.waits.append(target.id)
+        return None
+
+    def prove(proof: Proof) -> None:
+        exhibits, fork = dict(alert.evidence), retry.first
+        if len(exhibits) == MAX_EVIDENCE and target.id in exhibits:
+            # A long chain of retries: leave out the link before this one.
+            fork = replace(fork, retry_of=exhibits.pop(target.id).retry_of)
+        elif target.id not in exhibits and target.id not in (alert.culprit, alert.victim):
+            roots = (each for each in target.ancestors if each in (alert.culprit, alert.victim))
+            parent = space.branch(next(roots, 0)).first.branch
+            first = target.first
+            exhibits[target.id] = Event(
+                space.name, "fork", first.run, first.branch, first.seq, parent=parent
+            )
+        if target.first.branch == fork.branch:  # only an ended name can be used again
+            aborter = space.branch(target.lost_with)
+            if target.commit:
+                exhibits[target.committed_at] = target.commit
+            elif aborter.abort:
+                exhibits.setdefault(aborter.aborted_at, replace(aborter.abort, branch=fork.branch))
+        exhibits.setdefault(retry.id, replace(fork, parent=None))
+        proof.quote(exhibits.items())
+        proof.verbatim = True
+
+    detail = quoted(target.first.branch or "")
+    shown = (event.key for _, event in alert.evidence if event.key is not None)
+    return Verdict("retry_after_violation", retry, next(shown, None), prove, detail=detail)

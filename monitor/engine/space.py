@@ -1,0 +1,165 @@
+"""One namespace: its rows, and the indexes that are derived from them."""
+
+from __future__ import annotations
+
+from bisect import insort
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from heapq import heappush
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from monitor.engine.prefixes import PrefixIndex
+from monitor.engine.rows import OUTSIDER, WRITE, Branch, Finding, Head, Row, Sent, Slot, Step
+from monitor.engine.timing import Timing
+
+if TYPE_CHECKING:
+    from monitor.engine.verdict import Verdict
+
+Timer = tuple[float, str, int]
+"""When, in which namespace, and for which row; row 0 is the namespace's sweep."""
+
+
+@dataclass(slots=True)
+class Stats:
+    events: int = 0
+    branches: int = 0
+    open_branches: int = 0
+    late: int = 0
+    repeats: int = 0
+    evictions: int = 0
+    faults: int = 0
+    muted: Counter[str] = field(default_factory=Counter)
+
+
+class Key(Struct, gc=False):
+    """The steps of one key. All lists hold step ids, oldest first."""
+
+    name: str
+    held: int
+    steps: list[int]
+    standing: list[int]  # writes that no rollback has gone below; it may keep retracted ones
+    scarred: bool = False  # some write was erased from outside its branch
+    # Only suspicious histories need these two, so they are built on first use.
+    live: list[int] | None = None
+    by_digest: dict[str, list[int]] | None = None
+
+
+class Run(Struct, gc=False):
+    names: dict[str, int]
+    open: set[int]
+    commits: list[int]  # branch ids, in commit order
+    replayer: int = 0
+
+
+class Space:
+    """Whoever changes a row that already exists adds its id to `dirty`."""
+
+    def __init__(
+        self, name: str, head: Head, timing: Timing, timers: list[Timer], stats: Stats
+    ) -> None:
+        self.name = name
+        self.head = head
+        self.timing = timing
+        self.timers = timers
+        self.stats = stats
+        self.now = head.heard
+        self.late = False  # the event being judged came out of order
+        self.impatient = False  # do not wait for the ancestors of committed branches
+        self.final = False  # no event will follow
+        self.verdicts: list[Verdict] = []
+
+        self.branches: dict[int, Branch] = {}
+        self.steps: dict[int, Step] = {}
+        self.findings: dict[int, Finding] = {}
+        self.scans: dict[int, Finding] = {}
+        self.slots: dict[int, Slot] = {}
+        self.sent: dict[int, Sent] = {}
+
+        self.saved = 0  # rows up to this id are in storage
+        self.dirty: set[int] = set()
+        self.gone: list[tuple[str, int]] = []
+        self.weight = 0
+        self.clear_indexes()
+
+    def clear_indexes(self) -> None:
+        self.keys: dict[str, Key] = {}
+        self.runs: dict[str | None, Run] = {}
+        self.children: dict[int, list[int]] = {}
+        self.parentless: dict[tuple[str | None, str], list[int]] = {}
+        self.committed = 0  # branches that wait for their ancestors
+        # For a branch, each key that its subtree changed, with the writes not yet undone.
+        self.windows: dict[int, dict[str, list[int]]] = {}
+        self.waiters: dict[int, set[int]] = {}
+        self.filed: dict[tuple[object, ...], int] = {}
+        self.logs: dict[str, int] = {}
+        self.log_names: PrefixIndex | None = None
+        self.alerted: dict[tuple[str, int, int, bool], int] = {}
+        # Built by the first scan or restore that needs them.
+        self.key_names: PrefixIndex | None = None
+        self.unsettled: set[str] | None = None
+        self.tagged: list[tuple[int, int]] | None = None
+
+    def next_moment(self) -> int:
+        head = self.head
+        head.moment = moment = head.moment + 1
+        return moment
+
+    def remind(self, due: float, row_id: int) -> None:
+        heappush(self.timers, (due, self.name, row_id))
+
+    def delete(self, table: str, row: Row) -> None:
+        del getattr(self, table)[row.id]
+        self.dirty.discard(row.id)
+        if row.id <= self.saved:
+            self.gone.append((table, row.id))
+
+    def branch(self, branch_id: int) -> Branch:
+        return self.branches.get(branch_id, OUTSIDER)
+
+    def named(self, run: str | None, name: str | None) -> Branch | None:
+        members = self.runs.get(run)
+        branch_id = members.names.get(name) if members and name is not None else None
+        return self.branches[branch_id] if branch_id else None
+
+    def subtree(self, root: Branch) -> Iterator[Branch]:
+        """The branch and its descendants, parents first. An outsider has none."""
+        stack = [root.id] if root.id else []
+        while stack:
+            branch_id = stack.pop()
+            yield self.branches[branch_id]
+            stack.extend(reversed(self.children.get(branch_id, ())))
+
+    def has_gap(self, branch: Branch) -> bool:
+        return branch.gap or any(self.branches[each].gap for each in branch.ancestors)
+
+    def window_of(self, branch_id: int, key: str) -> list[int]:
+        """The list to which the subtree's writes on the key are added."""
+        window = self.windows.get(branch_id)
+        if window is None:
+            window = self.windows[branch_id] = {}
+        writes = window.get(key)
+        if writes is None:
+            writes = window[key] = []
+        return writes
+
+    def key_index(self) -> PrefixIndex:
+        if self.key_names is None:
+            self.key_names = PrefixIndex(self.keys)
+        return self.key_names
+
+    def note_held(self, key: Key, value: Step) -> None:
+        if self.unsettled is not None:
+            self.unsettled.add(key.name)
+        if self.tagged is not None and (generation := generation_of(value)) is not None:
+            insort(self.tagged, (generation, value.id))
+
+
+def within(branch: Branch, root_id: int) -> bool:
+    return branch.id == root_id or root_id in branch.ancestors
+
+
+def generation_of(value: Step) -> int | None:
+    return value.event.generation if value.kind == WRITE else None
