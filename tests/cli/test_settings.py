@@ -62,13 +62,13 @@ def test_a_file_saved_on_windows(load):
 
 def test_kafka_options_are_merged_from_all_three(load):
     toml = (
-        '[kafka_options]\n"linger.ms" = 1\nsasl.username = "u"\nenable.sparse.connections = false'
+        '[kafka_options]\n"linger.ms" = 1\nsasl.username = "u"\ncheck.crcs = false'
     )
     variables = {"KAFKA_OPTION_LINGER_MS": 2, "KAFKA_OPTION_LOG__LEVEL": 3}
     assert load(toml, "-X", "client.rack=a=b", **variables).kafka_options == {
         "linger.ms": "2",
         "sasl.username": "u",
-        "enable.sparse.connections": "false",
+        "check.crcs": "false",
         "log_level": "3",
         "client.rack": "a=b",
     }

@@ -1,0 +1,63 @@
+"""deploy/local/with-services python -m benchmarks [ROW ...] [--events N]"""
+
+import argparse
+import gc
+import os
+import platform
+import re
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import latency, scaling, throughput
+from benchmarks.report import print_row, start_table
+from benchmarks.workloads import WrongAlerts
+from monitor.errors import UserError
+
+ROWS = {
+    "throughput": throughput.throughput,
+    "latency": latency.latency,
+    "check": scaling.check,
+    "growth": scaling.growth,
+    "takeover": scaling.takeover,
+    "sharing": throughput.sharing,
+}
+EXTRA_ROWS = {"worker": throughput.worker_only}
+
+
+def hardware() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = len(os.sched_getaffinity(0))
+    return (
+        f"{cores} cores of {model[1] if model else platform.machine()}, shared with Kafka and "
+        f"Redis, under Python {platform.python_version()}, from a load of {os.getloadavg()[0]:.1f}"
+    )
+
+
+def main() -> int:
+    known = ROWS | EXTRA_ROWS
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(known)}")
+    parser.add_argument("--events", type=int, default=300_000, help="in each run (%(default)s)")
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(known):
+        parser.error(f"no such row: {', '.join(sorted(unknown))}")
+    print(f"Measured on {hardware()}.")
+    started, summary, failed = time.monotonic(), [], False
+    for name in args.rows or ROWS:
+        try:
+            summary += known[name](args.events)
+        except (WrongAlerts, UserError) as error:
+            print(f"\n**{name} does not count**: {error}")
+            failed = True
+        gc.collect()
+    if summary:
+        start_table("Targets", "", "measured", "must reach", "aim", "")
+        for row in summary:
+            print_row(*row)
+    print(f"\nThis took {(time.monotonic() - started) / 60:.1f} minutes.", file=sys.stderr)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,143 @@
+"""Topics, workers and CPU clocks on the servers that with-services started. Linux only."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from confluent_kafka import Producer
+
+from benchmarks.workloads import Workload
+from monitor.engine.alert import Alert
+from monitor.engine.event import Event
+from monitor.events.avro import encode_batches, encode_events
+from monitor.settings import load_settings
+from monitor.stream.clients import connect_redis, producer_config
+from monitor.stream.reader import AlertReader
+from monitor.stream.topics import connect_admin, ensure_topics
+from tests.support.pipeline import Services, fresh_pipeline_env
+from tests.support.processes import Worker
+from tests.support.waiting import wait_for
+
+SDK_WINDOW = 1000  # events: the SDK's 20 ms of lingering, in a process that makes 50,000 a second
+PATIENCE = 600.0
+
+Record = tuple[bytes, bytes]
+
+
+def one_a_record(events: Sequence[Event]) -> list[Record]:
+    return [(event.namespace.encode(), encode_events([event])) for event in events]
+
+
+def as_the_sdk_batches(events: Sequence[Event]) -> list[Record]:
+    return [
+        (batch[0].namespace.encode(), record)
+        for start in range(0, len(events), SDK_WINDOW)
+        for batch, record in encode_batches(events[start : start + SDK_WINDOW])
+    ]
+
+
+def cpu_seconds(worker: Worker) -> float:
+    """Of all its threads, librdkafka's included."""
+    fields = Path(f"/proc/{worker.process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+class Cost(NamedTuple):
+    workers: list[float]  # CPU seconds of each
+    redis: float
+
+
+class Rig:
+    """A pipeline at default settings, but for its names. Leaving it removes what it stored."""
+
+    def __init__(self, **variables: str) -> None:
+        given = load_settings()
+        fresh = fresh_pipeline_env(Services(given.need_kafka(), given.need_redis()))
+        self.env = {k: v for k, v in fresh.items() if k.endswith(("_TOPIC", "_GROUP"))} | variables
+        self.settings = load_settings(environ=os.environ | self.env)
+        self.topics = ensure_topics(self.settings)
+        self.redis = connect_redis(self.settings, socket_timeout=PATIENCE)
+        self.producer = Producer(
+            producer_config(self.settings, {"queue.buffering.max.messages": 0})
+        )
+        self.producer.list_topics(self.settings.events_topic)
+        self._reader = AlertReader(self.settings, from_start=True)
+
+    def __enter__(self) -> "Rig":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reader.close()
+        pattern = f"{self.settings.redis_prefix}:{{{self.settings.group}:*"
+        for key in self.redis.scan_iter(pattern):
+            self.redis.delete(key)
+        admin, _ = connect_admin(self.settings)
+        for deletion in admin.delete_topics(list(self.topics)).values():
+            deletion.result()
+
+    def produce(self, records: Sequence[Record]) -> None:
+        topic, produce = self.settings.events_topic, self.producer.produce
+        for key, value in records:
+            produce(topic, value, key)
+
+    def load(self, records: Sequence[Record]) -> None:
+        self.produce(records)
+        if self.producer.flush(PATIENCE):
+            raise TimeoutError("Kafka did not take the workload")
+
+    def poll_alerts(self, timeout: float = 0.1) -> list[Alert]:
+        return self._reader.poll(timeout)
+
+    @contextmanager
+    def workers(self, number: int = 1) -> Iterator[list[Worker]]:
+        """Started, and with the partitions shared out."""
+        share = self.settings.partitions // number
+        with ExitStack() as stack:
+            workers = [stack.enter_context(Worker(self.env)) for _ in range(number)]
+            wait_for(
+                lambda: all(each.metric("rollwatch_partitions") == share for each in workers),
+                lambda: f"the partitions:\n{workers[0].output}",
+            )
+            yield [worker.wait_until_ready() for worker in workers]
+
+    def judge(self, workers: list[Worker], workload: Workload, records: Sequence[Record]) -> Cost:
+        """From the first record until all are judged and saved, and the right alerts are out."""
+        before, redis_before = [cpu_seconds(each) for each in workers], self._redis_cpu()
+        self.load(records)
+        self.wait_until_saved(workers, len(workload.events))
+        spent = [cpu_seconds(each) - start for each, start in zip(workers, before, strict=True)]
+        cost = Cost(spent, self._redis_cpu() - redis_before)
+        workload.verify(self.remaining_alerts())
+        return cost
+
+    def wait_until_saved(self, workers: list[Worker], events: int) -> None:
+        def is_done(read: float = 0, waiting: float = 0) -> bool:
+            time.sleep(1)  # each look costs the worker some CPU
+            for worker in workers:
+                values = {sample.name: sample.value for sample in worker.samples()}
+                assert worker.process.poll() is None, worker.output
+                read += values.get("rollwatch_events_total", 0)
+                waiting += values.get("rollwatch_held_events", 1)
+                waiting += values.get("rollwatch_outbox_entries", 1)
+            return read >= events and not waiting
+
+        wait_for(is_done, lambda: f"the workers:\n{workers[0].output}", PATIENCE)
+        time.sleep(1.2 * self.settings.save_interval)
+
+    def remaining_alerts(self) -> list[Alert]:
+        alerts = []
+        while (more := self.poll_alerts(0.5)) or not self._reader.caught_up:
+            alerts += more
+        return alerts
+
+    def _redis_cpu(self) -> float:
+        used = self.redis.info("cpu")
+        return float(used["used_cpu_user"] + used["used_cpu_sys"])
+
+
+def worker_cost(workload: Workload, records: Sequence[Record]) -> Cost:
+    with Rig() as rig, rig.workers() as workers:
+        return rig.judge(workers, workload, records)

@@ -1,0 +1,134 @@
+"""What `check` costs, how cost grows with the history, and what taking over a partition costs."""
+
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+import msgspec
+
+from benchmarks.report import TIMES, Results, Target, print_row, start_table
+from benchmarks.rig import Rig, as_the_sdk_batches, worker_cost
+from benchmarks.workloads import FLEETS, SHAPES, Workload, open_branches
+from monitor.engine.alert import Alert
+from monitor.engine.event import Event
+from monitor.engine.partition import TABLES, Partition
+from monitor.stream.pin import TopicWatch
+from monitor.stream.tables import Tables, key_prefix
+from monitor.stream.topics import connect_admin
+from tests.support.processes import ROLLWATCH
+
+_CHECK = [*ROLLWATCH, "check", "--format", "json"]
+_LOADS = [sys.executable, "-c", "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"]
+
+
+@contextmanager
+def _file_of(workload: Workload) -> Iterator[str]:
+    with tempfile.NamedTemporaryFile(suffix=".jsonl") as file:
+        file.write(msgspec.json.Encoder().encode_lines(workload.events))
+        file.flush()
+        yield file.name
+
+
+def _least_cpu(command: Sequence[str], runs: int) -> tuple[float, bytes]:
+    def spent() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    costs = []
+    for _ in range(runs):
+        before = spent()
+        result = subprocess.run(command, capture_output=True, timeout=600)
+        costs.append(spent() - before)
+        if result.returncode not in (0, 1) or b"Traceback" in result.stderr:
+            raise RuntimeError(result.stderr.decode()[-3000:])
+    return min(costs), result.stdout
+
+
+def _check_cpu(workload: Workload, runs: int) -> float:
+    with _file_of(workload) as path:
+        cpu, output = _least_cpu([*_CHECK, path], runs)
+    workload.verify(msgspec.json.Decoder(Alert).decode_lines(output))
+    return cpu
+
+
+def check(size: int) -> Results:
+    start_table(f"CPU seconds, {size:,} lines", "workload", "`json.loads`", "`check`", "ratio")
+    ratios = []
+    for name, make in FLEETS.items():
+        workload = make(size)
+        with _file_of(workload) as path:
+            plain, _ = _least_cpu([*_LOADS, path], runs=3)
+        ours = _check_cpu(workload, runs=3)
+        ratios.append(ours / plain)
+        print_row(name, f"{plain:.2f}", f"{ours:.2f}", TIMES.format(ratios[-1]))
+    yield Target("CPU of `check` against `json.loads`", 8, 3, TIMES).row(ratios)
+
+
+@cache
+def _check_start_up() -> float:
+    return _check_cpu(Workload(), runs=5)
+
+
+def growth(size: int) -> Results:
+    title = f"CPU seconds for {size // 10:,} and {size:,} events"
+    start_table(title, "shape", "`check`", "ratio", "worker", "ratio")
+    ratios: dict[str, list[float]] = {"`check`": [], "worker": []}
+    for name, make in SHAPES.items():
+        small, large = make(size // 10), make(size)
+        costs = {
+            "`check`": [_check_cpu(each, runs=2) - _check_start_up() for each in (small, large)],
+            "worker": [
+                worker_cost(each, as_the_sdk_batches(each.events)).workers[0]
+                for each in (small, large)
+            ],
+        }
+        cells = []
+        for who, (less, more) in costs.items():
+            ratios[who].append(more / less * 10 * len(small.events) / len(large.events))
+            cells += [f"{less:.2f}, {more:.2f}", TIMES.format(ratios[who][-1])]
+        print_row(name, *cells)
+    for who, measured in ratios.items():
+        yield Target(f"CPU for ten times the events, {who}", 12, 10, TIMES).row(measured)
+
+
+def takeover(size: int) -> Results:
+    branches = size // 3
+    title = f"Taking over a partition with {branches:,} open branches"
+    start_table(title, "rows", "size", "reading them", "taking over", "ratio")
+    workload = open_branches(branches)
+    with Rig(ROLLWATCH_PARTITIONS="1") as rig:
+        with rig.workers() as workers:
+            rig.judge(workers, workload, as_the_sdk_batches(workload.events))
+        keys = [f"{key_prefix(rig.settings, 0)}table:{table}" for table in TABLES]
+        reads, takes = [], []
+        for _ in range(3):
+            started = time.perf_counter()
+            tables = [rig.redis.hgetall(key) for key in keys]
+            reads.append(time.perf_counter() - started)
+            takes.append(_take_over(rig, workload, branches))
+    megabytes = sum(len(k) + len(v) for table in tables for k, v in table.items()) / 2**20
+    read, take = min(reads), min(takes)
+    stored = f"{sum(map(len, tables)):,}", f"{megabytes:.1f} MB"
+    print_row(*stored, f"{read:.2f} s", f"{take:.2f} s", TIMES.format(take / read))
+    yield Target("taking over, against reading the rows", 5, 2, TIMES).row([take / read])
+
+
+def _take_over(rig: Rig, workload: Workload, branches: int) -> float:
+    """Seconds from the claim to a first alert that rests on the stored state."""
+    settings = rig.settings
+    tables = Tables(rig.redis, settings, TopicWatch(connect_admin(settings)[0], settings).pin, 0)
+    abort = Event("shared", "abort", "0", "a", (workload.events[-1].seq or 0) + 1)
+    started = time.perf_counter()
+    stored = tables.claim()
+    partition = Partition(settings.timing, settings.policy, stored.rows)
+    partition.arrive([abort], stored.position.time)
+    partition.advance(partition.now + settings.timing.reorder_wait + 0.01)
+    alerts = partition.take_alerts()
+    seconds = time.perf_counter() - started
+    assert [alert.rule for alert in alerts] == ["incomplete_undo"], alerts
+    assert partition.stats.open_branches == branches - 1
+    return seconds
