@@ -73,12 +73,17 @@ def write_config(folder, **destinations):
     return path
 
 
-class Relay(Worker):
-    """It answers at /readyz and /metrics as a worker does."""
+class Listener(Worker):
+    """Any command that takes --listen, and answers at /readyz as a worker does."""
 
-    def __init__(self, env, config):
+    def __init__(self, command, env):
         self.address = f"127.0.0.1:{free_port()}"
-        Process.__init__(self, "relay", "--config", config, "--listen", self.address, env=env)
+        Process.__init__(self, command, "--listen", self.address, env=env)
+
+
+class Relay(Listener):
+    def __init__(self, env, config):
+        super().__init__("relay", env | {"ROLLWATCH_CONFIG": str(config)})
 
     def count(self, destination, outcome):
         name = "rollwatch_relay_alerts_total"
@@ -104,6 +109,11 @@ class Topics:
         with self._consumer(group_name(self.settings, name)) as consumer:
             place = TopicPartition(self.settings.alerts_topic, 0)
             return consumer.committed([place], PATIENCE)[0].offset
+
+    def wind_back(self, name):
+        with self._consumer(group_name(self.settings, name)) as consumer:
+            start = TopicPartition(self.settings.alerts_topic, 0, 0)
+            consumer.commit(offsets=[start], asynchronous=False)
 
     def dead_letters(self):
         with self._consumer("reader") as consumer:

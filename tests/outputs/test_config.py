@@ -1,6 +1,9 @@
 """Routes, mistakes in the settings, and `rollwatch relay --test`."""
 
 import json
+import re
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -87,6 +90,14 @@ def test_a_mistake_is_named_and_no_secret_is(table, complaint):
         destination(table, SECRETS | {"BAD": "hunter2\nhunter2", "URL": URL})
     assert "[destinations.it]" in str(raised.value)
     assert "hunter2" not in str(raised.value)
+
+
+def test_the_manuals_example_is_valid():
+    manual = Path(__file__).parents[2] / "docs/relay.md"
+    example = tomllib.loads(re.search(r"```toml\n(.*?)```", manual.read_text(), re.DOTALL)[1])
+    secrets = SECRETS | {"PAGERDUTY_KEY": mocks.ROUTING_KEY, "SLACK_URL": URL}
+    read = [destination(table, secrets) for table in example["destinations"].values()]
+    assert [type(each.receiver).__name__ for each in read] == ["PagerDuty", "Slack", "Splunk"]
 
 
 def test_a_test_alert_is_marked_and_needs_neither_kafka_nor_other_secrets(tmp_path, pagerduty):

@@ -176,6 +176,17 @@ def test_what_is_rejected_for_good_is_a_dead_letter_and_blocks_nothing(
     assert json.loads(letters["slack", -1].value)["alert_id"] == refused.id
 
 
+def test_a_pager_that_is_wound_back_gets_only_what_it_missed(relay_to, topics, slack):
+    slack.script.append((404, "channel_not_found"))
+    topics.publish(missed := make_alert(), make_alert())
+    for count in (1, 2):
+        with relay_to(slack=slack) as relay:
+            relay.wait_until(lambda: topics.committed("slack") == 2, "the end")
+            assert (relay.stop(), len(slack.accepted)) == (0, count)
+        topics.wind_back("slack")
+    assert missed.id in str(slack.accepted[-1])
+
+
 def test_two_relays_page_once_for_an_incident_on_two_partitions(relay_to, topics, webhook):
     admin, _ = connect_admin(topics.settings)
     [grown] = admin.create_partitions([NewPartitions(topics.settings.alerts_topic, 2)]).values()
@@ -207,6 +218,7 @@ def test_a_new_pager_skips_the_past_and_nobody_sees_an_aborted_alert(
     producer.abort_transaction(PATIENCE)
     with relay_to(webhook=(webhook, {"backfill": 0}), splunk=splunk) as relay:
         relay.wait_until_ready()
+        relay.wait_until(lambda: topics.committed("splunk") == 3, "it passed the aborted record")
         topics.publish(new := make_alert())
         relay.wait_until(lambda: new.id in paged(webhook) and new.id in splunk.ids, "the new one")
     assert (paged(webhook), splunk.ids) == ([new.id], [past.id, new.id])

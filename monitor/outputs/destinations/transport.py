@@ -43,13 +43,11 @@ def public_url(value: object) -> str:
 
 def secret_url(table: Table) -> str:
     url = table.need_secret("url", web_url)
-    # A server's error page repeats the path without the host.
+    # Errors repeat it piece by piece: the path on an error page, the host in a TLS failure.
     parts = urlsplit(url)
+    wholes = (parts.hostname, parts.path.rstrip("/"), parts.query, parts.password)
     pieces = re.split(r"[/&=]", f"{parts.path}/{parts.query}")
-    table.secrets += [piece for piece in pieces if len(piece) >= 8]
-    table.secrets += [
-        each for each in (parts.path, parts.query, parts.password) if each and each[1:]
-    ]
+    table.secrets += [*filter(None, wholes), *(piece for piece in pieces if len(piece) >= 8)]
     return url
 
 

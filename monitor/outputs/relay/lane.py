@@ -50,7 +50,8 @@ class Lane(ABC):
 
     def problem(self) -> str | None:
         position = self._position
-        return self._fault or (position and position.problem) or self._courier.problem
+        of_kafka = self._records.problem or (position.problem if position else None)
+        return self._fault or of_kafka or self._courier.problem
 
     def run(self) -> None:
         """Until told to stop. After any fault, it starts again from what Kafka holds."""

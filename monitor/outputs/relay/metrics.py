@@ -1,23 +1,9 @@
-"""The relay's metrics and health, and the server that shows them."""
+"""Every metric of the relay."""
 
-import socket
 import time
-from collections.abc import Callable, Sequence
-from http.server import ThreadingHTTPServer
-from threading import Thread
+from collections.abc import Callable
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    MetricsHandler,
-    ProcessCollector,
-)
-
-from monitor.errors import UserError
-from monitor.outputs.formats.common import json_line
-from monitor.settings import Address
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -53,8 +39,6 @@ class Meter:
     """One destination's. Every series starts at zero, or `increase` would miss its first step."""
 
     def __init__(self, name: str, problem: Callable[[], str | None]) -> None:
-        self.name = name
-        self.problem = problem
         self.waiting_since: float | None = None
         self.delivered, self.rejected, self.folded, self.unrouted = (
             _ALERTS.labels(name, each) for each in ("delivered", "rejected", "folded", "unrouted")
@@ -73,39 +57,3 @@ class Meter:
     def _waited(self) -> float:
         since = self.waiting_since
         return 0.0 if since is None else max(time.time() - since, 0.0)
-
-
-def serve_status(address: Address, meters: Sequence[Meter]) -> ThreadingHTTPServer:
-    """/healthz says that the process runs, /readyz that every destination is being served."""
-
-    class Handler(MetricsHandler):
-        registry = REGISTRY
-        timeout = 10
-
-        def do_GET(self) -> None:
-            path = self.path.partition("?")[0]
-            if path == "/metrics":
-                super().do_GET()
-            elif path == "/healthz":
-                self._answer(200, "ok")
-            elif path == "/readyz":
-                states = {meter.name: meter.problem() or "ok" for meter in meters}
-                self._answer(200 if set(states.values()) == {"ok"} else 503, states)
-            else:
-                self._answer(404, "try /healthz, /readyz or /metrics")
-
-        def _answer(self, status: int, body: object) -> None:
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json_line(body).encode() + b"\n")
-
-    class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-
-    try:
-        server = Server(address, Handler)
-    except OSError as error:
-        raise UserError(f"cannot listen on {address}: {error.strerror}; see --listen") from None
-    Thread(target=server.serve_forever, name="status", daemon=True).start()
-    return server

@@ -7,6 +7,7 @@ from confluent_kafka import (
     OFFSET_BEGINNING,
     OFFSET_END,
     Consumer,
+    KafkaError,
     KafkaException,
     Message,
     TopicPartition,
@@ -54,6 +55,7 @@ class Position:
                 # Nothing is polled while a destination is down.
                 "max.poll.interval.ms": 86_400_000,
                 "queued.max.messages.kbytes": 8192,
+                "enable.partition.eof": True,
                 "error_cb": self._watch,
             },
         )
@@ -72,11 +74,16 @@ class Position:
                 term, size, messages = self.term, 0, []
             if message is None:
                 break
-            if (error := message.error()) is not None:
+            partition, offset = message.partition() or 0, message.offset() or 0
+            if (error := message.error()) is None:
+                messages.append(message)
+                size += len(message)
+                self._uncommitted[partition] = offset + 1
+            elif error.code() == KafkaError._PARTITION_EOF:
+                # Past the canaries' aborted records, which would otherwise look like lag.
+                self._uncommitted[partition] = offset
+            else:
                 raise KafkaException(error)
-            messages.append(message)
-            size += len(message)
-            self._uncommitted[message.partition() or 0] = (message.offset() or 0) + 1
         if self.term and time.monotonic() - self._probed_at > _PROBE_INTERVAL:
             self._probe()
         return messages

@@ -41,6 +41,7 @@ class Records:
     """One destination's. A write blocks until Kafka has it. Raises KafkaException or Stopping."""
 
     def __init__(self, settings: Settings, name: str, stop: Event) -> None:
+        self.problem: str | None = None
         self._settings = settings
         self._group = group_name(settings, name)
         self._stop = stop
@@ -89,5 +90,7 @@ class Records:
         while self._producer.flush(self._settings.connect_timeout):
             if self._stop.is_set():
                 raise Stopping
+            self.problem = f"Kafka is not taking writes to {topic}"
+        self.problem = None
         if error := next(filter(None, errors), None):
             raise KafkaException(error)

@@ -9,9 +9,10 @@ from threading import Event, Thread
 from monitor.outputs.destinations.base import Pager
 from monitor.outputs.relay.config import Destination
 from monitor.outputs.relay.lane import FeedLane, Lane, ensure_relay_topics
-from monitor.outputs.relay.metrics import serve_status
+from monitor.outputs.relay.metrics import REGISTRY
 from monitor.outputs.relay.pager_lane import PagerLane
 from monitor.settings import Settings
+from monitor.stream.endpoints import serve_endpoints
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,13 @@ def run_relay(settings: Settings, destinations: Sequence[Destination]) -> None:
     ensure_relay_topics(settings)
     stop = Event()
     lanes = [_lane(settings, destination, stop) for destination in destinations]
-    server = serve_status(settings.relay_listen, [lane.meter for lane in lanes])
+
+    def ready() -> tuple[bool, object]:
+        states = {lane.name: lane.problem() or "ok" for lane in lanes}
+        return set(states.values()) == {"ok"}, states
+
+    # An outage leaves it alive, since a restart would not end one.
+    server = serve_endpoints(settings.relay_listen, REGISTRY, lambda: (True, "ok"), ready)
     address = settings.relay_listen._replace(port=server.server_port)
     log.info("health and metrics are at http://%s", address)
     threads = [Thread(target=lane.run, name=lane.name, daemon=True) for lane in lanes]
