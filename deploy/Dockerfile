@@ -1,0 +1,18 @@
+# From the top of the repository: docker build -f deploy/Dockerfile -t rollwatch .
+FROM python:3.12.11-slim-bookworm AS build
+WORKDIR /src
+COPY pyproject.toml README.md ./
+COPY schemas schemas
+COPY docs/rules.md docs/
+COPY monitor monitor
+RUN python -m venv /opt/rollwatch && /opt/rollwatch/bin/pip install --no-cache-dir .
+
+FROM python:3.12.11-slim-bookworm
+COPY --from=build /opt/rollwatch /opt/rollwatch
+RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/rollwatch rollwatch
+ENV PATH=/opt/rollwatch/bin:$PATH PYTHONUNBUFFERED=1
+# A number, so that Kubernetes can check runAsNonRoot.
+USER 10001:10001
+WORKDIR /var/lib/rollwatch
+ENTRYPOINT ["rollwatch"]
+CMD ["--help"]
