@@ -84,7 +84,7 @@ class Gate:
             return problem(415, "sign in with the console's form")
         try:
             form = await request.post()
-        except (ValueError, LookupError):
+        except (ValueError, LookupError, web.RequestPayloadError):
             return problem(400, "the form is not readable text")
         target = str(form.get("next", "/"))
         if not _same(str(form.get("token", "")).strip(), self._token):

@@ -28,8 +28,8 @@ _SEVERITIES = ("critical", "error", "warning", "info")
 
 
 def urgency(alert: Alert) -> int:
-    """Sorts the worst first."""
-    return _SEVERITIES.index(alert.severity)
+    """Sorts the worst first, and among equals the one that forbids a retry."""
+    return 2 * _SEVERITIES.index(alert.severity) + alert.retry_safe
 
 
 def rule_title(rule: str) -> str:
@@ -72,7 +72,8 @@ def _orders(alert: Alert) -> Html:
         if alert.retry_safe
         else tag("dd.unsafe", icon("stop"), "Not safe")
     )
-    branches = [entry.branch for entry in alert.invalidate]
+    one_run = len({entry.run for entry in alert.invalidate}) == 1
+    branches = [entry.branch for entry in alert.invalidate] if one_run else _invalidated(alert)
     return tag(
         "dl.orders",
         _fact("Action", tag("dd", ACTIONS[alert.action])),
@@ -81,8 +82,11 @@ def _orders(alert: Alert) -> Html:
     )
 
 
+def _invalidated(alert: Alert) -> list[str]:
+    return [f"{entry.run}/{entry.branch}" for entry in alert.invalidate]
+
+
 def _particulars(alert: Alert) -> Html:
-    branches = [f"{entry.run} / {entry.branch}" for entry in alert.invalidate]
     labels = [f"{key}={value}" for key, value in alert.labels.items()]
     facts = tag(
         "dl",
@@ -91,10 +95,10 @@ def _particulars(alert: Alert) -> Html:
         _fact("Severity", tag("dd", alert.severity)),
         _fact("Detected", tag("dd", moment(alert.detected_at))),
         _fact("Keys", _names(alert.keys, alert.key_count)),
-        _fact("Invalidate", _names(branches, alert.invalidate_count)),
+        _fact("Invalidate", _names(_invalidated(alert), alert.invalidate_count)),
         _fact("Labels", _names(labels, len(labels))),
     )
-    return tag("details", tag("summary", "Details"), facts)
+    return tag("details", tag("summary", "Details"), facts, id=f"details-{alert.id}")
 
 
 def _fact(term: str, description: Html | None) -> Html | None:
@@ -103,6 +107,6 @@ def _fact(term: str, description: Html | None) -> Html | None:
 
 def _names(names: list[str], total: int, shown: int | None = None) -> Html | None:
     """With no limit on their number, names are given whole, to be copied."""
-    listed = [name(text, 32 if shown else len(text)) for text in names[:shown]]
+    listed = [name(text, 48 if shown else len(text)) for text in names[:shown]]
     more = tag("span", f"and {total - len(listed):,} more") if total > len(listed) else None
     return tag("dd.names", listed, more) if listed else None

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from monitor.engine.alert import Alert
 from monitor.outputs.text import counted
-from monitor.web.card import moment, render_card, rule_title
+from monitor.web.card import moment, render_card
 from monitor.web.icons import icon
 from monitor.web.listing import incident_path, pager
 from monitor.web.markup import Content, Html, name, tag
@@ -60,15 +60,13 @@ def _victims(ranked: list[Entry]) -> Html | None:
     for (run, branch), index in list(first_alerts.items())[:_VICTIMS_SHOWN]:
         entry = ranked[index]
         page = f"?page={index // PAGE_SIZE + 1}#alert-{quote(entry.id, safe='')}"
-        link = tag("a", name(branch), href=page)
-        cells = (link, name(run), name(entry.namespace), rule_title(entry.rule))
-        rows.append(tag("tr", (tag("td", cell) for cell in cells)))
-    heads = (tag("th", head) for head in ("Branch", "Run", "Namespace", "What happened"))
+        who = tag("span", tag("a", name(branch), href=page), " of run ", name(run))
+        rows.append(tag("li", who, tag("span.muted", entry.rule, " in ", name(entry.namespace))))
     rest = len(first_alerts) - len(rows)
     return tag(
         "section.panel",
         tag("h2", counted(len(first_alerts), "victim")),
-        tag("table", tag("thead", tag("tr", heads)), tag("tbody", rows)),
+        tag("ul.victims", rows),
         tag("p.muted", f"And {rest:,} more, on the pages that follow.") if rest else None,
         id="victims",
     )

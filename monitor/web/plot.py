@@ -209,10 +209,7 @@ def _unreported(scene: _Scene) -> Plot:
 
 
 def _gap(scene: _Scene) -> Plot:
-    counted = _last([step for step in scene.culprit if step.event.count is not None])
-    if counted:
-        return Plot(counted, "Another number of events arrived")
-    return Plot(_last(scene.culprit), "The record is incomplete here")
+    return Plot(_last(scene.culprit), "The record up to here is incomplete")
 
 
 def _conflict(scene: _Scene) -> Plot:
@@ -232,7 +229,7 @@ def _unstable_key(scene: _Scene) -> Plot:
 _FINDERS: dict[str, Callable[[_Scene], Plot]] = {
     "contaminated_read": _bad_read("Should never have counted", "poisons", "Uses a loser's value"),
     "torn_reconciliation": _bad_read("Not yet undone", "poisons", "Sees a half-finished rollback"),
-    "residue_read": _bad_read("The rollback leaves this behind", "poisons", "Uses the leftover"),
+    "residue_read": _bad_read("Left behind in the store", "poisons", "Uses the leftover"),
     "orphaned_effect": _orphaned,
     "generation_regression": _regression,
     "retry_after_violation": _retry,

@@ -54,8 +54,6 @@ def details(event: Event) -> list[Content]:
         facts.append(["a retry of ", name(event.retry_of, _KEY_LIMIT)])
     if event.generation is not None:
         facts.append(f"{'to ' if event.op == 'restore' else ''}generation {event.generation}")
-    if event.count is not None:
-        facts.append(f"says it sent {event.count} events")
     if event.snapshot:
         facts.append("from its checkpoint")
     if event.irreversible:

@@ -17,7 +17,7 @@ from monitor.web.steps import details, headline, opening_value
 _FATES: dict[Fate, tuple[str, str]] = {
     "survived": ("commit", "Kept"),
     "lost": ("abort", "Rolled back"),
-    "undecided": ("unknown", "No outcome"),
+    "undecided": ("unknown", "Undecided"),
     "outsider": ("outsider", "In no branch"),
 }
 _GUTTER = 3  # column 1 numbers the steps; the arrow runs between the first two lanes

@@ -13,11 +13,12 @@ async function refresh() {
   if (liveParts(page).length === 0) throw new Error(`HTTP ${reply.status}`);
   for (const part of liveParts(page)) {
     const current = document.getElementById(part.id);
-    const inUse = current?.matches("select:focus") || current?.querySelector("details[open]");
-    if (current && !inUse && shown.get(part.id) !== part.innerHTML) {
-      shown.set(part.id, part.innerHTML);
-      current.replaceChildren(...part.childNodes);
+    if (!current || shown.get(part.id) === part.innerHTML) continue;
+    shown.set(part.id, part.innerHTML);
+    for (const opened of current.querySelectorAll("details[open]")) {
+      page.getElementById(opened.id)?.setAttribute("open", "");
     }
+    current.replaceChildren(...part.childNodes);
   }
 }
 
