@@ -3,10 +3,12 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from confluent_kafka import Producer
 
 from benchmarks.workloads import Workload
@@ -16,9 +18,10 @@ from monitor.events.avro import encode_batches, encode_events
 from monitor.settings import load_settings
 from monitor.stream.clients import connect_redis, producer_config
 from monitor.stream.reader import AlertReader
-from monitor.stream.topics import connect_admin, ensure_topics
+from monitor.stream.tables import Position, key_prefix
+from monitor.stream.topics import connect_admin, ensure_topics, partition_for
+from tests.support import processes
 from tests.support.pipeline import Services, fresh_pipeline_env
-from tests.support.processes import Worker
 from tests.support.waiting import wait_for
 
 SDK_WINDOW = 1000  # events: the SDK's 20 ms of lingering, in a process that makes 50,000 a second
@@ -37,6 +40,14 @@ def as_the_sdk_batches(events: Sequence[Event]) -> list[Record]:
         for start in range(0, len(events), SDK_WINDOW)
         for batch, record in encode_batches(events[start : start + SDK_WINDOW])
     ]
+
+
+class Worker(processes.Worker):
+    def __exit__(self, *exception: object) -> None:
+        """Leaves its group, so that the next need not wait, and shows its log only on failure."""
+        with nullcontext() if exception[0] else redirect_stdout(None):
+            self.stop()
+            super().__exit__(*exception)
 
 
 def cpu_seconds(worker: Worker) -> float:
@@ -125,7 +136,24 @@ class Rig:
             return read >= events and not waiting
 
         wait_for(is_done, lambda: f"the workers:\n{workers[0].output}", PATIENCE)
-        time.sleep(1.2 * self.settings.save_interval)
+        # An idle worker is in no hurry to save, so give each partition one more record.
+        ends = {}
+        for number in range(self.settings.partitions):
+            names = (f"nudge-{n}" for n in count())
+            name = next(n for n in names if partition_for(n, self.settings.partitions) == number)
+            ((key, value),) = one_a_record([Event(name, "read", key="k")])
+            self.producer.produce(
+                self.settings.events_topic,
+                value,
+                key,
+                on_delivery=lambda _, sent: ends.update({sent.partition(): sent.offset()}),
+            )
+        self.load([])
+        wait_for(lambda: all(self._saved_offset(n) > end for n, end in ends.items()), "the saves")
+
+    def _saved_offset(self, partition: int) -> int:
+        position = self.redis.hget(key_prefix(self.settings, partition) + "meta", "position")
+        return msgspec.json.decode(position, type=Position).offset
 
     def remaining_alerts(self) -> list[Alert]:
         alerts = []

@@ -1,5 +1,6 @@
 """What `check` costs, how cost grows with the history, and what taking over a partition costs."""
 
+import re
 import resource
 import subprocess
 import sys
@@ -12,15 +13,14 @@ from functools import cache
 import msgspec
 
 from benchmarks.report import TIMES, Results, Target, print_row, start_table
-from benchmarks.rig import Rig, as_the_sdk_batches, worker_cost
-from benchmarks.workloads import FLEETS, SHAPES, Workload, open_branches
+from benchmarks.rig import Rig, as_the_sdk_batches, cpu_seconds, one_a_record, worker_cost
+from benchmarks.workloads import FLEETS, SHAPES, Workload, WrongAlerts, open_branches, verdict_of
 from monitor.engine.alert import Alert
 from monitor.engine.event import Event
-from monitor.engine.partition import TABLES, Partition
-from monitor.stream.pin import TopicWatch
-from monitor.stream.tables import Tables, key_prefix
-from monitor.stream.topics import connect_admin
+from monitor.engine.partition import TABLES
+from monitor.stream.tables import key_prefix
 from tests.support.processes import ROLLWATCH
+from tests.support.waiting import wait_for
 
 _CHECK = [*ROLLWATCH, "check", "--format", "json"]
 _LOADS = [sys.executable, "-c", "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"]
@@ -105,11 +105,11 @@ def takeover(size: int) -> Results:
             rig.judge(workers, workload, as_the_sdk_batches(workload.events))
         keys = [f"{key_prefix(rig.settings, 0)}table:{table}" for table in TABLES]
         reads, takes = [], []
-        for _ in range(3):
+        for run in range(3):
             started = time.perf_counter()
             tables = [rig.redis.hgetall(key) for key in keys]
             reads.append(time.perf_counter() - started)
-            takes.append(_take_over(rig, workload, branches))
+            takes.append(_take_over(rig, workload, run))
     megabytes = sum(len(k) + len(v) for table in tables for k, v in table.items()) / 2**20
     read, take = min(reads), min(takes)
     stored = f"{sum(map(len, tables)):,}", f"{megabytes:.1f} MB"
@@ -117,18 +117,15 @@ def takeover(size: int) -> Results:
     yield Target("taking over, against reading the rows", 5, 2, TIMES).row([take / read])
 
 
-def _take_over(rig: Rig, workload: Workload, branches: int) -> float:
-    """Seconds from the claim to a first alert that rests on the stored state."""
-    settings = rig.settings
-    tables = Tables(rig.redis, settings, TopicWatch(connect_admin(settings)[0], settings).pin, 0)
-    abort = Event("shared", "abort", "0", "a", (workload.events[-1].seq or 0) + 1)
-    started = time.perf_counter()
-    stored = tables.claim()
-    partition = Partition(settings.timing, settings.policy, stored.rows)
-    partition.arrive([abort], stored.position.time)
-    partition.advance(partition.now + settings.timing.reorder_wait + 0.01)
-    alerts = partition.take_alerts()
-    seconds = time.perf_counter() - started
-    assert [alert.rule for alert in alerts] == ["incomplete_undo"], alerts
-    assert partition.stats.open_branches == branches - 1
-    return seconds
+def _take_over(rig: Rig, workload: Workload, run: int) -> float:
+    """A new worker's time to load, plus its CPU up to an alert that rests on what it loaded."""
+    abort = Event("shared", "abort", str(run), "a", (workload.events[-1].seq or 0) + 1 + run)
+    with rig.workers() as (worker,):
+        loading = float(re.search(r"taken over at offset \d+ in ([\d.]+) s", worker.output)[1])
+        before = cpu_seconds(worker)
+        rig.load(one_a_record([abort]))
+        alerts = wait_for(rig.poll_alerts, "the first alert")
+        judging = cpu_seconds(worker) - before
+    if list(map(verdict_of, alerts)) != [("shared", "incomplete_undo", str(run), "a")]:
+        raise WrongAlerts(f"after the takeover: {[alert.rule for alert in alerts]}")
+    return loading + judging

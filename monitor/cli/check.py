@@ -3,15 +3,14 @@
 import argparse
 import time
 from collections import Counter
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from monitor.cli import terminal
 from monitor.cli.terminal import say
 from monitor.engine.alert import Alert
 from monitor.engine.engine import Engine
-from monitor.engine.event import Event
-from monitor.engine.history import in_order
+from monitor.engine.history import judge
 from monitor.errors import UserError
 from monitor.events.files import EventFiles
 from monitor.outputs.text import counted
@@ -40,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
     engine = Engine(timing=settings.timing, policy=settings.policy)
     found: Counter[str] = Counter()
     for_report = []
-    for alert in _judge_with_progress(events, engine):
+    watch = partial(terminal.with_progress, verb="judged", total=len(events))
+    for alert in judge(events, time.time(), engine, watch):
         found[alert.event_class] += 1
         show(alert)
         if args.html:
@@ -53,14 +53,6 @@ def run(args: argparse.Namespace) -> int:
     if found["byzantine_rollback"]:
         return DAMAGE
     return UNVERIFIED if found["unverified_rollback"] else CLEAN
-
-
-def _judge_with_progress(events: list[Event], engine: Engine) -> Iterator[Alert]:
-    now = time.time()
-    for event in terminal.with_progress(in_order(events), "judged", len(events)):
-        if alerts := engine.feed(event, now):
-            yield from alerts
-    yield from engine.finish(now)
 
 
 def _summary(engine: Engine, found: Counter[str], files: EventFiles, repeats: int) -> str:

@@ -11,6 +11,7 @@ import msgspec
 
 from monitor.engine.alert import Alert
 from monitor.engine.event import Event
+from monitor.engine.text import printable
 from monitor.events.lenient import OnIgnored, event_from_dict, too_deep
 from monitor.events.validate import (
     MAX_INTEGER,
@@ -108,7 +109,10 @@ def _why_not_json(text: str, error: Exception) -> str:
         return "not one whole JSON object; put each event on a line of its own, as jq -c does"
     if not isinstance(error, msgspec.DecodeError):
         return "not valid JSON: a number is out of range"
-    return "not valid JSON: " + str(error).removeprefix("JSON is malformed: ").lower()
+    cause = str(error).removeprefix("JSON is malformed: ").lower()
+    if place := re.search(r"invalid character \(byte (\d+)\)", cause):
+        cause += ": " + printable(text.encode()[int(place[1]) :].decode(errors="replace"), 16)
+    return f"not valid JSON: {cause}"
 
 
 def event_to_dict(event: Event) -> dict[str, Any]:

@@ -101,7 +101,8 @@ def test_ignored_fields_are_named():
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("hello", "not valid JSON"),
+        ("hello", "not valid JSON: invalid character (byte 0): hello"),
+        (line(ts=float("nan")), "NaN}"),
         (line()[:-5], "not valid JSON"),
         (line() + line(), "not valid JSON: trailing"),
         (line() + ",", "a line of its own"),
