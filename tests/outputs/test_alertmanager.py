@@ -10,7 +10,8 @@ from monitor.outputs.destinations.base import Rejected, Retry
 from monitor.outputs.page import flood_page
 from tests.outputs.alerts import hard_alerts, make_alert
 from tests.outputs.daemons import AlertmanagerDaemon
-from tests.outputs.harness import LINKS, destination, page_of
+from tests.outputs.harness import LINKS, Relay, destination, page_of, write_config
+from tests.support.servers import free_port
 
 
 def alertmanager(*urls, **more):
@@ -74,3 +75,29 @@ def test_errors(status, outcome, hook):
     hook.script.append((status, "no"))
     with pytest.raises(outcome):
         alertmanager(hook.url).send(page_of(make_alert()))
+
+
+def test_a_password_is_sent_as_basic_auth_and_never_repeated(hook):
+    table = {"type": "alertmanager", "url": hook.url, "username": "me", "password_env": "P"}
+    target = destination(table, {"P": "pass word"})
+    hook.script.append((401, "Basic bWU6cGFzcyB3b3Jk is wrong"))
+    with pytest.raises(Retry) as raised:
+        target.receiver.send(page_of(make_alert()))
+    assert hook.requests[0].headers["authorization"] == "Basic bWU6cGFzcyB3b3Jk"
+    assert target.redact(raised.value) == "HTTP 401 Basic *** is wrong"
+
+
+def test_a_restarted_relay_renews_the_same_alert(tmp_path, hook, pipeline_env, topics):
+    topics.publish(make_alert())
+    port = free_port()
+    config = write_config(tmp_path, it={"type": "alertmanager", "url": f"http://127.0.0.1:{port}"})
+    for count in (1, 2):  # the second Alertmanager starts empty, so it notifies what it is sent
+        with (
+            AlertmanagerDaemon(tmp_path / str(count), hook.url, port).wait_until_listening(),
+            Relay(pipeline_env, config) as relay,
+        ):
+            relay.wait_until(lambda count=count: len(hook.accepted) == count, "the notification")
+            assert relay.stop() == 0
+            assert relay.output.count("paged") == 2 - count
+    first, second = (message["alerts"][0] for message in hook.accepted)
+    assert (first["fingerprint"], first["startsAt"]) == (second["fingerprint"], second["startsAt"])

@@ -150,3 +150,13 @@ def test_tls_is_verified(certificates):
         assert webhook.requests == []
         receiver_for(webhook, ca_file=certificates.certificate).send(page_of(make_alert()))
         assert len(webhook.accepted) == 1
+
+
+def test_the_runbook_is_where_the_settings_say_and_no_address_is_made_up():
+    def runbook(**links):
+        return incident_page(make_alert(), Links(**links), 0).runbook
+
+    console, wiki = "https://example.com/rw/", "https://example.com/wiki/rules"
+    assert runbook(console_url=console, runbook_url=wiki) == f"{wiki}#residue_read"
+    assert runbook(console_url=console) == "https://example.com/rw/rules/residue_read"
+    assert runbook() == "docs/rules.md#residue_read"

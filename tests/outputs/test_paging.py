@@ -1,6 +1,7 @@
 """What a pager is told, with the clock in the test's hands."""
 
 import random
+from pathlib import Path
 
 import msgspec
 
@@ -146,3 +147,11 @@ def test_pages_fire_for_an_hour_across_a_restart_and_memory_is_let_go():
     assert (desk.paging.firing(3599), desk.paging.firing(3600)) == ([(page, 0)], [])
     assert desk.step(MEMORY - 1, alert) == []
     assert desk.step(MEMORY + 1, alert) != []
+
+
+def test_the_first_releases_page_log_still_opens():
+    desk = Desk()
+    desk.log = Path(__file__).with_name("page_log_1.jsonl").read_text().splitlines()
+    desk.restart()
+    assert [page.id for page, _ in desk.paging.firing(2)] == ["p"]
+    assert desk.step(2, at(2), at(2, id="p", incident="another")) == []
