@@ -158,6 +158,7 @@ class KafkaServer(Server):
             "transaction.state.log.num.partitions": "1",
             "share.coordinator.state.topic.replication.factor": "1",
             "share.coordinator.state.topic.min.isr": "1",
+            "transaction.abort.timed.out.transaction.cleanup.interval.ms": "1000",
             "log.cleaner.dedupe.buffer.size": "2097152",
             "log.index.size.max.bytes": "1048576",
             **(properties or {}),

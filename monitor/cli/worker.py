@@ -1,0 +1,78 @@
+"""`rollwatch worker`"""
+
+import argparse
+import asyncio
+import gc
+import logging
+import os
+from contextlib import suppress
+from threading import Thread
+
+from monitor.errors import UserError
+from monitor.settings import Address, Settings, add_options, load_settings
+from monitor.stream.endpoints import serve_endpoints
+from monitor.stream.worker import Worker
+
+log = logging.getLogger("rollwatch")
+
+_USUAL_ADDRESS = Address("127.0.0.1", 9464)
+_CLOSE_TIMEOUT = 5.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_options(
+        parser,
+        *("kafka", "topics", "group", "partitions", "replication", "connect_timeout"),
+        *("redis", "redis_password", "redis_prefix", "timing", "memory_budget"),
+        *("save_interval", "canary_interval", "publish_hazards", "worker_listen"),
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = load_settings(args)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(logging.INFO)
+    worker = Worker(settings)
+    try:
+        address = _serve(settings, worker)
+        log.info(
+            "watching %s in the group %s; health and metrics are at http://%s",
+            settings.events_topic,
+            settings.group,
+            address,
+        )
+        # Faust takes most of a second to import, which --help and a bad address need not wait.
+        from monitor.stream.app import run_until_stopped
+
+        # The state is large and long-lived; at the usual thresholds, collecting halves the speed.
+        gc.freeze()
+        gc.set_threshold(200_000, 10, 10)
+        asyncio.run(run_until_stopped(worker))
+        worker.finish()
+    finally:
+        is_closed = _close(worker)
+    log.info("stopped")
+    if not is_closed:
+        os._exit(0)  # the clients' threads would wait for Kafka's return
+    return 0
+
+
+def _serve(settings: Settings, worker: Worker) -> Address:
+    def serve(address: Address) -> Address:
+        health = worker.health
+        server = serve_endpoints(address, worker.metrics.registry, health.alive, health.ready)
+        return Address(address.host, server.server_port)
+
+    if settings.worker_listen is not None:
+        return serve(settings.worker_listen)
+    with suppress(UserError):
+        return serve(_USUAL_ADDRESS)
+    return serve(_USUAL_ADDRESS._replace(port=0))  # another worker on this host has the usual one
+
+
+def _close(worker: Worker) -> bool:
+    """Leaving the group hands the partitions over at once, but blocks while Kafka is down."""
+    closing = Thread(target=worker.close, daemon=True)
+    closing.start()
+    closing.join(_CLOSE_TIMEOUT)
+    return not closing.is_alive()

@@ -1,0 +1,142 @@
+"""Decides what the publisher's thread does next, and tells the shards how it went."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from confluent_kafka import KafkaError
+
+from monitor.settings import Settings
+from monitor.stream.clients import kafka_reason
+from monitor.stream.membership import Membership
+from monitor.stream.metrics import Metrics
+from monitor.stream.outbox import Entry, Receipt
+from monitor.stream.publisher import Parcel, Publisher, PublishingFailed
+from monitor.stream.receipts import ReceiptInquiries
+from monitor.stream.shard import Shard
+from monitor.stream.troubles import Troubles
+
+log = logging.getLogger("rollwatch")
+
+REPORT_INTERVAL = 5.0
+_MOST_ENTRIES = 500  # from one partition in one transaction
+_RETRY_AFTER = 0.25
+_QUIET_FAILURES = 2  # a rebalance fails a transaction or two
+
+
+class Dispatch:
+    """Never blocks."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        metrics: Metrics,
+        troubles: Troubles,
+        membership: Membership,
+    ) -> None:
+        self._settings, self._metrics, self._troubles = settings, metrics, troubles
+        self._membership = membership
+        self._publisher = Publisher(settings)
+        self._thread = ThreadPoolExecutor(1, "publisher")
+        self._job: Future[list[Entry]] | None = None
+        self._parcels: dict[Shard, Parcel] = {}
+        self._inquiries = ReceiptInquiries(settings)
+        self._new_owner = False
+        self._connected = False
+        self._failures = 0
+        self._idle_until = self._report_at = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._job is not None
+
+    def report_soon(self) -> None:
+        self._report_at = 0.0
+
+    def tend(self, shards: Collection[Shard], problem: Callable[[Shard], str | None]) -> None:
+        if self._job is not None and self._job.done():
+            self._finish(self._job)
+        self._collect_receipts(shards)
+        now = time.monotonic()
+        # A receipt read while our own transaction is under way could be out of date at once.
+        if self._job is None and now >= self._idle_until:
+            self._inquiries.ask(shards)
+            self._start([shard for shard in shards if shard.receipt is not None], problem, now)
+
+    def _collect_receipts(self, shards: Collection[Shard]) -> None:
+        for shard, answer in self._inquiries.collect():
+            if not isinstance(answer, Receipt):
+                self._idle_until = time.monotonic() + _RETRY_AFTER
+                # That one passes once an earlier owner's transaction has timed out.
+                if answer.args[0].code() != KafkaError.UNSTABLE_OFFSET_COMMIT:
+                    reason = kafka_reason(self._settings, answer)
+                    self._troubles.report("offsets", f"cannot read the offsets: {reason}", lasts=15)
+            elif shard in shards:
+                self._troubles.clear("offsets")
+                self._new_owner = True
+                shard.note_receipt(answer)
+
+    def _start(
+        self, shards: list[Shard], problem: Callable[[Shard], str | None], now: float
+    ) -> None:
+        if shards and now >= self._report_at:
+            self._report_at = now + REPORT_INTERVAL
+        else:
+            shards = [shard for shard in shards if shard.outbox]
+        member = self._membership.proof() if shards else None
+        if member is None:
+            if self._connected:
+                return
+            shards = []
+        for shard in shards:
+            entries = shard.outbox[:_MOST_ENTRIES]
+            receipt = shard.next_receipt(entries, problem(shard))
+            self._parcels[shard] = Parcel(shard.number, shard.saved.offset, entries, receipt)
+        parcels = list(self._parcels.values())
+        self._job = self._thread.submit(self._publisher.publish, parcels, member, self._new_owner)
+        self._new_owner = False
+
+    def _finish(self, job: Future[list[Entry]]) -> None:
+        parcels, self._parcels, self._job = self._parcels, {}, None
+        try:
+            published = job.result()
+        except PublishingFailed as error:
+            for shard in parcels:
+                shard.receipt = None
+            self._note_failure(error)
+            return
+        self._connected = True
+        if parcels:
+            self._failures = 0
+            self._troubles.clear("publishing")
+        for shard, parcel in parcels.items():
+            shard.note_receipt(parcel.receipt)
+            if any(entry.kind == "canary" for entry in parcel.entries):
+                self._count_canary(shard)
+        for entry in published:
+            self._count(entry)
+
+    def _note_failure(self, error: Exception) -> None:
+        self._connected = False
+        self._failures += 1
+        self._idle_until = time.monotonic() + min(self._failures * _RETRY_AFTER, 2)
+        self.report_soon()
+        if self._failures > _QUIET_FAILURES:
+            self._troubles.report("publishing", f"cannot publish alerts: {error}")
+
+    def _count_canary(self, shard: Shard) -> None:
+        metrics, label = self._metrics, str(shard.number)
+        metrics.canaries.labels(label).inc()
+        metrics.canary_time.labels(label).set_to_current_time()
+        metrics.canary_trip.labels(label).set(shard.canary.note_return(time.monotonic()))
+
+    def _count(self, entry: Entry) -> None:
+        if entry.kind == "dead_letter":
+            self._metrics.dead_letters.inc()
+        elif entry.kind == "alert":
+            headers = entry.headers
+            self._metrics.alerts.labels(headers["event_class"], headers["rule"]).inc()
+            if entry.frontier:
+                self._metrics.frontier.observe(entry.frontier)
+            log.info("published %s %s %s", headers["event_class"], headers["rule"], headers["id"])

@@ -1,0 +1,68 @@
+"""Asks Kafka where a partition ends. Hearing nothing is no proof that nothing was written."""
+
+import time
+from collections import deque
+from concurrent.futures import Future
+from typing import Any
+
+from confluent_kafka import KafkaException, TopicPartition
+from confluent_kafka.admin import AdminClient, OffsetSpec
+
+from monitor.stream.clock import Outages
+
+PROBE_TIMEOUT = 4.0
+_MOST_ANSWERS = 1000
+
+
+class LogEnd:
+    """Never blocks. Times are monotonic."""
+
+    def __init__(self, admin: AdminClient, topic: str, partition: int) -> None:
+        self.offset = 0
+        self.outages = Outages()
+        self.error: KafkaException | None = None
+        self._admin = admin
+        self._question = {TopicPartition(topic, partition): OffsetSpec.latest()}
+        self._request: Future[Any] | None = None
+        self._asked_at = self._urgent_until = 0.0
+        self._answers: deque[tuple[int, float]] = deque()
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether an alert may be waiting for an answer that should come at any moment."""
+        return self._request is not None and time.monotonic() < self._urgent_until
+
+    @property
+    def has_answers(self) -> bool:
+        return bool(self._answers)
+
+    def ask(self, unless_within: float, urgent: bool = False) -> None:
+        now = time.monotonic()
+        if self._request is None and now - self._asked_at >= unless_within:
+            self._asked_at = now
+            self._urgent_until = now + 0.02 if urgent else 0.0
+            requests = self._admin.list_offsets(self._question, request_timeout=PROBE_TIMEOUT)
+            (self._request,) = requests.values()
+
+    def collect(self) -> None:
+        if self._request is None or not self._request.done():
+            return
+        request, self._request = self._request, None
+        try:
+            self.offset, self.error = request.result().offset, None
+        except KafkaException as error:
+            self.error = error
+            self.outages.note_failure()
+            return
+        self.outages.note_answer()
+        answers = self._answers
+        while answers and (answers[-1][0] >= self.offset or len(answers) >= _MOST_ANSWERS):
+            answers.pop()
+        answers.append((self.offset, self._asked_at))
+
+    def caught_up_at(self, offset: int) -> float | None:
+        """The latest time, not returned before, at which the log had nothing from `offset` on."""
+        moment = None
+        while self._answers and self._answers[0][0] <= offset:
+            moment = self._answers.popleft()[1]
+        return moment

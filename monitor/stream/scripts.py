@@ -1,0 +1,82 @@
+"""The Lua behind `Tables`. KEYS are the meta row, the outbox, then the engine's tables.
+
+A script that fails keeps what it wrote so far, so a save sets `dirty` first and clears it last.
+`sizes` holds the length of every other key, which shows one that was deleted or evicted.
+"""
+
+_SHARED = """
+local meta, outbox = KEYS[1], KEYS[2]
+
+local function sizes()
+  local found = {}
+  for i = 2, #KEYS do
+    local size = redis.pcall(i == 2 and 'LLEN' or 'HLEN', KEYS[i])
+    found[i - 1] = type(size) == 'number' and size or '?'
+  end
+  -- So that a later release can add a table.
+  while found[#found] == 0 do found[#found] = nil end
+  return table.concat(found, ' ')
+end
+
+local stored = redis.pcall('HMGET', meta, 'token', 'saves', 'dirty', 'sizes', 'layout', 'format')
+local token, saves, layout, format = stored[1], tonumber(stored[2]), stored[5], stored[6]
+local whole = token and not stored[3] and stored[4] == sizes()
+"""
+
+# ARGV: token, layout, format, topic, discard.
+CLAIM = f"""#!lua flags=allow-oom
+{_SHARED}
+if (tonumber(layout) or 0) > tonumber(ARGV[2]) or (tonumber(format) or 0) > tonumber(ARGV[3]) then
+  return 'newer'
+end
+local found = 'whole'
+if not whole or ARGV[5] == '1' then
+  found = redis.call('UNLINK', unpack(KEYS)) > 0 and 'torn' or 'empty'
+  redis.call('HSET', meta, 'layout', ARGV[2], 'format', ARGV[3], 'position', '{{}}', 'sizes', '')
+end
+redis.call('HSET', meta, 'token', ARGV[1], 'saves', 0, 'topic', ARGV[4])
+return found
+"""
+
+# ARGV: token, saves so far, layout, format, position; the length of each group; the groups,
+# which are the new outbox entries and, for each table, the pairs to set and the names to delete.
+# With no allow-oom flag, a full Redis refuses the script before it starts.
+SAVE = f"""#!lua
+{_SHARED}
+if not token then return 'Redis has lost its state' end
+if token ~= ARGV[1] then return 'another worker has claimed it, or Redis went back in time' end
+if not whole then return 'its state in Redis is torn' end
+local expected = tonumber(ARGV[2])
+if saves == expected + 1 then return false end -- this very save, whose answer was lost
+if saves ~= expected then return 'Redis went back in time' end
+
+local length_at, part_at = 6, 6 + 2 * #KEYS - 3
+local function apply(command, key)
+  local last = part_at + tonumber(ARGV[length_at]) - 1
+  for first = part_at, last, 2000 do -- unpack fails at about 8,000
+    redis.call(command, key, unpack(ARGV, first, math.min(first + 1999, last)))
+  end
+  length_at, part_at = length_at + 1, last + 1
+end
+
+redis.call('HSET', meta, 'dirty', 1)
+apply('RPUSH', outbox)
+for i = 3, #KEYS do
+  apply('HSET', KEYS[i])
+  apply('HDEL', KEYS[i])
+end
+redis.call('HSET', meta, 'layout', ARGV[3], 'format', ARGV[4], 'position', ARGV[5],
+  'sizes', sizes())
+redis.call('HINCRBY', meta, 'saves', 1)
+redis.call('HDEL', meta, 'dirty')
+return false
+"""
+
+# ARGV: token, saves so far, entries to keep. Whatever is amiss, the next save reports it.
+TRIM = f"""#!lua flags=allow-oom
+{_SHARED}
+if whole and token == ARGV[1] and saves == tonumber(ARGV[2]) then
+  redis.call('LTRIM', outbox, redis.call('LLEN', outbox) - tonumber(ARGV[3]), -1)
+  redis.call('HSET', meta, 'sizes', sizes())
+end
+"""

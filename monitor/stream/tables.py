@@ -1,0 +1,149 @@
+"""One partition's tables in Redis. Only the holder of the latest claim can change them."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import msgspec
+from redis import Redis, ResponseError
+
+from monitor.engine.partition import STATE_FORMAT, TABLES
+from monitor.errors import UserError
+from monitor.settings import Settings
+from monitor.stream import scripts
+from monitor.stream.outbox import Entry
+from monitor.stream.pin import TopicPin
+
+LAYOUT = 1
+"""The version of the meta row and the outbox. STATE_FORMAT is that of the engine's rows."""
+
+Rows = dict[str, dict[bytes, bytes]]
+Changes = Mapping[str, Mapping[bytes, bytes | None]]
+
+
+class ClaimLost(Exception):
+    """Redis no longer holds what this worker last saved. The message says how."""
+
+
+class Position(msgspec.Struct, frozen=True):
+    offset: int = 0  # of the next record
+    time: float = 0.0  # see LogClock
+    downtime: float = 0.0
+
+
+class Stored(NamedTuple):
+    position: Position
+    rows: Rows
+    outbox: list[Entry]
+    was_torn: bool
+
+
+class Save(NamedTuple):
+    """Safe to send again when its fate is unknown."""
+
+    position: Position
+    entries: Sequence[Entry]
+    arguments: list[Any]
+    rows: int
+    size: int
+
+
+def key_prefix(settings: Settings, partition: int) -> str:
+    return f"{settings.redis_prefix}:{{{settings.group}:{partition}}}:"
+
+
+def refuse_foreign_state(redis: Redis, settings: Settings, pin: TopicPin, partition: int) -> None:
+    """Raises UserError if a newer release, or another topic, is behind the stored state."""
+    key = key_prefix(settings, partition) + "meta"
+    if redis.type(key) != b"hash":
+        return
+    layout, rows_format, pinned = redis.hmget(key, ["layout", "format", "topic"])
+    for stored, known in ((layout, LAYOUT), (rows_format, STATE_FORMAT)):
+        if stored and stored.isdigit() and int(stored) > known:
+            raise UserError(
+                f"the state in Redis ({key}) has format {int(stored)}, from a newer rollwatch; "
+                f"this one reads up to {known} and has left it untouched. Upgrade this worker"
+            )
+    if pinned and (earlier := TopicPin.parse(pinned)):
+        pin.refuse_change_from(earlier, settings)
+
+
+def refuse_unsafe_redis(redis: Redis) -> None:
+    try:
+        info = redis.info()
+    except ResponseError:
+        return  # an ACL may withhold INFO; an evicted key is still noticed at the next save
+    if int(str(info["redis_version"]).partition(".")[0]) < 7:
+        raise UserError(f"Redis {info['redis_version']} is too old: rollwatch needs 7 or later")
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        raise UserError(
+            f"Redis may throw state away (maxmemory-policy is {policy}): set it to noeviction"
+        )
+
+
+class Tables:
+    """Every method blocks, and can raise RedisError."""
+
+    def __init__(self, redis: Redis, settings: Settings, pin: TopicPin, partition: int) -> None:
+        self.token = secrets.token_hex(8)
+        self.pin, self.partition = pin, partition
+        self._redis, self._settings = redis, settings
+        prefix = key_prefix(settings, partition)
+        self._keys = [prefix + "meta", prefix + "outbox", *(f"{prefix}table:{t}" for t in TABLES)]
+        self._saves = 0
+        self._claim = redis.register_script(scripts.CLAIM)
+        self._save = redis.register_script(scripts.SAVE)
+        self._trim = redis.register_script(scripts.TRIM)
+
+    def claim(self, discard: bool = False) -> Stored:
+        """Takes the partition over and reads it. What is torn, or to `discard`, is emptied."""
+        refuse_foreign_state(self._redis, self._settings, self.pin, self.partition)
+        arguments = [self.token, LAYOUT, STATE_FORMAT, self.pin.to_text(), int(discard)]
+        found = self._claim(self._keys, arguments)
+        if found == b"newer":
+            raise ClaimLost("a newer rollwatch has just claimed it")
+        self._saves = 0
+        reads = self._redis.pipeline(transaction=False)  # a full Redis refuses MULTI
+        for key in self._keys[2:]:
+            reads.hgetall(key)
+        reads.lrange(self._keys[1], 0, -1)
+        reads.hmget(self._keys[0], ["token", "position"])
+        *tables, outbox, (token, position) = reads.execute()
+        if token != self.token.encode():
+            raise ClaimLost("another worker has claimed it")
+        try:
+            return Stored(
+                msgspec.json.decode(position or b"", type=Position),
+                dict(zip(TABLES, tables, strict=True)),
+                [msgspec.msgpack.decode(entry, type=Entry) for entry in outbox],
+                was_torn=found == b"torn",
+            )
+        except msgspec.DecodeError:
+            return self.claim(discard=True)
+
+    def prepare(self, position: Position, changes: Changes, entries: Sequence[Entry]) -> Save:
+        groups: list[list[bytes]] = [[msgspec.msgpack.encode(entry) for entry in entries]]
+        for table in TABLES:
+            rows = changes.get(table, {})
+            groups.append([part for row in rows.items() if row[1] is not None for part in row])  # type: ignore[misc]
+            groups.append([name for name, value in rows.items() if value is None])
+        parts = list(chain.from_iterable(groups))
+        header = [self.token, self._saves, LAYOUT, STATE_FORMAT, msgspec.json.encode(position)]
+        return Save(
+            position,
+            entries,
+            arguments=[*header, *map(len, groups), *parts],
+            rows=sum(map(len, changes.values())),
+            size=sum(map(len, parts)),
+        )
+
+    def save(self, save: Save) -> None:
+        """Rows, position and new outbox entries, all or none. Raises ClaimLost."""
+        if refusal := self._save(self._keys, save.arguments):
+            raise ClaimLost(refusal.decode())
+        self._saves += 1
+
+    def trim(self, keep: int) -> None:
+        """Drops all but the newest `keep` outbox entries. Works when Redis is full, too."""
+        self._trim(self._keys, [self.token, self._saves, keep])

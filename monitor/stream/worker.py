@@ -1,0 +1,191 @@
+"""The worker's steps. They all run on one thread, in the order that `app` calls them."""
+
+import logging
+import time
+
+from confluent_kafka import KafkaError, KafkaException
+from redis import RedisError
+
+from monitor.errors import UserError
+from monitor.settings import Settings
+from monitor.stream.budget import fair_limit
+from monitor.stream.canary import CanarySender
+from monitor.stream.clients import connect_redis, kafka_reason
+from monitor.stream.custody import Custody
+from monitor.stream.dispatch import Dispatch
+from monitor.stream.health import Health
+from monitor.stream.intake import Batch, Intake
+from monitor.stream.log_end import PROBE_TIMEOUT, LogEnd
+from monitor.stream.membership import Membership
+from monitor.stream.metrics import Metrics
+from monitor.stream.pin import TopicWatch
+from monitor.stream.shard import Shard
+from monitor.stream.tables import refuse_foreign_state, refuse_unsafe_redis
+from monitor.stream.topics import connect_admin, ensure_topics
+from monitor.stream.troubles import Troubles
+
+log = logging.getLogger("rollwatch")
+
+_SHRINK_TO = 0.9  # of the budget, so that shrinking is not needed again at once
+_LAST_PUBLICATION = 5.0  # seconds that a stopping worker waits for its outbox
+
+
+class Worker:
+    """Making one connects to Kafka and Redis, and raises UserError if either will not do."""
+
+    def __init__(self, settings: Settings) -> None:
+        settings.need_kafka()
+        redis = connect_redis(settings)
+        ensure_topics(settings)
+        admin, _ = connect_admin(settings)
+        self.topic = TopicWatch(admin, settings)
+        pin = self.topic.pin
+        try:
+            refuse_unsafe_redis(redis)
+            for partition in range(pin.partitions):
+                refuse_foreign_state(redis, settings, pin, partition)
+        except RedisError as error:
+            raise UserError(f"cannot use Redis: {settings.redact(error)}") from None
+
+        self.metrics = metrics = Metrics()
+        self._settings, self._admin = settings, admin
+        self._troubles = troubles = Troubles()
+        self._ends = [LogEnd(admin, settings.events_topic, n) for n in range(pin.partitions)]
+        self._intake = Intake(settings)
+        self._canaries = CanarySender(settings)
+        custody = Custody(settings, metrics, troubles, redis, pin, self._ends, self._intake.stop)
+        self._custody, self._shards = custody, custody.shards
+        self._membership = Membership(settings, on_revoke=custody.hand_over)
+        self._dispatch = Dispatch(settings, metrics, troubles, self._membership)
+        self.health = Health(metrics, troubles, self._membership, self._shards, self._ends)
+
+    def fetch(self) -> Batch:
+        """Blocks for a moment if there is nothing to read."""
+        shards = self._shards
+        can_save = not self._custody.is_stalled
+        self._intake.read_only(
+            {n: s.offset for n, s in shards.items() if can_save and s.has_started and s.has_room}
+        )
+        if any(self._ends[n].is_urgent for n in shards) or (
+            can_save and len(shards) < len(self._membership.partitions)
+        ):
+            return self._intake.fetch(0.003)
+        is_waiting = self._dispatch.is_busy or any(s.is_due_soon() for s in shards.values())
+        return self._intake.fetch(0.02 if is_waiting else 0.1)
+
+    def judge(self, batch: Batch) -> None:
+        if batch.records:
+            self._troubles.clear("reading")
+            records = events = 0
+            for number, received in batch.records.items():
+                records += len(received)
+                events += self._shards[number].judge(received, self.topic.confirm)
+            self._intake.note_yield(records, events)
+        for partition, error in batch.errors:
+            if error.code() == KafkaError._AUTO_OFFSET_RESET and partition in self._shards:
+                self._skip_lost_records(self._shards[partition])
+            else:
+                self._note_reading_error(error)
+
+    def _note_reading_error(self, error: KafkaError) -> None:
+        reason = kafka_reason(self._settings, error)
+        if error.fatal():
+            raise UserError(f"Kafka has shut this worker out: {reason}")
+        self._troubles.report("reading", f"cannot read the events topic: {reason}", lasts=10)
+
+    def _skip_lost_records(self, shard: Shard) -> None:
+        self._intake.stop(shard.number)  # whatever happens here, reading starts again
+        try:
+            first, end = self._intake.extent(shard.number, PROBE_TIMEOUT)
+        except KafkaException:
+            return
+        if not self.topic.confirm():
+            return
+        where = f"of partition {shard.number} of the events topic"
+        if shard.offset < first:
+            self.metrics.expired_records.inc(first - shard.offset)
+            lost = f"offsets {shard.offset} to {first - 1} {where}"
+            shard.skip_lost_records(first, f"Kafka dropped {lost} before they were judged")
+        else:
+            reason = f"Kafka lost records before offset {shard.offset} {where}"
+            shard.skip_lost_records(min(shard.offset, end), reason)
+
+    def _keep_to_budget(self) -> None:
+        budget = self._settings.memory_budget
+        weights = {shard: shard.partition.weight for shard in self._shards.values()}
+        if sum(weights.values()) > budget:
+            limit = fair_limit(weights.values(), int(budget * _SHRINK_TO))
+            for shard, weight in weights.items():
+                if weight > limit:
+                    shard.shrink(limit)
+
+    def tend(self) -> None:
+        """What follows each batch, or each wait for one."""
+        if error := self._membership.poll():
+            self._note_reading_error(error)
+        assigned = self._membership.partitions
+        if assigned and max(assigned) >= len(self._ends):
+            self.topic.confirm()  # partitions were added, so this raises
+            return
+        for shard in self._shards.values():
+            self._follow_silence(shard)
+        self._keep_to_budget()
+        self._custody.tend(assigned)
+        self._dispatch.tend(self._shards.values(), self.health.problem_of)
+
+    def _follow_silence(self, shard: Shard) -> None:
+        """Lets time pass where Kafka has confirmed that no record is waiting."""
+        end = self._ends[shard.number]
+        end.collect()
+        if not shard.has_started:
+            return
+        if end.has_answers:
+            if shard.offset < end.offset and not self._intake.is_flowing:
+                shard.offset = max(shard.offset, self._intake.position(shard.number))
+            if (moment := end.caught_up_at(shard.offset)) is not None:
+                if shard.caught_up_at is None:
+                    self._dispatch.report_soon()
+                shard.note_caught_up(moment)
+        if shard.offset >= end.offset and shard.is_waiting_for_time():
+            end.ask(unless_within=0.02, urgent=True)
+
+    def check_kafka(self) -> None:
+        self._admin.poll(0)
+        self.topic.check()
+        for number, end in enumerate(self._ends):
+            end.collect()
+            # The others' partitions too: one may come here after an outage that we must know of.
+            end.ask(unless_within=1.0 if number in self._shards else 3.0)
+        relevant = [self._ends[number] for number in self._shards] or self._ends
+        if error := next((end.error for end in relevant if end.error), None):
+            reason = kafka_reason(self._settings, error)
+            self._troubles.report(
+                "Kafka", f"cannot reach Kafka at {self._settings.kafka}: {reason}"
+            )
+        else:
+            self._troubles.clear("Kafka")
+
+    def send_canaries(self) -> None:
+        now = time.monotonic()
+        for number, shard in self._shards.items():
+            is_current = shard.caught_up_at is not None and now - shard.caught_up_at < 10
+            if is_current and not self._custody.is_stalled and (run := shard.canary.next_run(now)):
+                self._canaries.send(number, shard.canary.namespace, run)
+
+    def finish(self) -> None:
+        """Saves, and publishes what it can. The next owner would do the rest."""
+        self._custody.tend(list(self._shards), save_all=True)
+        self._dispatch.report_soon()
+        deadline = time.monotonic() + _LAST_PUBLICATION
+        while time.monotonic() < deadline and "Kafka" not in self._troubles:
+            self._dispatch.tend(self._shards.values(), lambda shard: "the worker has stopped")
+            if not self._dispatch.is_busy and not any(s.outbox for s in self._shards.values()):
+                break
+            time.sleep(0.01)
+        self._custody.tend(list(self._shards))
+
+    def close(self) -> None:
+        self._shards.clear()
+        self._canaries.close()
+        self._intake.close()
+        self._membership.close()
