@@ -36,6 +36,17 @@ else:
     "double": "{name} = unpack_double(data, at)[0]\nat += 8\n",
     "map": "{name}, at = read_map(data, at)\n",
 }
+# A microsecond clock takes 8 bytes, whose 7-bit groups are joined in three steps and not eight.
+_SEQ = """\
+word = unpack_word(data, at)[0] if len(data) - at > 7 else 0
+if word & 0x8080808080808081 == 0x80808080808080:
+    word = word & 0x7F007F007F007F | word >> 1 & 0x3F803F803F803F80
+    word = word & 0x3FFF00003FFF | word >> 2 & 0xFFFC0000FFFC000
+    seq = word >> 32 << 27 | word >> 1 & 0x7FFFFFF
+    at += 8
+else:
+    seq, at = read_long(data, at)
+"""
 _NULLABLE = """\
 present = data[at]
 at += 1
@@ -96,6 +107,7 @@ def build_reader(schema: dict[str, Any]) -> Callable[[bytes, int], tuple[list[Ev
         "read_long": _read_long,
         "read_map": _read_map,
         "read_string": _read_string,
+        "unpack_word": Struct("<Q").unpack_from,
         "unpack_double": Struct("<d").unpack_from,
     }
     exec(compile(source, "<events.avsc>", "exec"), scope)
@@ -114,6 +126,8 @@ def _read_field(field: dict[str, Any]) -> str:
     if isinstance(kind, list):
         read = _read_field({"name": name, "type": kind[1]})
         return _NULLABLE.format(name=name, read=indent(read, " " * 4))
+    if name == "seq":
+        return _SEQ
     return _SNIPPETS[kind["type"] if isinstance(kind, dict) else kind].format(name=name)
 
 

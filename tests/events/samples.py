@@ -88,7 +88,7 @@ LARGEST_ALERT = replace(
 
 _names = st.text(min_size=1, max_size=8) | st.text(min_size=60, max_size=70)
 _texts = st.just("") | _names
-_integers = st.integers(-(2**63), 2**63 - 1) | st.integers(-70, 70)
+_integers = st.integers(-(2**63), 2**63 - 1) | st.integers(-70, 70) | st.integers(2**47, 2**56)
 _keyed = {"key": _texts}
 _scanned = {"prefix": _texts}
 
