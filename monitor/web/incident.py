@@ -60,7 +60,8 @@ def _victims(ranked: list[Entry]) -> Html | None:
     for (run, branch), index in list(first_alerts.items())[:_VICTIMS_SHOWN]:
         entry = ranked[index]
         page = f"?page={index // PAGE_SIZE + 1}#alert-{quote(entry.id, safe='')}"
-        who = tag("span", tag("a", name(branch), href=page), " of run ", name(run))
+        link = tag("a", name(branch) if branch else "An outsider", href=page)
+        who = tag("span", link, [" of run ", name(run)] if run else None)
         rows.append(tag("li", who, tag("span.muted", entry.rule, " in ", name(entry.namespace))))
     rest = len(first_alerts) - len(rows)
     return tag(

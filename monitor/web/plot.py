@@ -50,6 +50,12 @@ class _Scene:
         return _last([step for step in writes if step.lane.fate == "lost"] or writes)
 
 
+def harms_an_outsider(alert: Alert) -> bool:
+    """A null victim is an outsider under the rules that have a victim, and otherwise nobody."""
+    has_victim = alert.action == "reexecute" or alert.rule == "orphaned_effect"
+    return has_victim and alert.victim is None
+
+
 def find_plot(alert: Alert, steps: list[Step]) -> Plot:
     finder = _FINDERS.get(alert.rule)
     return finder(_Scene(alert, steps)) if finder else Plot(None, "")
@@ -198,14 +204,11 @@ def _barrier(scene: _Scene) -> Plot:
 
 
 def _unreported(scene: _Scene) -> Plot:
-    writes = scene.touching(scene.steps, "write")
-    for step in scene.touching(scene.victim, "read", "write"):
-        seen = step.event.digest if step.event.op == "read" else step.event.before
-        known = _last(_before(writes, step))
-        if known and seen is not None and seen != known.event.digest:
-            note = "Finds a value that nobody reported"
-            return Plot(step, note, "is not", known, "The last reported write")
-    return Plot(None, "")
+    looks = scene.touching(scene.victim, "read", "write")
+    noticed = _last([s for s in looks if s.event.op == "read" or s.event.before is not None])
+    known = _last(_before(scene.touching(scene.steps, "write", "undo"), noticed))
+    note = "Finds a value that nobody reported"
+    return Plot(noticed, note, "is not", known, "The last reported value")
 
 
 def _gap(scene: _Scene) -> Plot:

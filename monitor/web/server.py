@@ -24,7 +24,7 @@ _HEADERS = {
     "Cache-Control": "no-store",
     "Server": "rollwatch",
 }
-_SHUTDOWN_SECONDS = 15.0
+_SHUTDOWN_SECONDS = 5.0  # aiohttp waits twice for this long
 
 
 class Routes(Protocol):

@@ -17,8 +17,9 @@ from msgspec import Struct, msgpack
 
 from monitor.engine.alert import Alert
 from monitor.web.card import urgency
+from monitor.web.plot import harms_an_outsider
 
-_ENTRY_BYTES = 700  # an entry, its strings and its places in the indexes
+_ENTRY_BYTES = 800  # an entry, its strings and its places in the indexes
 _decode = msgpack.Decoder(Alert).decode
 _by_time = attrgetter("detected_at")
 
@@ -31,7 +32,7 @@ class Entry(Struct, frozen=True, eq=False, gc=False):
     event_class: str
     rule: str
     namespace: str
-    victim: tuple[str, str] | None  # run and branch
+    victim: tuple[str, str] | None  # run and branch, both empty for outsiders
     packed: bytes
 
     @property
@@ -126,6 +127,7 @@ class AlertStore:
 
 
 def _entry(alert: Alert) -> Entry:
+    has_victim = alert.victim is not None or harms_an_outsider(alert)
     return Entry(
         id=alert.id,
         incident=alert.incident,
@@ -134,6 +136,6 @@ def _entry(alert: Alert) -> Entry:
         event_class=sys.intern(alert.event_class),
         rule=sys.intern(alert.rule),
         namespace=alert.namespace,
-        victim=None if alert.victim is None else (alert.victim_run or "", alert.victim),
+        victim=(alert.victim_run or "", alert.victim or "") if has_victim else None,
         packed=zlib.compress(msgpack.encode(alert), 1),
     )

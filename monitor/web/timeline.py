@@ -11,7 +11,7 @@ from monitor.engine.alert import MAX_EVIDENCE, Alert, BranchName
 from monitor.web.icons import icon
 from monitor.web.lanes import Fate, Lane, Step, lay_out
 from monitor.web.markup import Content, Html, name, tag
-from monitor.web.plot import Plot, find_plot
+from monitor.web.plot import Plot, find_plot, harms_an_outsider
 from monitor.web.steps import details, headline, opening_value
 
 _FATES: dict[Fate, tuple[str, str]] = {
@@ -60,8 +60,7 @@ def _leads(alert: Alert, lanes: list[Lane], plot: Plot) -> list[Lane]:
 
 def _role(alert: Alert, lane: Lane) -> str | None:
     if lane.branch is None:
-        has_victim = alert.action == "reexecute" or alert.rule == "orphaned_effect"
-        return "Victim" if has_victim and alert.victim is None else None
+        return "Victim" if harms_an_outsider(alert) else None
     if (lane.run, lane.branch) == (alert.culprit_run, alert.culprit):
         return "Culprit"
     if (lane.run, lane.branch) == (alert.victim_run, alert.victim):

@@ -71,6 +71,12 @@ def test_an_incident_lists_each_victim_with_a_link_to_its_timeline(store, http):
     assert f'id="alert-a{total - 1}"' in http.get("/incidents/i?page=2").text
 
 
+def test_an_outsider_counts_as_a_victim(store, http):
+    (alert,) = case_alerts("read-between-commit-and-rollback")
+    store.add(alert)
+    assert ">An outsider</a>" in http.get(f"/incidents/{alert.incident}").text
+
+
 @pytest.mark.parametrize(
     "path", ["/incidents/x", "/incidents/x/evidence.jsonl", "/alerts/x/evidence.jsonl", "/rules/x"]
 )
