@@ -45,11 +45,9 @@ def _digest(file: File | None) -> str:
 class WatchedDirectory(VersionedStore[_Kept]):
     """A key is a file's path inside it. A branch's checkpoint is taken at its first tool call."""
 
-    def __init__(
-        self, ledger: Ledger, channel: Channel, path: AnyPath, ignore: Iterable[str]
-    ) -> None:
+    def __init__(self, ledger: Ledger, channel: Channel, path: Path, ignore: Iterable[str]) -> None:
         super().__init__(ledger, channel)
-        self.path = Path(path).resolve()
+        self.path = path
         if not self.path.is_dir():
             raise NotADirectoryError(f"{self.path} is not a directory")
         self._files = Files(self.path, ignore, ledger.digests)
@@ -98,7 +96,9 @@ class WatchedDirectory(VersionedStore[_Kept]):
                 first = min(visitors, key=lambda each: self._visits[each].place)
                 apply = partial(self._restore, first, everyone)
                 place = self._ledger.clock + 1
-                instead[self] = Step(place, self._channel, first, "restore", {}, apply, blunt=True)
+                instead[self] = Step(
+                    place, self._channel, [(first, "restore", {})], apply, blunt=True
+                )
             roll_back(losers, force, instead)
 
     def exclusive(self) -> ToolCall:

@@ -100,6 +100,7 @@ def against_rollback(
     """`draft` holds the undos and the aborts. In `blunt`, those can hit others' writes."""
     kinds = (ByzantineRollbackViolation, RollbackDivergenceError)
     alerts = [alert for alert in draft.alerts() if ERROR_FOR.get(alert.rule) in kinds]
+    mine = {(each.run.name, each.name) for each in losers}
     if blunt:
         # A write that is still undecided deserves the same care: it may well survive.
         hopeful = draft.copy()
@@ -107,13 +108,14 @@ def against_rollback(
             for other in sorted(channel.open, key=lambda each: -each.number):
                 if other not in draft.ended:
                     hopeful.add(channel, other, "commit")
-        mine = {(each.run.name, each.name) for each in losers}
         alerts += [
             alert
             for alert in hopeful.alerts()
             if alert.rule == "orphaned_effect" and (alert.culprit_run, alert.culprit) in mine
         ]
     once = {
-        (a.namespace, a.rule, a.culprit_run, a.culprit, a.victim_run, a.victim): a for a in alerts
+        (each.namespace, each.rule, each.culprit_run, each.culprit, each.victim): each
+        for each in alerts
+        if (each.victim_run, each.victim) not in mine  # its own abort comes later in the draft
     }
     return list(once.values())

@@ -11,7 +11,7 @@ from monitor.settings import Settings
 log = logging.getLogger("rollwatch")
 
 _UPKEEP_SECONDS = 1.0
-_UPKEEP_EVENTS = 256
+_UPKEEP_EVENTS = 128
 
 
 class LocalJudge:
@@ -42,13 +42,10 @@ class LocalJudge:
         self._upkeep_at, self._until_upkeep = now + _UPKEEP_SECONDS, _UPKEEP_EVENTS
         try:
             alerts = self.engine.tick(now)
-            if self.engine.weight > self._memory:
-                # To well below the budget, or every upkeep from now on would shrink.
-                return [*alerts, *self.engine.shrink(self._memory * 3 // 4, now)]
+            return [*alerts, *self.engine.shrink(self._memory, now)]
         except Exception:
             log.exception("the guard could not forget old state")
             return []
-        return alerts
 
     def preview(self, events: Sequence[Event], now: float) -> list[Alert]:
         try:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakMethod, WeakSet, WeakValueDictionary, finalize
 
 from msgspec.structs import replace
 
@@ -21,6 +21,7 @@ from monitor.sdk.judge import LocalJudge
 if TYPE_CHECKING:
     from monitor.sdk.branch import Branch
     from monitor.sdk.counter import RedisCounter
+    from monitor.sdk.langgraph.turns import Turns
     from monitor.sdk.run import Run
     from monitor.sdk.streaming import Stream
 
@@ -70,6 +71,7 @@ class Ledger:
         self.runs: WeakValueDictionary[str, Run] = WeakValueDictionary()
         self.channels: WeakValueDictionary[str, Channel] = WeakValueDictionary()
         self.travelled: dict[BranchName, bool] = {}  # whether each is in another process now
+        self.closers: WeakSet[Turns] = WeakSet()  # they keep branches open between calls
         self.clock = 0
         self._counter_failures = 0
         _ledgers.add(self)
@@ -78,6 +80,15 @@ class Ledger:
     def blind_spots(self) -> int:
         """Grows with each event that was dropped, or could not be put in order."""
         return self._counter_failures + (self.stream.dropped if self.stream else 0)
+
+    def stream_to(self, stream: "Stream") -> None:
+        self.stream = stream
+        stream.before_exit = WeakMethod(self.wind_up)
+        finalize(self, stream.retire).atexit = False
+
+    def wind_up(self) -> None:
+        for each in list(self.closers):
+            each.close()
 
     def channel(self, name: str) -> Channel:
         with self.lock:

@@ -124,6 +124,9 @@ class WatchedMapping(VersionedStore[_Kept], MutableMapping[K, V]):
     def copy(self) -> dict[K, V]:
         """All of it at one moment, which `dict(mapping)` is not."""
         with self._ledger.lock:
+            self._admit()
+            for name, loan in list(self._loans.items()):
+                self._look(loan.kept.key, name)
             branch = self._scan()
             found = dict(self._data)
             for key, value in found.items():
@@ -147,8 +150,6 @@ class WatchedMapping(VersionedStore[_Kept], MutableMapping[K, V]):
 
     def _scan(self) -> Branch | None:
         branch = self._admit()
-        for name, loan in list(self._loans.items()):
-            self._look(loan.kept.key, name)
         self._ledger.emit(self._channel, branch, "read", prefix="")
         return branch
 

@@ -183,7 +183,7 @@ class Namespace(Store):
             for place, record in branch.stores.get(self, {}).items():
                 fields = {"key": self._digests.key(record.key), "digest": record.before}
                 apply = partial(self._apply, branch, place, fields)
-                yield Step(place, self._channel, branch, "undo", fields, apply, blunt=True)
+                yield Step(place, self._channel, [(branch, "undo", fields)], apply, blunt=True)
 
     def _apply(self, branch: Branch, place: int, fields: dict[str, Any]) -> None:
         record = branch.stores[self][place]

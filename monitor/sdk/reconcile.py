@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from monitor.sdk import guard
 from monitor.sdk.branch import Branch
 from monitor.sdk.draft import Draft
+from monitor.sdk.ending import catch_up
 from monitor.sdk.errors import ERROR_FOR, RollbackContaminationError, refusal
 from monitor.sdk.hold import Hold
 from monitor.sdk.rollback import Rollback, exclusive, give_up, stores_of
@@ -68,8 +69,7 @@ def _plan(
 ) -> tuple[Rollback | None, bool]:
     """The rollback, and whether the winner goes with it. Refuses all that can be foreseen."""
     ledger, run = winner.ledger, winner.run
-    for store in stores_of([winner]):
-        store.catch_up(winner)
+    catch_up([winner])
     rollback = Rollback(losers) if losers else None
     draft = rollback.draft() if rollback else Draft(ledger)
     sources = guard.undecided_sources(ledger, [winner], draft.ended)

@@ -54,7 +54,8 @@ class Rollback:
     def draft(self) -> Draft:
         draft = Draft(self._ledger)
         for step in self._steps:
-            draft.add(step.channel, step.branch, step.op, **step.fields)
+            for branch, op, fields in step.events:
+                draft.add(step.channel, branch, op, **fields)
         draft.end(self._losers, "abort")
         return draft
 
@@ -83,7 +84,7 @@ class Rollback:
                     step
                     for step in self._steps
                     if not (step.blunt and step.channel.name == alert.namespace)
-                    or not (every or step.fields.get("key") in alert.keys)
+                    or not (every or step.events[0][2].get("key") in alert.keys)
                 ]
 
     def carry_out(self, checked: bool) -> None:

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from monitor.engine.event import Op
-from monitor.sdk.ledger import Channel, Ledger
+from monitor.sdk.ledger import Channel, Ledger, Marker
 
 if TYPE_CHECKING:
     from monitor.sdk.branch import Branch
@@ -13,13 +12,11 @@ if TYPE_CHECKING:
 
 
 class Step(NamedTuple):
-    """One act of a rollback: the event that it should end in, and how to do and report it."""
+    """One act of a rollback: the events that it should end in, and how to do and report it."""
 
     place: int  # of the write that it takes out
     channel: Channel
-    branch: "Branch"
-    op: Op
-    fields: dict[str, Any]
+    events: list[Marker]
     apply: Callable[[], object]
     blunt: bool = False  # it takes no care of others' writes
 

@@ -5,6 +5,7 @@ import logging
 import sys
 import threading
 import time
+from collections.abc import Callable
 from secrets import token_hex
 
 from monitor.engine.event import Event
@@ -29,103 +30,107 @@ class Stream:
         self._settings = settings
         self._capacity = capacity
         self.dropped = 0
+        self.before_exit: Callable[[], Callable[[], None] | None] = lambda: None  # a weak reference
         self.start_afresh()
+        self._start()  # connects now, or the first events might miss the worker's reorder wait
 
     def start_afresh(self) -> None:
         """Also for the child of a fork: the parent sends what waits, and keeps its producer."""
-        self._changed = threading.Condition(threading.Lock())
+        self._changed = threading.Condition()
         self._waiting: list[Event] = []  # until acknowledged
         self._gaps: dict[str, int] = {}  # the last `seq` that each namespace lost
-        self._busy = self._closed = False
-        self._thread: threading.Thread | None = None
+        self._is_running = self._is_retired = self._flushes_at_exit = False
 
     def send(self, event: Event) -> None:
         with self._changed:
-            if len(self._waiting) < self._capacity:
-                self._waiting.append(event)
-            else:
+            if not self._waiting:
+                self._is_retired = False
+                self._changed.notify_all()
+            elif len(self._waiting) >= self._capacity:
                 known = event.namespace in self._gaps or len(self._gaps) < _MAX_GAPS
                 self._gaps[event.namespace if known else OWN_NAME] = event.seq or 0
                 self.dropped += 1
-            if not self._busy:
-                self._busy, self._closed = True, False
-                self._changed.notify_all()
-                if self._thread is None:
-                    self._start()
+                return
+            self._waiting.append(event)
+            if not self._is_running:
+                self._start()
+            if not self._flushes_at_exit:
+                self._flushes_at_exit = True
+                atexit.register(self._at_exit)
+                if multiprocessing := sys.modules.get("multiprocessing.util"):
+                    # Its children leave through os._exit, which skips atexit.
+                    multiprocessing.Finalize(None, self._at_exit, exitpriority=0)
 
     def flush(self, timeout: float) -> bool:
         with self._changed:
-            return self._changed.wait_for(lambda: not self._busy, timeout)
+            return self._changed.wait_for(lambda: not self._waiting, timeout)
 
-    def close(self, timeout: float = EXIT_WAIT) -> bool:
-        flushed = self.flush(timeout)
-        with self._changed:
-            if not flushed:
-                log.warning("Kafka has not acknowledged %d events", len(self._waiting))
-            self._closed = True
-            self._changed.notify_all()
+    def close(self, timeout: float) -> bool:
+        if not (flushed := self.flush(timeout)):
+            log.warning("Kafka has not acknowledged %d events", len(self._waiting))
+        self._flushes_at_exit = False  # it has been waited for once
+        self.retire()
         return flushed
 
-    def _close_at_exit(self) -> None:
-        if not self._closed:
-            self.close()
+    def retire(self) -> None:
+        """Let the thread end once the buffer is empty."""
+        with self._changed:
+            self._is_retired = True
+            self._changed.notify_all()
+
+    def _at_exit(self) -> None:
+        if self._flushes_at_exit:
+            if wind_up := self.before_exit():
+                wind_up()
+            self.close(EXIT_WAIT)
 
     def _start(self) -> None:
-        thread = threading.Thread(target=self._carry, name="rollwatch-stream", daemon=True)
+        self._is_running = True
         try:
-            thread.start()
+            threading.Thread(target=self._carry, name="rollwatch-stream", daemon=True).start()
         except RuntimeError as error:  # out of threads, or the interpreter is shutting down
-            log.warning("cannot stream events: %s", error)
-            self._busy = False
-            return
-        self._thread = thread
-        atexit.register(self._close_at_exit)
-        if multiprocessing := sys.modules.get("multiprocessing.util"):
-            # Its children leave through os._exit, which skips atexit.
-            multiprocessing.Finalize(None, self._close_at_exit, exitpriority=0)
+            if len(self._waiting) <= 1:
+                log.warning("cannot stream events: %s", error)
+            self._is_running = False
 
     def _carry(self) -> None:
         # Only this frame refers to the producer. A forked child, where librdkafka's threads do
         # not exist, therefore never destroys it, which would wait for them for ever.
         producer: EventProducer | None = None
-        while self._has_work():
-            time.sleep(_LINGER)
-            with self._changed:
-                batch = self._waiting[:_MAX_BATCH]
-                gaps, self._gaps = self._gaps, {}
-            if gaps:
-                log.warning("the buffer was full: %d events dropped so far", self.dropped)
-            markers = [event for gap in gaps.items() for event in _gap_marker(*gap)]
-            producer = self._publish(producer, batch + markers)
-            with self._changed:
-                del self._waiting[: len(batch)]
-                self._busy = bool(self._waiting or self._gaps)
-                self._changed.notify_all()
-
-    def _has_work(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._busy or self._closed)
-            if not self._busy:
-                self._thread = None
-                atexit.unregister(self._close_at_exit)
-            return self._busy
-
-    def _publish(self, producer: EventProducer | None, events: list[Event]) -> EventProducer:
-        """Tries until it works. The monitor drops what it gets twice."""
-        told = False
-        while True:
+        failing = False
+        while self._has_work(connected=producer is not None):
             try:
                 producer = producer or EventProducer(self._settings, _ATTEMPT_TIMEOUT)
-                producer.publish(events)
-                return producer
-            except Exception as error:
-                if not told:
-                    log.warning("events are waiting: %s", self._settings.redact(error))
-                    told = True
+                time.sleep(_LINGER)
+                batch = self._waiting[:_MAX_BATCH]
+                producer.publish(batch)
+            except Exception as error:  # the batch goes again: the monitor drops what it gets twice
+                if not failing:
+                    log.warning("events will wait: %s", self._settings.redact(error))
                 if producer is not None:
                     producer.close()
-                    producer = None
+                producer, failing = None, True
                 time.sleep(_RETRY_PAUSE)
+            else:
+                failing = False
+                self._acknowledged(len(batch))
+
+    def _has_work(self, connected: bool) -> bool:
+        with self._changed:
+            if connected:
+                self._changed.wait_for(lambda: self._waiting or self._is_retired)
+            self._is_running = bool(self._waiting) or not self._is_retired
+            return self._is_running
+
+    def _acknowledged(self, number: int) -> None:
+        with self._changed:
+            del self._waiting[:number]
+            gaps, self._gaps = self._gaps, {}
+            for gap in gaps.items():
+                self._waiting += _gap_marker(*gap)
+            self._changed.notify_all()
+        if gaps:
+            log.warning("the buffer was full: %d events dropped so far", self.dropped)
 
 
 def _gap_marker(namespace: str, seq: int) -> list[Event]:

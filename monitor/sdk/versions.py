@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from monitor.sdk.draft import Draft
 from monitor.sdk.errors import refusal
-from monitor.sdk.ledger import Channel, Ledger
+from monitor.sdk.ledger import Channel, Ledger, Marker
 from monitor.sdk.store import Step, Store
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ Kept = TypeVar("Kept")
 class Version(Generic[Kept]):
     writer: "Branch | None"  # None once no rollback can take it out
     digest: str | None
-    place: int
     kept: Kept  # what it takes to put this value back
 
 
@@ -63,57 +63,43 @@ class VersionedStore(Store, Generic[Kept]):
         branch.stores.setdefault(self, {})[key] = place
         stack = self._versions.get(key)
         if stack is None or stack[-1].digest != old[0]:
-            stack = self._versions[key] = [Version(None, old[0], 0, old[1])]
+            stack = self._versions[key] = [Version(None, old[0], old[1])]
         elif stack[-1].writer is branch:
             stack.pop()
         else:
             stack[-1].kept = old[1]
-        stack.append(Version(branch, new[0], place, new[1]))
+        stack.append(Version(branch, new[0], new[1]))
 
     def steps(self, losers: Collection["Branch"]) -> Iterator[Step]:
-        written = {
-            (key, each): place
-            for each in losers
-            for key, place in each.stores.get(self, {}).items()
-        }
-        for key in dict.fromkeys(key for key, _ in written):
-            stack = self._versions.get(key, [])
-            on_top = True
-            for height in range(len(stack) - 1, 0, -1):
-                version = stack[height]
-                if version.writer is None or version.writer not in losers:
-                    on_top = False
-                    continue
-                written.pop((key, version.writer), None)
-                # Without a digest, an undo says that the value on top is another's, and stays.
-                digest = stack[height - 1].digest if on_top else None
-                yield self._step(version.writer, key, version.place, digest, version)
-        for (key, branch), place in written.items():  # since covered by a write that is final
-            yield self._step(branch, key, place, None, None)
+        """One for each key, which goes straight to the newest value that is not a loser's."""
+        writers: dict[str, list[tuple[int, Branch]]] = {}
+        for branch in losers:
+            for key, place in branch.stores.get(self, {}).items():
+                writers.setdefault(key, []).append((place, branch))
+        for key, writes in writers.items():
+            writes.sort(key=itemgetter(0), reverse=True)
+            branches = [branch for _, branch in writes]
+            uncovered = self._uncovered(key, branches)
+            events = _undos(key, branches, uncovered.digest if uncovered else None)
+            yield Step(writes[0][0], self._channel, events, partial(self._take_out, key, branches))
 
-    def _step(
-        self,
-        branch: "Branch",
-        key: str,
-        place: int,
-        digest: str | None,
-        version: Version[Kept] | None,
-    ) -> Step:
-        apply = partial(self._take_out, branch, key, version)
-        return Step(place, self._channel, branch, "undo", {"key": key, "digest": digest}, apply)
+    def _uncovered(self, key: str, losers: list["Branch"]) -> Version[Kept] | None:
+        """None if the value on top is another's, and stays."""
+        stack = self._versions.get(key)
+        if stack is None or stack[-1].writer not in losers:
+            return None
+        return next(each for each in reversed(stack) if each.writer not in losers)
 
-    def _take_out(self, branch: "Branch", key: str, version: Version[Kept] | None) -> None:
+    def _take_out(self, key: str, losers: list["Branch"]) -> None:
         with self._ledger.lock:
-            stack, digest = self._versions.get(key, []), None
-            if version is not None and version in stack:
-                if version is stack[-1]:
-                    digest = self._put_back(key, stack[-2])
-                stack.remove(version)
-                if len(stack) == 1:
-                    del self._versions[key]
-            if not any(each.writer is branch for each in stack):
+            uncovered = self._uncovered(key, losers)
+            digest = self._put_back(key, uncovered) if uncovered else None
+            stack = [each for each in self._versions.pop(key, ()) if each.writer not in losers]
+            if len(stack) > 1:
+                self._versions[key] = stack
+            for branch, op, fields in _undos(key, losers, digest):
                 branch.stores[self].pop(key, None)
-            self._ledger.emit(self._channel, branch, "undo", key=key, digest=digest)
+                self._ledger.emit(self._channel, branch, op, **fields)
 
     def release(self, branch: "Branch") -> None:
         for key in branch.stores[self]:
@@ -125,3 +111,11 @@ class VersionedStore(Store, Generic[Kept]):
                     break
             if len(stack) == 1:
                 del self._versions[key]
+
+
+def _undos(key: str, branches: list["Branch"], digest: str | None) -> list[Marker]:
+    """Only the last has a digest. Without one, an undo says "exactly my writes, and no others"."""
+    return [
+        (branch, "undo", {"key": key, "digest": digest if branch is branches[-1] else None})
+        for branch in branches
+    ]

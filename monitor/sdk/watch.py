@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from os import PathLike
+from pathlib import Path
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from monitor.engine.alert import Alert
 from monitor.engine.event import Event
@@ -26,11 +27,11 @@ from monitor.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from monitor.sdk.counter import RedisCounter
-    from monitor.sdk.langgraph.turns import Turns
 
 K = TypeVar("K")
 V = TypeVar("V")
 Graph = TypeVar("Graph")
+Wrapper = TypeVar("Wrapper")
 Order = Literal["clock", "redis"]
 
 
@@ -71,10 +72,10 @@ class Watch:
         if brokers:
             from monitor.sdk.streaming import Stream
 
-            ledger.stream = Stream(settings, buffer)
+            ledger.stream_to(Stream(settings, buffer))
         self._ledger = ledger
         self._counter: RedisCounter | None = None
-        self._graphs: WeakSet[Turns] = WeakSet()
+        self._wrappers: WeakValueDictionary[tuple[str, object], Any] = WeakValueDictionary()
 
     def run(self, name: object = None, *, labels: Mapping[str, object] | None = None) -> Run:
         """The run of that name that is still under way in this process, or a new one."""
@@ -88,9 +89,10 @@ class Watch:
     def mapping(
         self, name: str, data: MutableMapping[K, V] | None = None, *, order: Order = "clock"
     ) -> WatchedMapping[K, V]:
-        return WatchedMapping(
-            self._ledger, self._channel(name, order), {} if data is None else data
-        )
+        """`name` stands for this one piece of state, in all of the fleet."""
+        channel, inner = self._channel(name, order), {} if data is None else data
+        source = None if data is None else id(data)
+        return self._wrap(name, source, lambda: WatchedMapping(self._ledger, channel, inner))
 
     def directory(
         self,
@@ -100,7 +102,8 @@ class Watch:
         ignore: Iterable[str] = IGNORED,
         order: Order = "clock",
     ) -> WatchedDirectory:
-        return WatchedDirectory(self._ledger, self._channel(name, order), path, ignore)
+        channel, root = self._channel(name, order), Path(path).resolve()
+        return self._wrap(name, root, lambda: WatchedDirectory(self._ledger, channel, root, ignore))
 
     def namespace(
         self, name: str, *, read_back: Callable[[Any], object] | None = None, order: Order = "clock"
@@ -111,7 +114,7 @@ class Watch:
     def langgraph(
         self,
         graph: Graph,
-        name: str = "langgraph-store",
+        name: str | None = None,
         *,
         wait: float = 60.0,
         rewind_window: float = 900.0,
@@ -119,13 +122,20 @@ class Watch:
     ) -> Graph:
         """A copy of a compiled graph, with its Store and its nodes watched: docs/langgraph.md."""
         try:
-            from monitor.sdk.langgraph.graph import watch_graph
+            from monitor.sdk.langgraph.graph import default_name, store_of, watch_graph
+            from monitor.sdk.langgraph.reports import Reports
+            from monitor.sdk.langgraph.store import WatchedStore
             from monitor.sdk.langgraph.turns import Turns
         except ModuleNotFoundError as error:
             raise UserError(f"{error}: install rollwatch with its `langgraph` extra") from error
-        turns = Turns(self._ledger, self._channel(name, order), wait, rewind_window)
-        self._graphs.add(turns)
-        return cast(Graph, watch_graph(graph, turns))
+        inner = store_of(graph)
+        name = name or default_name(inner)
+        reports = Reports(self._ledger, self._channel(name, order))
+        store = None
+        if inner is not None:
+            store = self._wrap(name, id(inner), lambda: WatchedStore(inner, reports))
+        turns = Turns(store.reports if store else reports, wait, rewind_window)
+        return cast(Graph, watch_graph(graph, turns, store))
 
     def adopt(self, token: str | bytes) -> Branch:
         """Go on with a branch that `hand_over` gave up, or take it back."""
@@ -165,6 +175,12 @@ class Watch:
             return list(self._ledger.alerts)
 
     @property
+    def muted(self) -> dict[str, int]:
+        """How many findings the policy has muted in this process, by rule."""
+        with self._ledger.lock:
+            return dict(self._ledger.judge.engine.stats.muted)
+
+    @property
     def dropped(self) -> int:
         """How many events did not fit in the buffer for Kafka."""
         return self._ledger.stream.dropped if self._ledger.stream else 0
@@ -175,8 +191,7 @@ class Watch:
 
     def close(self, timeout: float = 10.0) -> bool:
         """Judge what is still waiting, as at the end of a file, and flush."""
-        for turns in list(self._graphs):
-            turns.close()
+        self._ledger.wind_up()
         with self._ledger.lock:
             self._ledger.announce(self._ledger.judge.finish(time.time()))
         return self._ledger.stream is None or self._ledger.stream.close(timeout)
@@ -199,3 +214,10 @@ class Watch:
                 self._counter = RedisCounter(self._settings)
             channel.counter = self._counter
         return channel
+
+    def _wrap(self, name: str, source: object, make: Callable[[], Wrapper]) -> Wrapper:
+        """One wrapper for one store: two would each undo without knowing of the other's writes."""
+        if (wrapper := self._wrappers.get((name, source))) is None:
+            wrapper = make()  # copies a whole directory, so not under the lock
+        with self._ledger.lock:
+            return cast(Wrapper, self._wrappers.setdefault((name, source), wrapper))

@@ -12,16 +12,17 @@ _HANDLER = "node_error_handler"
 class Task(NamedTuple):
     """The same for every retry of a node, for its resumption, and for its error handler."""
 
-    checkpoint: str  # the one that it runs from; these ids grow with time
-    graph: str  # the path of subgraphs above it
+    checkpoint: str  # the one that the outermost graph is at; these ids grow with time
+    outer: "Task | None"  # the one whose subgraph it belongs to
+    step: int
     path: tuple[object, ...]
 
     @classmethod
-    def of(cls, config: RunnableConfig) -> "Task":
-        graph = config["configurable"]["checkpoint_ns"].rpartition("|")[0]
+    def of(cls, config: RunnableConfig, outer: "Task | None") -> "Task":
         path = tuple(config["metadata"]["langgraph_path"])
         path = path[: path.index(_HANDLER)] if _HANDLER in path else path[:3]
-        return cls(config["configurable"]["checkpoint_map"][graph], graph, path)
+        checkpoint = next(iter(config["configurable"]["checkpoint_map"].values()))
+        return cls(checkpoint, outer, config["metadata"]["langgraph_step"], path)
 
 
 def is_error_handler(config: RunnableConfig) -> bool:

@@ -3,7 +3,9 @@
 import copy
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
+from secrets import token_hex
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph._internal._config import ensure_config, patch_configurable
@@ -12,24 +14,36 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.errors import GraphBubbleUp
 from langgraph.pregel import Pregel
 from langgraph.pregel._read import PregelNode
+from langgraph.store.base import BaseStore
+from langgraph.store.memory import InMemoryStore
 
 from monitor.sdk.langgraph.gate import Gate
 from monitor.sdk.langgraph.store import WatchedStore
 from monitor.sdk.langgraph.turns import Turn, Turns
 
 _TURN = "__rollwatch_turn"  # LangGraph keeps keys that start so out of its checkpoints
+_private_names: WeakKeyDictionary[BaseStore, str] = WeakKeyDictionary()
 
 
-def watch_graph(graph: Any, turns: Turns) -> Any:
+def store_of(graph: object) -> BaseStore | None:
     if not isinstance(graph, Pregel):
         raise TypeError("langgraph() takes a compiled graph: call compile() first")
+    return graph.store.inner if isinstance(graph.store, WatchedStore) else graph.store
+
+
+def default_name(store: BaseStore | None) -> str:
+    """An InMemoryStore is not the same state as any other, here or in another process."""
+    if not isinstance(store, InMemoryStore):
+        return "langgraph-store"
+    return _private_names.setdefault(store, f"langgraph-store-{token_hex(6)}")
+
+
+def watch_graph(graph: Any, turns: Turns, store: WatchedStore | None = None) -> Any:
+    """A subgraph needs no `store`, since it uses its parent's."""
     if isinstance(graph, _Watched):
         return graph
-    store = graph.store
-    if store is not None and not isinstance(store, WatchedStore):
-        store = WatchedStore(store, turns.reports)
     nodes = {name: _watch_node(node, turns) for name, node in graph.nodes.items()}
-    watched = graph.copy({"store": store, "nodes": nodes})
+    watched = graph.copy({"store": store or graph.store, "nodes": nodes})
     # `with_config` copies a graph through its class, so that is where `turns` has to be.
     watched.__class__ = type(type(graph).__name__, (_Watched, type(graph)), {"_turns": turns})
     return watched

@@ -44,7 +44,7 @@ class WatchedStore(BaseStore):
     def __init__(self, inner: BaseStore, reports: Reports) -> None:
         self.inner = inner
         self.supports_ttl, self.ttl_config = inner.supports_ttl, inner.ttl_config
-        self._reports = reports
+        self.reports = reports
         self._ledger = reports.ledger
         self._last: dict[str, Future[None]] = {}  # the latest op under way on each key
         self._puts_begun = self._puts_ended = 0
@@ -102,7 +102,7 @@ class WatchedStore(BaseStore):
             mine.set_result(None)
 
     def _work(self, ops: list[Op]) -> Work:
-        branch, reports = caller(self._ledger), self._reports
+        branch, reports = caller(self._ledger), self.reports
         puts = [op for op in ops if isinstance(op, PutOp)]
         keys = {self._key(op) for op in ops if isinstance(op, GetOp | PutOp)}
         settled_puts = self._puts_ended
@@ -147,7 +147,7 @@ class WatchedStore(BaseStore):
         with self._ledger.lock:
             if lists_all and quiet and self._puts_begun == self._puts_ended:
                 prefix = self._ledger.digests.prefix(_folder(op.namespace_prefix))
-                self._reports.scan(branch, prefix)
+                self.reports.scan(branch, prefix)
             unreported = {
                 self._last[key] for each in found if (key := self._key(each)) in self._last
             }
@@ -158,12 +158,12 @@ class WatchedStore(BaseStore):
 
     def _read(self, branch: Branch | None, where: GetOp | Item, item: Item | None) -> None:
         key, value = self._key(where), None if item is None else item.value
-        digest = self._reports.look(key, value)
-        self._reports.read(branch, key, digest)
+        digest = self.reports.look(key, value)
+        self.reports.read(branch, key, digest)
         if item and isinstance(branch, Attempt) and isinstance(self.inner, InMemoryStore):
 
             def is_held() -> bool:
                 now = self.inner.get(item.namespace, item.key, refresh_ttl=False)
                 return now is not None and now.value is value
 
-            self._reports.lend(branch, key, value, digest, is_held)
+            self.reports.lend(branch, key, value, digest, is_held)

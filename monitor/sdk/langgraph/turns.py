@@ -1,5 +1,6 @@
 """A thread is a run, each call of the graph a branch in it, and each attempt a child of that."""
 
+import os
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -10,8 +11,6 @@ from langchain_core.runnables import RunnableConfig
 from monitor.sdk.branch import Branch, caller
 from monitor.sdk.langgraph.attempt import Attempt, Task, is_error_handler
 from monitor.sdk.langgraph.reports import Reports
-from monitor.sdk.ledger import Channel, Ledger
-from monitor.sdk.rollback import roll_back
 from monitor.sdk.run import Run, merge_labels
 
 MAX_REWINDABLE = 2000  # turns; the oldest become final first
@@ -23,30 +22,29 @@ class Turn:
     branch: Branch
     thread: str | None  # None without a checkpointer
     tasks: dict[Task, list[Attempt]] = field(default_factory=dict)
+    process: int = field(default_factory=os.getpid)
 
 
 class Turns:
     """A finished turn stays open for `rewind_window`, so that time travel can abort its nodes."""
 
-    def __init__(self, ledger: Ledger, channel: Channel, wait: float, rewind_window: float) -> None:
-        self.ledger = ledger
-        self.reports = Reports(ledger, channel)
+    def __init__(self, reports: Reports, wait: float, rewind_window: float) -> None:
+        self.ledger = reports.ledger
+        self.reports = reports
         self.wait = wait
         self._rewind_window = rewind_window
         self._rewindable: OrderedDict[Turn, float] = OrderedDict()  # until when
         self._failed: OrderedDict[Task, list[Attempt]] = OrderedDict()  # for a later resume
+        self.ledger.closers.add(self)
 
     def begin(self, thread: str | None) -> Turn:
         self._expire(time.monotonic())
         name = f"turn-{token_hex(4)}"
         if (outer := caller(self.ledger)) is not None:
             return Turn(outer.branch(name), thread)
-        run = self._run_name(thread) if thread else f"graph-{token_hex(6)}"
+        run = self.ledger.digests.key(thread)[:250] if thread else f"graph-{token_hex(6)}"
         with self.ledger.lock:
             return Turn(Run.named(self.ledger, run).branch(name), thread)
-
-    def _run_name(self, thread: str) -> str:
-        return self.ledger.digests.key(thread)[:250]
 
     def end(self, turn: Turn) -> None:
         with self.ledger.lock:
@@ -56,7 +54,7 @@ class Turns:
         for branch in turns:
             _abort_doomed(branch)
         turn.tasks.clear()
-        if turn.thread and turn.branch.parent is None and turn.branch.children:
+        if turn.thread and turn.branch.parent is None and turn.branch.counts:
             with self.ledger.lock:
                 self._rewindable[turn] = time.monotonic() + self._rewind_window
         else:
@@ -83,24 +81,29 @@ class Turns:
                 if turn is None or (until > now and len(self._rewindable) <= MAX_REWINDABLE):
                     return
                 del self._rewindable[turn]
-            _abort_doomed(turn.branch)
-            turn.branch.commit(force=True)
+            if turn.process == os.getpid():  # else it is the parent's, from before a fork
+                _abort_doomed(turn.branch)
+                turn.branch.commit(force=True)
 
     def start(self, turn: Turn, config: RunnableConfig) -> Attempt:
-        task, node = Task.of(config), str(config["metadata"]["langgraph_node"])[:200]
+        above = caller(self.ledger)
+        outer = above if isinstance(above, Attempt) and above.parent is turn.branch else None
+        task = Task.of(config, outer.task if outer else None)
+        node = str(config["metadata"]["langgraph_node"])[:200]
         labels = merge_labels(turn.branch.labels, {"node": node})
         attempt = Attempt(turn.branch, f"{node}-{token_hex(4)}", task, labels)
-        attempt.handles_error = is_error_handler(config)
+        attempt.handles_error, attempt.enclosing = is_error_handler(config), outer
         with self.ledger.lock:
-            if isinstance(outer := caller(self.ledger), Attempt) and outer.parent is turn.branch:
-                attempt.enclosing = outer
+            if outer is not None:
                 outer.inner.append(attempt)
             before = turn.tasks.setdefault(task, self._failed.pop(task, []))
-            for failed in before:
-                # With a checkpointer, a retry resumes its subgraph, whose finished nodes stand.
-                if failed.doomed and (attempt.handles_error or not turn.thread):
-                    for each in failed.with_inner():
-                        each.doomed = True
+            for each in before:
+                # A retry may resume its subgraph, and then the nodes that finished there stand.
+                # They have lost only if they are run again, or if a handler takes over.
+                done_again = each.enclosing is not None and each.enclosing.doomed
+                if done_again or (each.doomed and attempt.handles_error):
+                    for loser in each.with_inner():
+                        loser.doomed = True
             attempt.earlier = [a for each in before for a in each.with_inner() if a.doomed]
             before.append(attempt)
             return turn.branch.run.add(attempt)
@@ -110,8 +113,6 @@ class Turns:
         self.reports.finish(attempt)
         if not attempt.doomed:
             attempt.commit(force=True)
-        if not attempt.counts and attempt.state == "committed":
-            attempt.abort()  # it touched nothing, so this only forgets it
 
     def fail(self, turn: Turn, attempt: Attempt) -> None:
         self.reports.finish(attempt)
@@ -128,7 +129,8 @@ def _attempts(turn: Branch) -> list[Attempt]:
 
 
 def _abort_doomed(turn: Branch) -> None:
-    """The Store stays as LangGraph left it. Only watched mappings and directories are undone."""
+    """Undoes nothing: the Store stays as LangGraph left it."""
     with turn.ledger.lock:
-        doomed = [each for each in _attempts(turn) if each.doomed]
-    roll_back(doomed, force=True)
+        for attempt in _attempts(turn):
+            if attempt.doomed:
+                attempt.abort()

@@ -1,0 +1,239 @@
+import asyncio
+import gc
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from monitor import ABSENT, Watch
+from monitor.engine.timing import Timing
+from monitor.events.validate import InvalidEvent
+from monitor.settings import Settings
+from tests.sdk.support import Taped, run_python
+from tests.support.processes import run_rollwatch
+
+
+def test_importing_loads_no_service_client():
+    loaded = run_python("""
+        import sys, monitor
+        print(any(name.startswith("monitor.sdk") for name in sys.modules))
+        monitor.Watch().mapping("m")["k"] = 1
+        print([n for n in ("faust", "redis", "confluent_kafka", "langgraph") if n in sys.modules])
+    """)
+    assert loaded.splitlines() == ["False", "[]"]
+
+
+def test_markers_and_counts_go_to_every_namespace_touched_and_no_other(watch):
+    one, two, _ = watch.mapping("one"), watch.mapping("two"), watch.mapping("three")
+    with watch.run("r", labels={"team": 7}) as run:
+        parent = run.branch("p")
+        with parent.branch("c") as child:
+            one["k"] = 1
+            one["k"] = 2
+            two.get("k")
+        child.commit()
+        parent.commit()
+    assert watch.steps("two") == [
+        ("p", "fork"), ("c", "fork"), ("c", "read"), ("c", "commit"), ("p", "commit"),
+    ]  # fmt: skip
+    assert watch.steps("three") == []
+    assert [e.count for e in watch.events if e.op == "commit"] == [3, 2, 1, 1]
+    assert [e.parent for e in watch.events if e.op == "fork"] == [None, "p", None, "p"]
+    assert watch.events[0].labels == {"team": "7"}
+    first, second = (e for e in watch.events if e.op == "write")
+    assert (first.before, second.before) == ("", first.digest)
+    assert watch.verdicts() == []
+
+
+def test_seq_grows_when_the_clock_steps_back(watch, monkeypatch):
+    store = watch.namespace("n")
+    store.read("k")
+    earlier = time.time() - 3600
+    monkeypatch.setattr(time, "time", lambda: earlier)
+    store.read("k")
+    store.read("k")
+    assert watch.events[0].seq < watch.events[1].seq < watch.events[2].seq
+
+
+def test_each_thread_has_its_own_caller(watch):
+    data, run, together = watch.mapping("m"), watch.run(), threading.Barrier(4)
+
+    def work(name):
+        with run.branch(name):
+            together.wait()
+            for number in range(50):
+                data[f"{name}/{number}"] = number
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, "abcd"))
+    writes = [e for e in watch.events if e.op == "write"]
+    assert len(writes) == 200
+    assert all(e.key.startswith(e.branch) for e in writes)
+
+
+def test_each_task_has_its_own_caller_and_passes_it_on(watch):
+    data, run = watch.mapping("m"), watch.run()
+
+    async def work(name):
+        with run.branch(name):
+            await asyncio.sleep(0)
+            await asyncio.to_thread(data.__setitem__, name, 1)
+
+    async def main():
+        await asyncio.gather(work("a"), work("b"))
+
+    asyncio.run(main())
+    assert {(e.branch, e.key) for e in watch.events if e.op == "write"} == {("a", "a"), ("b", "b")}
+
+
+def test_a_pool_is_an_outsider_unless_the_function_is_wrapped(watch):
+    with watch.run().branch("a") as branch, ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: watch.current).result() is None
+        assert pool.submit(branch.wrap(lambda: watch.current)).result() is branch
+    assert watch.current is None
+
+
+def test_two_watches_do_not_share_a_caller(watch, observer):
+    with watch.run().branch("a"):
+        observer.mapping("m")["k"] = 1
+    assert observer.steps() == [(None, "write")]
+
+
+def test_plain_calls_cover_every_op(observer):
+    store, run = observer.namespace("n"), observer.run()
+    with run.branch("a") as branch:
+        store.fork(generation=1)
+        store.read("k", ABSENT, snapshot=True)
+        store.scan("p/", inspect=True)
+        store.write("k", 1, before=ABSENT, generation=2, journal_key="j", irreversible=True)
+        store.advance("log", 5)
+        store.undo("k", ABSENT)
+        store.undo(prefix="p/")
+        store.restore(generation=1)
+        store.replay("state", "state")
+    branch.abort()
+    with run.branch("b") as branch:
+        store.read("k")
+    branch.commit(generation=2)
+    fork, read, scan, write, advance, undo, _, restore, replay, abort, *_, commit = observer.events
+    assert (fork.generation, read.digest, read.snapshot, scan.prefix) == (1, "", True, "p/")
+    assert (write.journal_key, write.irreversible, write.digest) == ("j", True, observer.digest(1))
+    assert (advance.position, undo.digest, restore.generation) == (5, "", 1)
+    assert (replay.digest, abort.count, commit.generation) == (replay.expected, 9, 2)
+    assert observer.verdicts() == []
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda store: store.advance("log", 2**63), InvalidEvent),
+        (lambda store: store.write("k", generation="2"), InvalidEvent),
+        (lambda store: store.undo(), InvalidEvent),
+        (lambda store: store.undo("k", prefix="p"), InvalidEvent),
+        (lambda store: store.restore(), ValueError),
+        (lambda store: store.read("k", snapshot=True), ValueError),
+    ],
+)
+def test_a_wrong_call_is_refused_before_it_counts(watch, call, error):
+    with watch.run().branch(), pytest.raises(error):
+        call(watch.namespace("n"))
+    assert watch.events == []
+
+
+def test_any_key_makes_a_valid_event_and_stays_distinct(watch):
+    keys = ["", "1", 1, (1, 2), "\udc80", "é" * 5000, "é" * 5000 + "x", b"raw"]
+    data = watch.mapping("m")
+    data.update(dict.fromkeys(keys, 0))
+    assert len({e.key for e in watch.events}) == len(keys)
+    assert watch.verdicts() == []
+
+
+def test_a_write_after_the_abort_is_a_zombie_in_a_new_namespace_too(observer):
+    branch = observer.run().branch("a")
+    branch.rollback()
+    with branch:
+        observer.mapping("m")["k"] = 1
+    assert observer.verdicts() == ["zombie_write"]
+
+
+def test_a_recording_can_be_checked(tmp_path):
+    path = tmp_path / "events.jsonl"
+    watch = Watch(observe=True, record=path)
+    with watch.run().branch("a") as branch:
+        watch.mapping("m")["k"] = "a secret value"
+    branch.abort()
+    done = run_rollwatch("check", str(path))
+    assert done.returncode == 1
+    assert "incomplete_undo" in done.stdout
+    assert "secret" not in path.read_text()
+
+
+def test_a_callback_that_raises_does_not_reach_the_agent(expected_failures):
+    data = Watch(on_event=lambda event: 1 / 0).mapping("m")
+    data["k"] = 1
+    assert data["k"] == 1
+    assert "ZeroDivisionError" in expected_failures.text
+
+
+def test_alerts_are_logged_when_nobody_takes_them(caplog):
+    watch = Watch(observe=True)
+    with watch.run().branch("a") as branch:
+        watch.mapping("m")["k"] = 1
+    branch.abort()
+    assert "incomplete_undo" in caplog.text
+
+
+def test_a_run_name_can_be_used_again(watch):
+    data = watch.mapping("m")
+    for number in range(2):
+        with watch.run("nightly") as run:
+            with run.branch("a") as kept:
+                data["k"] = number
+            with run.branch("b"):
+                data["j"] = number
+            with pytest.raises(ValueError, match="already has"):
+                run.branch("a")
+            kept.commit()
+    assert (data.copy(), watch.verdicts()) == ({"k": 1}, [])
+
+
+def test_ended_branches_and_their_values_are_let_go():
+    watch = Watch()
+    data, references = watch.mapping("m"), []
+    for number in range(20):
+        with watch.run() as run:
+            a, b = run.branch(), run.branch()
+            for branch in (a, b):
+                with branch:
+                    data["k"] = value = {number, branch.name}
+                references += [weakref.ref(branch), weakref.ref(value)]
+            run.reconcile(a)
+    del run, a, b, branch, value
+    gc.collect()
+    assert [each() for each in references if each()] == [data["k"]]
+
+
+@pytest.mark.parametrize("abandon", [False, True])
+def test_the_engine_stays_within_its_budget(abandon):
+    watch = Taped(memory=2**20, on_alert=lambda alert: None, on_event=None)
+    engine, heaviest = watch._ledger.judge.engine, 0
+    for number in range(2000):
+        with watch.run().branch() as branch:
+            watch.namespace(f"n{number % 700}").write(number, number)
+        if not abandon:
+            branch.commit()
+        heaviest = max(heaviest, engine.weight)
+    assert engine.stats.evictions
+    assert heaviest < 2 * 2**20
+    assert {alert.rule for alert in watch.alerts} == ({"evidence_gap"} if abandon else set())
+
+
+def test_timeouts_fire_as_time_passes(monkeypatch):
+    watch = Taped(settings=Settings(timing=Timing(branch_timeout=10)))
+    with watch.run().branch("a"):
+        watch.mapping("m")["k"] = 1
+    later = time.time() + 100
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert [alert.rule for alert in watch.alerts] == ["abandoned_branch"]

@@ -1,0 +1,277 @@
+"""Against real Kafka and Redis. What arrives on the topic is judged as the worker would."""
+
+import dataclasses
+import logging
+import time
+
+import pytest
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+
+from monitor import RollbackContaminationError, Watch
+from monitor.errors import UserError
+from monitor.events.avro import decode_events
+from monitor.settings import Settings
+from monitor.stream.clients import consumer_config
+from monitor.stream.reader import AlertReader
+from monitor.stream.topics import ensure_topics, partition_for
+from tests.sdk.support import KEY, Taped, run_python, verdicts
+from tests.support.pipeline import settings_from
+from tests.support.processes import Worker
+from tests.support.servers import KafkaServer, RedisServer, free_port
+from tests.support.waiting import PATIENCE
+
+
+@pytest.fixture
+def env(pipeline_env):
+    return pipeline_env | {"ROLLWATCH_DIGEST_KEY": KEY}
+
+
+@pytest.fixture
+def settings(env):
+    settings = settings_from(env)
+    ensure_topics(settings, settings.events_topic)
+    return settings
+
+
+def on_the_topic(settings):
+    """Everything that is there now."""
+    consumer = Consumer(consumer_config(settings, {"enable.partition.eof": True}))
+    unread, events = set(range(settings.partitions)), []
+    consumer.assign([TopicPartition(settings.events_topic, n, OFFSET_BEGINNING) for n in unread])
+    while unread:
+        message = consumer.poll(PATIENCE)
+        if message.error():
+            assert message.error().name() == "_PARTITION_EOF"
+            unread.discard(message.partition())
+        else:
+            assert message.partition() == partition_for(message.key().decode(), settings.partitions)
+            events += decode_events(message.value())
+    consumer.close()
+    return sorted(events, key=lambda event: event.seq)
+
+
+def clean_rollback(watch, name="m"):
+    with watch.run() as run, run.branch():
+        watch.mapping(name)["k"] = "a secret value"
+
+
+def test_a_violation_reaches_the_alerts_topic_through_a_worker(env, settings):
+    with Worker(env) as worker:
+        run_python(
+            """
+            from monitor import Watch
+            watch = Watch(observe=True, labels={"team": "pricing"})
+            prices = watch.mapping("prices", {"price": 100})
+            with watch.run("task-7") as run:
+                a, b = run.branch("a"), run.branch("b")
+                with b:
+                    prices["price"] = 1
+                with a:
+                    quote = prices["price"] * 3
+                b.rollback()
+                a.commit()
+            """,
+            env=env,
+        )
+        worker.wait_until_ready()
+        with AlertReader(settings, from_start=True) as reader:
+            (alert,) = worker.wait_until(reader.poll, "an alert")
+    assert (alert.rule, alert.culprit, alert.victim) == ("contaminated_read", "b", "a")
+    assert alert.labels == {"team": "pricing"}
+
+
+def test_what_is_streamed_is_what_the_guard_saw(settings):
+    with Taped(settings=settings) as watch:
+        for number in range(200):
+            clean_rollback(watch, f"m{number % 5}")
+        assert watch.flush(PATIENCE)
+    assert on_the_topic(settings) == watch.events
+
+
+def test_forks_and_exits_lose_nothing_and_repeat_nothing(env, settings):
+    run_python(
+        """
+        import multiprocessing, os, sys
+        import monitor.sdk.streaming
+        from monitor import Watch
+        monitor.sdk.streaming.EXIT_WAIT = 100  # for a loaded machine
+        watch = Watch()
+        store = watch.namespace("n")
+        store.write("connected")
+        assert watch.flush(100)
+        with watch.run() as run, run.branch("parent") as branch:
+            store.write("buffered")
+            if (child := os.fork()) == 0:
+                with watch.run().branch("child") as own:
+                    store.write("forked")
+                own.commit()
+                sys.exit()
+            assert os.waitpid(child, 0)[1] == 0
+            branch.commit()
+        process = multiprocessing.get_context("fork").Process(target=store.write, args=["pooled"])
+        process.start()
+        process.join()
+        store.write("last")
+        """,
+        env=env,
+    )
+    events = on_the_topic(settings)
+    assert [e.key for e in events if e.key] == ["connected", "buffered", "forked", "pooled", "last"]
+    assert verdicts(events) == []
+
+
+def test_a_langgraph_turn_is_committed_at_exit(env, settings):
+    run_python(
+        """
+        from langgraph.checkpoint.memory import InMemorySaver
+        from monitor import Watch
+        from tests.sdk.test_langgraph import THREAD, build, count
+        import monitor.sdk.streaming
+        monitor.sdk.streaming.EXIT_WAIT = 100
+        Watch().langgraph(build(count, saver=InMemorySaver())).invoke({}, THREAD)
+        """,
+        env=env,
+    )
+    assert [e.op for e in on_the_topic(settings)] == "fork fork read write commit commit".split()  # noqa: SIM905
+
+
+def test_with_kafka_down_the_agent_runs_and_exits():
+    output = run_python(
+        """
+        import monitor.sdk.streaming
+        from monitor import Watch
+        monitor.sdk.streaming.EXIT_WAIT = 0.2
+        watch = Watch(buffer=100)
+        data = watch.mapping("m")
+        for number in range(1000):
+            data["k"] = number
+        print(watch.dropped, watch.flush(0.1))
+        """,
+        env={"ROLLWATCH_KAFKA": f"127.0.0.1:{free_port()}"},
+    )
+    assert output == "900 False"
+
+
+def test_an_outage_shows_as_a_gap_wherever_it_cut_and_never_as_damage():
+    with KafkaServer() as kafka:
+        settings = Settings(kafka=kafka.bootstrap, partitions=2)
+        # A clean rollback is four events. These lose its abort, its undo too, and so on.
+        watches = {
+            size: Watch(settings=settings, digest_key=KEY, buffer=size) for size in (1, 2, 3, 4)
+        }
+        for watch in watches.values():
+            watch.namespace("connected").read("k")
+            assert watch.flush(PATIENCE)
+        kafka.stop()
+        for size, watch in watches.items():
+            clean_rollback(watch, f"cut-{size}")
+        roomy = watches[4]
+        clean_rollback(roomy, "whole-branch")
+        data = roomy.mapping("cut-4")
+        data["k"] = "an outsider's value, which is dropped"
+        spanning = roomy.run().branch()
+        kafka.start()
+        assert all(watch.flush(PATIENCE) for watch in watches.values())
+        with spanning:
+            data["k"] = 1
+        spanning.rollback()
+        assert all(watch.close(PATIENCE) for watch in watches.values())
+        events = on_the_topic(settings)
+    for name in ("cut-1", "cut-2", "cut-3", "cut-4", "whole-branch"):
+        rules = set(verdicts([event for event in events if event.namespace == name]))
+        assert rules - {"abandoned_branch"} == {"evidence_gap"}, name
+
+
+ADOPTER = """
+    import sys, time
+    real = time.time
+    time.time = lambda: real() - 3600  # a host whose clock is far behind
+    from monitor import Watch
+    watch = Watch()
+    with watch.adopt(sys.argv[1]) as branch:
+        watch.namespace("first").write("k", 2, before=1)
+        watch.namespace("second").write("k", 2)
+    if sys.argv[2] == "commit":
+        branch.commit()
+    print(branch.hand_over())
+    assert watch.close(100) and not watch.alerts, watch.alerts
+"""
+
+
+@pytest.mark.parametrize("ends", ["commit", "come back"])
+def test_a_branch_goes_to_another_process_with_its_clock_and_counts(env, settings, ends):
+    watch = Taped(settings=settings)
+    first = watch.namespace("first")
+    with watch.run() as run:
+        parent = run.branch("parent")
+        with parent.branch("traveller") as branch:
+            first.write("k", 1)
+        token = run_python(ADOPTER, branch.hand_over("second"), ends, env=env)
+        assert watch.adopt(token) is branch
+        branch.commit()
+        parent.commit()
+    assert watch.close(PATIENCE)
+    events = on_the_topic(settings)
+    writes = [e.digest for e in events if e.namespace == "first" and e.op == "write"]
+    assert writes == [watch.digest(1), watch.digest(2)]
+    assert (branch.state, verdicts(events), watch.alerts) == ("survived", [], [])
+
+
+def test_a_branch_that_is_away_is_left_alone(watch, observer):
+    store = watch.namespace("n")
+    with watch.run() as run, run.branch("traveller") as branch:
+        store.write("k", 1)
+        token = branch.hand_over()
+    observer.adopt(token).commit()
+    with watch.run().branch("reader") as reader:
+        store.read("k", 1)
+    reader.commit()  # only the worker can know what became of the writer
+    watch.close()
+    assert (watch.alerts, verdicts(watch.events + observer.events)) == ([], [])
+
+
+def test_the_guard_still_holds_for_a_branch_that_came_back(watch, observer):
+    data, run = watch.mapping("m"), watch.run()
+    with run.branch("loser") as loser:
+        data["k"] = 1
+    with run.branch("traveller") as traveller:
+        data["k"]
+    watch.adopt(observer.adopt(traveller.hand_over()).hand_over())
+    loser.rollback()
+    with pytest.raises(RollbackContaminationError):
+        traveller.commit()
+
+
+def test_a_token_needs_the_same_digest_key(watch):
+    with pytest.raises(UserError, match="digest key"):
+        Watch(digest_key=KEY * 2).adopt(watch.run().branch().hand_over())
+    with pytest.raises(ValueError, match="not a token"):
+        watch.adopt("{}")
+
+
+def test_the_redis_counter_orders_hosts_whose_clocks_disagree(settings, monkeypatch):
+    settings = dataclasses.replace(settings, redis_prefix=settings.group)
+    events, real = [], time.time
+    hosts = [Taped(settings=settings, stream=False, on_event=events.append) for _ in range(2)]
+    stores = [host.namespace("n", order="redis") for host in hosts]
+    for number in range(20):
+        skew = 3600 * (number % 2)
+        monkeypatch.setattr(time, "time", lambda skew=skew: real() + skew)
+        stores[number % 2].write("k", number)
+    seqs = [event.seq for event in events]
+    assert seqs == sorted(set(seqs))
+
+
+def test_with_redis_down_the_clock_stands_in_and_the_branch_is_unverified(settings, caplog):
+    with RedisServer() as redis:
+        watch = Taped(settings=dataclasses.replace(settings, redis=redis.url))
+        data = watch.mapping("m", order="redis")
+        with watch.run().branch() as branch:
+            data["k"] = 1
+            redis.stop()
+            data["k"] = 2
+        branch.commit()
+    assert watch.close(PATIENCE)
+    assert on_the_topic(settings)[-1].op == "commit"
+    assert verdicts(on_the_topic(settings)) == ["evidence_gap"]
+    assert [each.levelno for each in caplog.records] == [logging.WARNING]
