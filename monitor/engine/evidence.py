@@ -26,8 +26,8 @@ class Proof:
         self.subject: str | None = None  # the digest that must not pass for the original's
         self.original: str | None = None  # if set, the only digest that may
 
-    def add(self, moment: int, event: Event, branch: Branch) -> None:
-        self._exhibits[moment] = event
+    def add(self, moment: int, event: Event, branch: Branch, **changes: object) -> None:
+        self._exhibits[moment] = replace(event, **changes)
         self._sources.append(event)
         self.cast(branch)
 
@@ -45,10 +45,8 @@ class Proof:
         self._exhibits.update(exhibits)
 
     def step(self, step: Step) -> None:
-        event = step.event
-        self.add(step.id, event, self._space.branch(step.branch))
-        if step.kind == WRITE and event.digest is None:
-            self._exhibits[step.id] = replace(event, digest=step.digest)
+        digest = step.digest if step.kind == WRITE else step.event.digest  # it may have been learnt
+        self.add(step.id, step.event, self._space.branch(step.branch), digest=digest)
 
     def value(self, value: Step) -> None:
         """A loser's value, and what shows that it is not the rightful one."""
@@ -62,7 +60,7 @@ class Proof:
             if covered.event.before not in (None, value.digest, covered.digest):
                 return
         original = self._space.steps[self._space.keys[value.key].steps[0]]
-        self.held_before(value.key, original.digest or "forgotten")
+        self.held_before(value.key, original.digest or "an-earlier-value")
 
     def held_before(self, key: str, digest: str) -> None:
         """State what the key held at the start, as a judge's read."""
@@ -104,6 +102,9 @@ class Proof:
             first = branch.first
             parent = next((cast[each] for each in branch.ancestors if each in cast), None)
             name = parent.first.branch if parent else None
+            if branch.second_fork:
+                exhibits[branch.second_fork[0]] = replace(branch.second_fork[1], parent=name)
+                name = None
             if first.op == "fork":
                 exhibits[branch.id] = replace(first, parent=name)
             elif name or first not in (*self._sources, branch.commit, branch.abort):

@@ -10,6 +10,7 @@ from monitor.engine.rows import COMMITTED, LOST, OPEN, SURVIVED, UNPLACED, Branc
 from monitor.engine.rules.gaps import check_count, report_conflict, report_gap
 from monitor.engine.rules.generations import check_generation, count_survivors, top_write
 from monitor.engine.rules.leftovers import look_for_leftovers
+from monitor.engine.rules.logs import waiting_for_run
 from monitor.engine.rules.retries import suspect_retry
 from monitor.engine.space import Run, Space, within
 
@@ -24,7 +25,7 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
     branch = Branch(moment, event, birth, now, UNPLACED if space.late else moment)
     run = space.runs.get(event.run)
     if run is None:
-        run = space.runs[event.run] = Run({}, set(), [])
+        run = space.runs[event.run] = Run({}, set(), [], set())
     forked = event.op == "fork"
     parent = space.named(event.run, event.parent) if forked and event.parent is not None else None
     retried = space.named(event.run, event.retry_of) if forked and event.retry_of else None
@@ -45,17 +46,19 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
         for child_id in space.parentless.pop((event.run, name), ()):
             _attach(space, space.branches[child_id], branch)
     if retried is not None:
-        suspect_retry(space, branch, retried)
+        suspect_retry(space, branch, retried, ended)
     if not forked and now < head.amnesia_until:
+        branch.adrift = True
         report_gap(space, branch, "it has no fork, and its earlier events may be among those lost")
     return branch
 
 
 def on_fork(space: Space, branch: Branch, event: Event) -> None:
     """A fork that follows the branch's first event can still name its parent."""
-    if branch.first is not event and event.parent is not None and not branch.ancestors:
+    if branch.sent > 1 and event.parent is not None and not branch.ancestors:
         parent = space.named(event.run, event.parent)
-        if parent is not None:
+        if parent is not None and not within(parent, branch.id):
+            branch.second_fork = (space.next_moment(), event)
             _attach(space, branch, parent)
 
 
@@ -80,7 +83,8 @@ def _attach(space: Space, child: Branch, parent: Branch) -> None:
             window[:] = sorted(window + writes)
     _hear_from_below(space, child)
     if parent.state == LOST:
-        wake(space, _lose(space, [b for b in family if b.state != LOST], parent.lost_with))
+        losers = _lose(space, [b for b in family if b.state != LOST], parent.lost_with)
+        _end(space, child, losers, space.branches[parent.lost_with].aborted_at)
 
 
 def _hear_from_below(space: Space, branch: Branch) -> None:
@@ -170,4 +174,4 @@ def _end(space: Space, branch: Branch, changed: list[int], moment: int) -> None:
     if window := space.windows.get(branch.id):
         look_for_leftovers(space, window, moment)
     if space.waiters:
-        wake(space, changed)
+        wake(space, changed + waiting_for_run(space, branch))

@@ -9,7 +9,7 @@ from monitor.engine.indexes import reindex
 from monitor.engine.rows import COMMITTED, LOST, OPEN, ROLLBACK, ROW_TYPES, SEEN, SURVIVED, Step
 from monitor.engine.rules.gaps import gap_verdict
 from monitor.engine.space import Key, Space
-from monitor.engine.values import LOOK_BACK, candidates, step_at
+from monitor.engine.values import LOOK_BACK, below, candidates, step_at
 
 # Bytes of one row with its share of the indexes, as measured with tracemalloc.
 _SPACE_BYTES = 4200
@@ -142,12 +142,28 @@ def _with_references(space: Space, roots: list[Step], cut: int) -> set[int]:
         if step.erasers or step.revived_by:
             roots += (steps[each] for each in (*step.erasers, step.revived_by) if each)
         # An undo can still step down through a write, unless it has survived.
-        if step.branch and branches[step.branch].state != SURVIVED and step.under in steps:
-            under = steps[step.under]
-            covered_residue = step_id <= cut and branches[step.branch].state == LOST
-            if not covered_residue or space.branch(under.branch).state != LOST:
-                roots.append(under)
+        if step.branch and step.under in steps:
+            if step.kind == ROLLBACK:
+                roots.append(steps[step.under])
+            elif step.retracted_by or branches[step.branch].state != SURVIVED:
+                roots.append(_relink(space, step, cut))
     return kept
+
+
+def _relink(space: Space, write: Step, cut: int) -> Step:
+    """Skip the old writes underneath that an undo would pass over, or that only pile up."""
+    key = space.keys[write.key]
+    old_loser = write.id <= cut and space.branch(write.branch).state == LOST
+    residue = old_loser and not write.retracted_by
+    under = below(space, key, write)
+    while under.id <= cut and (state := space.branch(under.branch).state) >= SURVIVED:
+        if not (under.undone and under.retracted_by) and not (residue and state == LOST):
+            break
+        under = below(space, key, under)
+    if under.id != write.under:
+        write.under = under.id
+        space.dirty.add(write.id)
+    return under
 
 
 def _note_forgotten(space: Space, key: Key, kept: set[int], cut: int) -> None:

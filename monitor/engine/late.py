@@ -22,7 +22,7 @@ def admit(space: Space, branch: Branch, event: Event) -> bool:
     if event.op in ("commit", "abort", "replay") and not of_a_namesake:
         return True
     if event.op == "fork":
-        if branch.first is not event:
+        if branch.sent > 1:
             report_gap(space, branch, TOO_LATE, event)
         return True
     overtaken = of_a_namesake or (branch.state == LOST and belongs_to(space, branch, event))

@@ -1,7 +1,7 @@
 """The ledgers of all namespaces in a partition: their size, their expiry and their rows."""
 
 from collections.abc import Mapping
-from math import inf
+from math import inf, nextafter
 from typing import Final
 
 from monitor.engine import storage
@@ -42,8 +42,8 @@ class Ledgers:
         self._settle()
         for name, ledger in list(self._all.items()):
             chunks = ledger.chunks
-            if not chunks or (chunks[0].closed <= (cutoff if len(chunks) > 1 else last_cutoff)):
-                self.use(name).expire(cutoff, bool(chunks) and chunks[-1].closed > last_cutoff)
+            if not chunks or (chunks[0].closed < (cutoff if len(chunks) > 1 else last_cutoff)):
+                self.use(name).expire(cutoff, bool(chunks) and chunks[-1].closed >= last_cutoff)
         self._settle()
 
     def shrink(self, max_bytes: float) -> None:
@@ -51,7 +51,7 @@ class Ledgers:
         for keep_last in (True, False):
             if self._size > max_bytes:
                 chunks = (chunk for ledger in self._all.values() for chunk in ledger.chunks)
-                cutoff = quantile(((chunk.closed, 1) for chunk in chunks), 0.5)
+                cutoff = nextafter(quantile(((chunk.closed, 1) for chunk in chunks), 0.5), inf)
                 self.expire(cutoff, -inf if keep_last else cutoff)
 
     def save(self, changes: dict[bytes, bytes | None]) -> None:

@@ -181,10 +181,11 @@ class Partition:
             except Exception:
                 self._fail(self._engine.busy, now)
         if self._expiry_due <= now:
-            latest = now // self._span * self._span
-            self._expiry_due = latest + self._span
-            timing = self._timing
-            self._ledgers.expire(latest - timing.retention, latest - timing.residue_retention)
+            # Whole spans only, so that it does not matter when this runs.
+            span, spans = self._span, now // self._span
+            self._expiry_due = (spans + 1) * span
+            long_ago = spans - max(self._timing.residue_retention // span, 2)
+            self._ledgers.expire((spans - 2) * span, long_ago * span)
 
     def _fail(self, name: str | None, now: float) -> None:
         """State that was half changed proves nothing, so the namespace starts again."""

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from itertools import accumulate
+from math import inf
 from operator import attrgetter
 from struct import Struct as Layout
 from typing import Final
@@ -30,13 +31,13 @@ class Chunk(Struct, array_like=True, gc=False):
     """A stored row: the `seq` and fingerprint of consecutive events."""
 
     number: int
-    opened: float
     closed: float
     lowest: int  # the namespace's first `seq`: nothing below it can be a repeat
     highest: int
     in_order: bytes = b""
     late: bytes = b""
     floor: int | None = None  # up to here, events went with earlier chunks
+    refusing: tuple[int, int] | None = None  # the spans in which events came below the floor
 
 
 class Ledger:
@@ -75,39 +76,57 @@ class Ledger:
             if self._tops[index] > seq:
                 break
         oldest = self.chunks[0]
-        forgotten = oldest.floor is not None and oldest.lowest <= seq <= oldest.floor
-        chunk = self._open_chunk(seq, seq)
+        if oldest.floor is not None and oldest.lowest <= seq <= oldest.floor:
+            return self._below_floor(event, seq)
+        chunk = self._open_chunk(seq)
         chunk.late += mark
         self._late.add(mark)
         self.size += 9 * _MARK.size
-        return FORGOTTEN if forgotten else LATE if seq < self.high else 0
+        return LATE if seq < self.high else 0
+
+    def _below_floor(self, event: Event, seq: int) -> int:
+        """When nothing else comes for a whole retention, the `seq` has really been set back."""
+        last, span = self.chunks[-1], int(self.now // self._span)
+        first, latest = last.refusing or (span, span)
+        if span > latest + 1 or last.closed // self._span >= first:
+            first = span
+        if span - first <= 2:
+            last.refusing, self.dirty[last.number] = (first, span), last
+            return FORGOTTEN
+        self.expire(inf, keep_last=False)
+        self.high, self.recent = seq, [event]
+        return 0
 
     def flush(self) -> None:
-        recent = self.recent
-        if recent:
-            seqs = list(map(_SEQ, recent))
-            marks = b"".join(map(_MARK.pack, seqs, map(crc32, map(_encode, recent))))
-            self._open_chunk(seqs[0], seqs[-1]).in_order += marks
-            self.size += len(marks)
-            self.recent = []
+        """Chunks end at the same events however often this is called."""
+        recent, self.recent = self.recent, []
+        start = 0
+        while start < len(recent):
+            chunk = self._open_chunk(recent[start].seq or 0)
+            events = recent[start : start + _room(chunk)]
+            start += len(events)
+            prints = map(crc32, map(_encode, events))
+            chunk.in_order += b"".join(map(_MARK.pack, map(_SEQ, events), prints))
+            chunk.highest = self._tops[-1] = events[-1].seq or 0
+            self.size += len(events) * _MARK.size
 
-    def _open_chunk(self, low: int, high: int) -> Chunk:
-        now = self.now
+    def _open_chunk(self, seq: int) -> Chunk:
+        """The chunk that takes this `seq` next."""
+        now, span = self.now, self._span
         chunk = last = self.chunks[-1] if self.chunks else None
-        if chunk is None or now - chunk.opened > self._span or _is_full(chunk):
-            number, lowest = (last.number + 1, last.lowest) if last else (0, low)
-            chunk = Chunk(number, now, now, lowest, high)
+        if chunk is None or now // span != chunk.closed // span or not _room(chunk):
+            number, lowest = (last.number + 1, last.lowest) if last else (0, seq)
+            chunk = Chunk(number, now, lowest, seq)
             self.chunks.append(chunk)
-            self._tops.append(self._tops[-1] if last else high)
+            self._tops.append(self._tops[-1] if last else seq)
             self.size += 200
-        chunk.closed, chunk.highest = now, max(chunk.highest, high)
-        self._tops[-1] = max(self._tops[-1], high)
+        chunk.closed, chunk.highest = now, max(chunk.highest, seq)
         self.dirty[chunk.number] = chunk
         return chunk
 
     def expire(self, cutoff: float, keep_last: bool) -> None:
         chunks = self.chunks
-        count = sum(chunk.closed <= cutoff for chunk in chunks)
+        count = sum(chunk.closed < cutoff for chunk in chunks)
         count -= keep_last and count == len(chunks)
         if count <= 0:
             return
@@ -120,5 +139,5 @@ class Ledger:
         self._index()
 
 
-def _is_full(chunk: Chunk) -> bool:
-    return len(chunk.in_order) + len(chunk.late) >= CHUNK_EVENTS * _MARK.size
+def _room(chunk: Chunk) -> int:
+    return CHUNK_EVENTS - (len(chunk.in_order) + len(chunk.late)) // _MARK.size

@@ -29,6 +29,7 @@ from monitor.engine.values import (
     candidates,
     changed_since,
     checkpoint_of,
+    held_at,
     in_checkpoint,
     index_digest,
     is_doubtful,
@@ -210,7 +211,7 @@ def _leave_wrong_value(space: Space, key: Key, branch: Branch, step: Step) -> No
     covered = space.steps[key.held]
     # What stands after a compensation is whatever the other side says.
     step.reported = covered.event.irreversible and covered.retracted_by == step.id
-    if is_doubtful(space, key, _step_down(space, key)):
+    if space.now < space.head.amnesia_until or is_doubtful(space, key, _step_down(space, key)):
         report_gap(space, branch, "its undo names a value that missing events may have written")
     for branch_id in (branch.id, *branch.ancestors):
         space.window_of(branch_id, key.name).append(step.id)
@@ -219,8 +220,11 @@ def _leave_wrong_value(space: Space, key: Key, branch: Branch, step: Step) -> No
 def _put_back(space: Space, key: Key, step: Step, target: Step) -> None:
     writer = space.branch(target.branch)
     earlier = target.retracted_by if target.retracted_by != step.id else 0
-    uncovered = writer.state == LOST and target.id != key.held and not target.revived_by
-    if writer.id != step.branch and target.kind != WRONG and (earlier or uncovered):
+    if (
+        writer.id != step.branch
+        and target.kind != WRONG
+        and _comes_back(space, key, target, earlier)
+    ):
         target.revived_by, step.under = step.id, earlier
         space.dirty.add(target.id)
     if target.retracted_by:
@@ -230,6 +234,18 @@ def _put_back(space: Space, key: Key, step: Step, target: Step) -> None:
     elif not target.erased:
         return
     _stand(space, key, target)
+
+
+def _comes_back(space: Space, key: Key, value: Step, retraction: int) -> bool:
+    """Whether the key was rid of the value when its branch rolled it back or aborted."""
+    writer = space.branch(value.branch)
+    moments = [retraction] if retraction else []
+    if writer.state == LOST and not value.revived_by:
+        moments.append(space.branches[writer.lost_with].aborted_at)
+    if not moments or (not retraction and value.id == key.held):
+        return False
+    then = held_at(space, key, min(moments))
+    return then.id != value.id and (then.digest is None or then.digest != value.digest)
 
 
 def _stand(space: Space, key: Key, value: Step) -> None:

@@ -52,11 +52,13 @@ class Branch(Row):
     aborted_at: int = 0
     lost_with: int = 0  # the branch whose abort made it lose
     gap: bool = False
+    adrift: bool = False  # its fork may have been forgotten, so its ancestors are unknown
     silent: bool = False
     renamed: bool = False  # a later branch has taken its name
     drifted: bool = False
     replayed_at: int = 0
     condemned_by: int = 0  # the alert that ordered it invalidated
+    second_fork: Exhibit | None = None  # one that named its parent after it had started
 
 
 OUTSIDER: Final = Branch(0, Event("", "fork"), 0, 0.0, 0, state=SURVIVED)

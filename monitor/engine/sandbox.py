@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, MutableMapping
 from copy import copy
 from typing import Any, TypeVar
 
+from msgspec.structs import astuple
+
 from monitor.engine.space import Key, Run, Space, Stats
 
 K = TypeVar("K")
@@ -59,7 +61,7 @@ def _clone_key(key: Key) -> Key:
 
 
 def _clone_run(run: Run) -> Run:
-    return Run(run.names.copy(), run.open.copy(), run.commits.copy(), run.replayer)
+    return Run(*map(copy, astuple(run)))
 
 
 def _clone_window(window: dict[str, list[int]]) -> Any:
@@ -82,5 +84,5 @@ def sandbox(space: Space) -> Space:
         setattr(twin, name, copy(getattr(space, name)))
     twin.timers, twin.verdicts, twin.gone, twin.dirty, twin.stats = [], [], [], set(), Stats()
     twin.alerted = {}  # an act is refused even if its alert has gone out before
-    twin.impatient = True
+    twin.impatient = twin.cautious = True
     return twin

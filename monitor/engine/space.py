@@ -51,6 +51,7 @@ class Run(Struct, gc=False):
     names: dict[str, int]
     open: set[int]
     commits: list[int]  # branch ids, in commit order
+    crossers: set[int]  # losers that advanced a log, and wait for the run to have a winner
     replayer: int = 0
 
 
@@ -68,6 +69,7 @@ class Space:
         self.now = head.heard
         self.late = False  # the event being judged came out of order
         self.impatient = False  # do not wait for the ancestors of committed branches
+        self.cautious = False  # a read that may prove harmless counts as damage
         self.final = False  # no event will follow
         self.verdicts: list[Verdict] = []
 
@@ -134,6 +136,9 @@ class Space:
 
     def has_gap(self, branch: Branch) -> bool:
         return branch.gap or any(self.branches[each].gap for each in branch.ancestors)
+
+    def is_adrift(self, branch: Branch) -> bool:
+        return self.branch((branch.id, *branch.ancestors)[-1]).adrift
 
     def window_of(self, branch_id: int, key: str) -> list[int]:
         """The list to which the subtree's writes on the key are added."""

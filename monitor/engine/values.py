@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Final
 
-from monitor.engine.event import Event
+from monitor.engine.event import Event, Op
 from monitor.engine.rows import (
     ADOPTED,
     LOST,
@@ -59,7 +59,11 @@ def put(
 
 def adopt(space: Space, key: Key, shown_by: Event, kind: int, digest: str | None) -> Step:
     """Take a value that no event wrote as an outsider's write."""
-    event = Event(space.name, "write", seq=shown_by.seq, key=key.name, digest=digest)
+    # As evidence, the event has to adopt the value in the same way again.
+    op: Op = "read" if kind == SEEN else "write"
+    event = Event(
+        space.name, op, seq=shown_by.seq, key=key.name, digest=digest, inspect=kind == SEEN
+    )
     return put(space, key, 0, event, kind, digest)
 
 

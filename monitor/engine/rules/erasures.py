@@ -116,12 +116,12 @@ def _judge_exposure(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return None  # a stale read: the write was there
     rollback = space.steps[erasers[-1]]
     assert finding.event is not None
-    if finding.event.digest is None or write.kind != WRITE:
-        involved = (rollback.branch, write.branch, finding.branch)
-        if any(space.has_gap(space.branch(each)) for each in involved):
-            return None
-        if is_doubtful(space, key, write):
-            return None
+    involved = [space.branch(each) for each in (rollback.branch, write.branch, finding.branch)]
+    proven = finding.event.digest is not None and write.kind == WRITE
+    if any(map(space.is_adrift if proven else space.has_gap, involved)):
+        return None
+    if not proven and is_doubtful(space, key, write):
+        return None
     return _verdict(space, write, rollback, finding)
 
 
@@ -147,8 +147,8 @@ def _verdict(space: Space, write: Step, rollback: Step, read: Finding | None) ->
         if own and own.digest is not None and own.digest not in (left.digest, write.digest):
             proof.step(own)
         if read and read.event:
-            proof.original = read.event.digest if read.event.digest is not None else left.digest
-            proof.add(read.at, read.event, space.branch(read.branch))
+            digest = left.digest if read.event.digest == left.digest else None
+            proof.add(read.at, read.event, space.branch(read.branch), digest=digest)
 
     evicted = write.kind == ADOPTED and write.digest == ABSENT
     maybe_absent = left.digest == ABSENT or (left.kind == ORIGINAL and left.digest is None)

@@ -1,9 +1,11 @@
 """No proof either way: evidence_gap, conflicting_outcome, abandoned_branch, unreported_write."""
 
+from itertools import chain
+
 from monitor.engine.event import Event
 from monitor.engine.evidence import Proof
 from monitor.engine.findings import wake
-from monitor.engine.rows import OPEN, OUTSIDER, Branch
+from monitor.engine.rows import OPEN, OUTSIDER, Branch, Step
 from monitor.engine.space import Key, Space
 from monitor.engine.values import undecided_write
 from monitor.engine.verdict import Verdict, showing
@@ -47,12 +49,23 @@ def fall_silent(space: Space, branch: Branch) -> None:
         return
     branch.silent = True
     space.dirty.add(branch.id)
-    if branch.wrote:
-        for name, writes in (space.windows.get(branch.id) or {}).items():
-            last = space.steps[writes[-1] if writes else space.keys[name].steps[-1]]
-            prove = showing(last.id, last.event, space.branch(last.branch))
+    for name in (space.windows.get(branch.id) or ()) if branch.wrote else ():
+        if last := _last_own_step(space, branch, name):
+            prove = showing(last.id, last.event, branch)
             space.verdicts.append(Verdict("abandoned_branch", branch, name, prove))
     wake(space, [branch.id])
+
+
+def _last_own_step(space: Space, branch: Branch, name: str) -> Step | None:
+    """Its latest write on the key or, failing that, its latest rollback."""
+    pending, history = space.windows[branch.id][name], space.keys[name].steps
+    for step_id in chain(reversed(pending), reversed(history)):
+        step = space.steps[step_id]
+        if step.branch == branch.id:
+            return step
+        if step_id < branch.id:
+            break
+    return None
 
 
 def check_unreported(space: Space, key: Key, noticer: Branch, event: Event, digest: str) -> None:

@@ -56,7 +56,8 @@ def _judge_leftover(inquiry: Inquiry, finding: Finding) -> Verdict | None:
             return None
     if inquiry.is_rightful(key, value.digest, finding.moment) is not False:
         return None
-    if is_doubtful(space, key, value):
+    # What an undo read back may be rightful, if a branch that was forgotten had covered it.
+    if is_doubtful(space, key, value) or (value.undone and space.now < space.head.amnesia_until):
         reason = "it may have left a write behind, but events are missing"
         return gap_verdict(writer, reason, value.id, value.event)
 

@@ -72,6 +72,15 @@ def on_replay(space: Space, branch: Branch, event: Event) -> None:
         space.verdicts.append(Verdict("replay_divergence", branch, None, prove, detail=detail))
 
 
+def waiting_for_run(space: Space, ended: Branch) -> list[int]:
+    """Losers whose breach this end may make due, though they never knew of the branch."""
+    run = space.runs[ended.first.run]
+    if not run.crossers or not run.commits or (run.open and not space.impatient):
+        return []
+    crossers, run.crossers = list(run.crossers), set()
+    return crossers
+
+
 @judges("barrier")
 def _judge_barrier(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     space = inquiry.space
@@ -92,6 +101,8 @@ def _judge_barrier(inquiry: Inquiry, finding: Finding) -> Verdict | None:
             return None
         if (run.open or not winner) and not inquiry.presume:
             inquiry.waits.extend(each for each in above if each in run.open)
+            inquiry.waits.append(loser.id)
+            run.crossers.add(loser.id)
             inquiry.could_presume = True
             return None
 

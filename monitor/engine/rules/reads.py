@@ -55,10 +55,10 @@ def _judge_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     harmless = inquiry.is_rightful(key, saw.digest, finding.moment)
     if harmless:
         return inquiry.dismiss()
-    if harmless is None or elsewhere is None or not reader_survives:
+    if not reader_survives or (None in (harmless, elsewhere) and not space.cautious):
         return None
     reader, writer = space.branch(finding.branch), space.branch(saw.branch)
-    if not _digest_proves(finding, saw):
+    if not _digest_proves(finding, saw) or space.is_adrift(reader) or space.is_adrift(writer):
         if space.has_gap(reader) or space.has_gap(writer):
             return inquiry.dismiss()
         if is_doubtful(space, key, saw):
@@ -112,7 +112,7 @@ def _verdict(space: Space, finding: Finding, rule: str, winner: Branch | None = 
 
     def prove(proof: Proof) -> None:
         proof.value(saw)
-        proof.add(finding.at, read, reader)
+        proof.add(finding.at, read, reader, snapshot=read.snapshot and not finding.stale)
         if winner:
             proof.cast_winner(winner)
         # The undo is no part of the proof, but it is why the rollback looked clean.

@@ -12,8 +12,9 @@ from monitor.engine.text import quoted
 from monitor.engine.verdict import Verdict
 
 
-def suspect_retry(space: Space, retry: Branch, target: Branch) -> None:
-    file(space, Finding(space.next_moment(), "retry", retry.id, 0, target.id))
+def suspect_retry(space: Space, retry: Branch, target: Branch, namesake: Branch | None) -> None:
+    earlier = namesake.id if namesake else 0
+    file(space, Finding(space.next_moment(), "retry", retry.id, 0, target.id, earlier))
 
 
 def condemn(space: Space, branches: list[Branch], alert: Sent) -> None:
@@ -45,10 +46,11 @@ def _judge_retry(inquiry: Inquiry, finding: Finding) -> Verdict | None:
             exhibits[target.id] = Event(
                 space.name, "fork", first.run, first.branch, first.seq, parent=parent
             )
-        if target.first.branch == fork.branch:  # only an ended name can be used again
-            aborter = space.branch(target.lost_with)
-            if target.commit:
-                exhibits[target.committed_at] = target.commit
+        namesake = space.branch(finding.at)  # only an ended name can be used again
+        aborter = space.branch(namesake.lost_with)
+        if any(event.branch == fork.branch for m, event in exhibits.items() if m < retry.id):
+            if namesake.commit:
+                exhibits[namesake.committed_at] = namesake.commit
             elif aborter.abort:
                 exhibits.setdefault(aborter.aborted_at, replace(aborter.abort, branch=fork.branch))
         exhibits.setdefault(retry.id, replace(fork, parent=None))
