@@ -8,13 +8,20 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 
 import msgspec
 
 from benchmarks.report import TIMES, Results, Target, print_row, start_table
 from benchmarks.rig import Rig, as_the_sdk_batches, cpu_seconds, one_a_record, worker_cost
-from benchmarks.workloads import FLEETS, SHAPES, Workload, WrongAlerts, open_branches, verdict_of
+from benchmarks.workloads import (
+    FLEETS,
+    SHAPES,
+    Workload,
+    WrongAlerts,
+    hot_key,
+    open_branches,
+    verdict_of,
+)
 from monitor.engine.alert import Alert
 from monitor.engine.event import Event
 from monitor.engine.partition import TABLES
@@ -24,6 +31,13 @@ from tests.support.waiting import wait_for
 
 _CHECK = [*ROLLWATCH, "check", "--format", "json"]
 _LOADS = [sys.executable, "-c", "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"]
+_TIMED_CHECK = """
+import sys, time, monitor.cli.check, monitor.cli.main
+started = time.process_time()
+monitor.cli.main.main()
+print(time.process_time() - started, file=sys.stderr)
+"""
+_decode_alerts = msgspec.json.Decoder(Alert).decode_lines
 
 
 @contextmanager
@@ -51,7 +65,7 @@ def _least_cpu(command: Sequence[str], runs: int) -> tuple[float, bytes]:
 def _check_cpu(workload: Workload, runs: int) -> float:
     with _file_of(workload) as path:
         cpu, output = _least_cpu([*_CHECK, path], runs)
-    workload.verify(msgspec.json.Decoder(Alert).decode_lines(output))
+    workload.verify(_decode_alerts(output))
     return cpu
 
 
@@ -68,23 +82,29 @@ def check(size: int) -> Results:
     yield Target("CPU of `check` against `json.loads`", 8, 3, TIMES).row(ratios)
 
 
-@cache
-def _check_start_up() -> float:
-    return _check_cpu(Workload(), runs=5)
+def _judging_cpu(workload: Workload) -> float:
+    """Of `check` without its start-up, which would flatter the ratio of a large run to a small."""
+    with _file_of(workload) as path:
+        command = [sys.executable, "-c", _TIMED_CHECK, "check", "--format", "json", path]
+        outputs = [subprocess.run(command, capture_output=True, check=True) for _ in range(3)]
+    workload.verify(_decode_alerts(outputs[0].stdout))
+    return min(float(output.stderr.split()[-1]) for output in outputs)
+
+
+def _worker_cpu(workload: Workload) -> float:
+    return worker_cost(workload, as_the_sdk_batches(workload.events)).workers[0]
 
 
 def growth(size: int) -> Results:
     title = f"CPU seconds for {size // 10:,} and {size:,} events"
     start_table(title, "shape", "`check`", "ratio", "worker", "ratio")
     ratios: dict[str, list[float]] = {"`check`": [], "worker": []}
+    idling = _worker_cpu(hot_key(0))  # what any run spends on waiting and on being measured
     for name, make in SHAPES.items():
         small, large = make(size // 10), make(size)
         costs = {
-            "`check`": [_check_cpu(each, runs=2) - _check_start_up() for each in (small, large)],
-            "worker": [
-                worker_cost(each, as_the_sdk_batches(each.events)).workers[0]
-                for each in (small, large)
-            ],
+            "`check`": [_judging_cpu(each) for each in (small, large)],
+            "worker": [_worker_cpu(each) - idling for each in (small, large)],
         }
         cells = []
         for who, (less, more) in costs.items():

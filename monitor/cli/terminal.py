@@ -48,13 +48,17 @@ def alert_printer(format_name: str) -> Callable[[Alert], None]:
 
 def _renderer(format_name: str) -> Callable[[Alert], str]:
     if format_name == "text":
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        colour = wants_colour()
         return lambda alert: format_alert(alert, colour) + "\n"
     if format_name == "json":
         return alert_to_json
     from monitor.outputs.formats import FORMATTERS
 
     return FORMATTERS[format_name]
+
+
+def wants_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
 
 def say(line: str) -> None:

@@ -24,6 +24,7 @@ MAX_EVENTS_PER_RECORD = 500
 
 _MARKER = b"\xc3\x01"
 _HEADER_SIZE = 10
+_YEAR_9999 = 253_370_764_800
 _CORRUPT = "the record is cut short or corrupt"
 _T = TypeVar("_T")
 
@@ -151,7 +152,10 @@ def encode_alert(alert: Alert) -> bytes:
 
 def decode_alert(data: bytes | None) -> Alert:
     """Raises only BadRecord."""
-    return ALERT.read(data, Alert)
+    alert = ALERT.read(data, Alert)
+    if not 0 <= alert.detected_at < _YEAR_9999:  # NaN too; every reader turns it into a date
+        raise BadRecord("the alert's detected_at is not a time")
+    return alert
 
 
 def encode_dead_letter(letter: DeadLetter) -> bytes:

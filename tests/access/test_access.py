@@ -1,13 +1,19 @@
 import json
+import signal
 from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 
+from monitor.engine.event import Event
+from monitor.settings import Settings
+from monitor.stream.producer import EventProducer, NotAcknowledged
+from monitor.stream.reader import AlertReader
 from monitor.stream.topics import ensure_topics
 from tests.access.accounts import KAFKA_PASSWORD, KEY_PASSWORD, MARK, REDIS_PASSWORD
 from tests.support.pipeline import settings_from
 from tests.support.processes import Process, Worker, run_rollwatch
+from tests.support.waiting import PATIENCE, wait_for
 
 PRUNED = Path(__file__).parents[1] / "cases" / "pruned-file.jsonl"
 OPTION = "ROLLWATCH_KAFKA_OPTION_"
@@ -116,3 +122,19 @@ def test_doctor_notices_a_redis_user_without_rights_to_our_keys(env):
     result = rollwatch("doctor", "--redis-prefix", "other", env=env)
     assert result.returncode == 1
     assert "a worker could not save" in result.stdout
+
+
+def test_a_frozen_kafka_is_not_taken_for_quiet_or_for_an_acknowledgement(kafka):
+    settings = Settings(kafka=kafka.bootstrap, alerts_topic="quiet", connect_timeout=PATIENCE)
+    with AlertReader(settings) as reader, EventProducer(settings, timeout=1) as producer:
+        wait_for(lambda: not reader.poll() and reader.caught_up, "the topic's end")
+        kafka.process.send_signal(signal.SIGSTOP)
+        try:
+            wait_for(lambda: not reader.probe(0.5), "the freeze")
+            assert not reader.caught_up
+            assert "cannot reach Kafka" in reader.problem
+            with pytest.raises(NotAcknowledged, match="timed out"):
+                producer.publish([Event("n", "read", key="k")])
+        finally:
+            kafka.process.send_signal(signal.SIGCONT)
+        wait_for(lambda: not reader.poll() and reader.caught_up, "Kafka to be back")

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import NewTopic
-from monitor.engine.history import in_order
 from msgspec.structs import replace
 
 from monitor.engine.event import Event
+from monitor.engine.history import in_order
 from monitor.events import avro
 from monitor.events.jsonl import event_to_json, parse_event
 from monitor.stream.clients import consumer_config, producer_config

@@ -61,9 +61,7 @@ def test_a_file_saved_on_windows(load):
 
 
 def test_kafka_options_are_merged_from_all_three(load):
-    toml = (
-        '[kafka_options]\n"linger.ms" = 1\nsasl.username = "u"\ncheck.crcs = false'
-    )
+    toml = '[kafka_options]\n"linger.ms" = 1\nsasl.username = "u"\ncheck.crcs = false'
     variables = {"KAFKA_OPTION_LINGER_MS": 2, "KAFKA_OPTION_LOG__LEVEL": 3}
     assert load(toml, "-X", "client.rack=a=b", **variables).kafka_options == {
         "linger.ms": "2",

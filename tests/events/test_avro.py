@@ -94,6 +94,12 @@ def test_refusals_name_the_reason(record, reason):
         decode_events(record)
 
 
+@pytest.mark.parametrize("moment", [float("nan"), -1.0, 1e12])
+def test_an_alert_with_no_date_is_refused(moment):
+    with pytest.raises(BadRecord, match="detected_at"):
+        avro.decode_alert(avro.encode_alert(replace(ALERT, detected_at=moment)))
+
+
 DECODERS = [
     (decode_events, encode_events(EVENTS)),
     (avro.decode_alert, avro.encode_alert(ALERT)),
