@@ -29,6 +29,7 @@ from monitor.engine.values import (
     changed_since,
     checkpoint_of,
     held_at,
+    is_doubtful,
     learn,
     open_key,
     put,
@@ -48,7 +49,9 @@ def on_write(space: Space, branch: Branch, event: Event) -> None:
             learn(space, key, held, before)
         else:
             check_unreported(space, key, branch, event, before)
-            adopt(space, key, event, ADOPTED, before)
+            # After a hole in the history, this may be an older value and no write at all.
+            hole = is_doubtful(space, key, held) or space.has_gap(space.branch(held.branch))
+            adopt(space, key, event, SEEN if hole else ADOPTED, before)
     write = put(space, key, branch.id, event, WRITE, event.digest)
     if event.generation is not None:
         on_tagged_write(space, branch, write, event.generation)

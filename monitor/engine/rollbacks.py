@@ -47,10 +47,12 @@ def on_undo(space: Space, branch: Branch, event: Event) -> None:
     if name is not None:
         if name not in space.keys:
             if event.digest is None and not branch.drifted:
+                note_blind(space, event)
                 return
             open_key(space, name, event, event.digest)
         names = [name]
     elif event.digest is None:
+        note_blind(space, event)
         names = sorted(n for n in space.windows.get(branch.id) or () if n.startswith(prefix))
     else:
         note_blind(space, event)
@@ -81,6 +83,8 @@ def _undo(space: Space, key: Key, branch: Branch, event: Event) -> None:
         target = _named_by_undo(space, key, target, digest)
     if target is None or target.id != key.held or retracted or branch.drifted:
         _roll_back(space, key, branch, event, moment, target)
+    else:
+        note_blind(space, event)
 
 
 def _step_down(space: Space, key: Key) -> Step:

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+WITH_SERVICES := deploy/local/with-services
+
+.PHONY: demo test chaos lint bench
+
+demo: .venv/.installed  ## run a small fleet with rollback bugs; needs no services
+	$(BIN)/rollwatch demo
+
+test: .venv/.dev system-packages  ## the tests, on a real Kafka and a real Redis
+	$(WITH_SERVICES) $(BIN)/pytest $(ARGS)
+
+chaos: .venv/.dev system-packages  ## every fault test, the long ones too
+	$(WITH_SERVICES) $(BIN)/pytest -m 'not opensearch' tests/stream tests/outputs $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.dev system-packages  ## speed against the peers, as ratios from one run
+	KAFKA_JVM_OPTIONS=-Xmx1g $(WITH_SERVICES) $(BIN)/python -m benchmarks $(ARGS)
+
+.PHONY: system-packages
+system-packages:
+	@tests/install-system-packages
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/.installed

@@ -1,0 +1,47 @@
+"""Drives a Partition as a worker would, with a dict in place of Redis."""
+
+from monitor.engine.partition import Partition
+from monitor.engine.policy import Policy
+from monitor.engine.timing import Timing
+from tests.engine.histories import NOW
+
+
+class Driver:
+    def __init__(self, policy=None, **timing):
+        self.timing, self.policy = Timing(**timing), policy or Policy()
+        self.partition = Partition(self.timing, self.policy)
+        self.now = NOW
+        self.rows = {}
+        self.alerts = []
+
+    def send(self, events, gap=0.0):
+        for event in events:
+            self.now += gap
+            self.partition.arrive([event], self.now)
+        return self.collect()
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.partition.advance(self.now)
+        return self.collect()
+
+    def judge(self, events):
+        """Send the events, and wait until they have been released."""
+        return self.send(events) + self.wait(self.timing.reorder_wait)
+
+    def collect(self):
+        assert self.partition.take_faults() == []
+        fresh = self.partition.take_alerts()
+        self.alerts += fresh
+        return fresh
+
+    def save(self):
+        changes = self.partition.take_changes()
+        for table, rows in changes.items():
+            merged = self.rows.get(table, {}) | rows
+            self.rows[table] = {name: row for name, row in merged.items() if row is not None}
+        return changes
+
+    def reload(self):
+        self.save()
+        self.partition = Partition(self.timing, self.policy, self.rows)
