@@ -95,7 +95,7 @@ def with_progress(items: Iterable[_T], verb: str, total: int | None = None) -> I
 
 
 def load_history(files: EventFiles, paths: list[str]) -> list[Event]:
-    if "-" in paths and sys.stdin.isatty():
+    if "-" in paths and os.isatty(0):
         say("Reading events from the terminal; end them with Ctrl-D.")
     events = files.without_unordered(list(with_progress(files.read(paths), "read")))
     gc.freeze()  # or each full collection would walk the whole list again

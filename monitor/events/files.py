@@ -1,8 +1,6 @@
 """Event files as `check` and `send` take them: one history, and a report of what was left out."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 
 from monitor.engine.event import Event
 from monitor.engine.text import printable
@@ -42,7 +40,8 @@ class EventFiles:
 
     def _read_file(self, path: str, name: str) -> Iterator[Event]:
         bad_before = self.bad_lines
-        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
+        # Not sys.stdin: Python aborts at exit if another thread is still reading from that.
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as stream:
             for number, event in read_events(stream, self._just_ignored.append):
                 if self._just_ignored:
                     self._warn_of_ignored(f"{name}:{number}")

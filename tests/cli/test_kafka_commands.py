@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import random
+import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -103,13 +105,20 @@ def test_send_with_a_bad_line_sends_the_rest_and_exits_2(pipeline_env, settings)
     assert len(events_in(settings)) == len(CASES[0].read_text().splitlines())
 
 
-def test_send_follows_a_pipe_that_stays_open(settings):
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_send_follows_a_pipe_that_stays_open(settings, interrupted):
     command = [*ROLLWATCH, "send", "--follow", "-", "--kafka", settings.kafka]
     command += ["--events-topic", settings.events_topic, "--partitions", "2"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as send:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
+    ) as send:
         print('{"namespace": "n", "op": "read", "key": "k"}', file=send.stdin, flush=True)
         assert wait_for(lambda: events_in(settings), "the event") == [Event("n", "read", key="k")]
-    assert send.returncode == 0
+        if interrupted:
+            send.send_signal(signal.SIGINT)
+            send.wait(PATIENCE)
+    assert send.returncode == (130 if interrupted else 0)
 
 
 def test_what_kafka_refuses_is_not_called_sent(pipeline_env, settings):
