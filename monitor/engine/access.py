@@ -183,6 +183,8 @@ def _unsettled_under(space: Space, prefix: str) -> set[str]:
             found.add(name)
         else:
             space.unsettled.discard(name)
+    if len(names) - len(found) > max(len(space.unsettled), LOOK_BACK):
+        space.unsettled = set(iter(space.unsettled))  # a set that empties stays slow to walk
     return found
 
 

@@ -36,22 +36,9 @@ def admit(space: Space, branch: Branch, event: Event) -> bool:
     passed = last is not None and _after(last.event, event)
 
     if event.op == "read":
-        if event.inspect or branch.state == LOST:
-            return False
-        if not passed and not overtaken:
-            return True
-        if key is not None and not overtaken:
-            moment = moment_of(space, event.seq or 0)
-            saw = held_at(space, key, moment)
-            if moment >= space.head.horizon and event.digest in (None, saw.digest):
-                writer = space.branch(saw.branch)
-                if writer.state != LOST or not belongs_to(space, writer, event):
-                    observe(space, branch, event, space.next_moment(), saw, moment, False)
-                    return False
-        report_gap(space, branch, TOO_LATE, event)
-        return False
-
-    if passed or overtaken:
+        return _admit_read(space, branch, event, passed, overtaken)
+    blind_seq = space.head.blind_seq
+    if passed or overtaken or (blind_seq is not None and blind_seq > (event.seq or 0)):
         report_gap(space, branch, TOO_LATE, event)
         if event.key is None:
             space.head.doubt = space.next_moment()
@@ -59,11 +46,25 @@ def admit(space: Space, branch: Branch, event: Event) -> bool:
             first = original(space, key or open_key(space, event.key, event, None))
             first.doubt = space.next_moment()
             space.dirty.add(first.id)
+    return not passed and not overtaken
+
+
+def _admit_read(space: Space, reader: Branch, read: Event, passed: bool, overtaken: bool) -> bool:
+    """A read changes nothing, so it can often still be judged at its own moment."""
+    if read.inspect or reader.state == LOST:
         return False
-    blind_seq = space.head.blind_seq
-    if blind_seq is not None and blind_seq > (event.seq or 0):
-        report_gap(space, branch, TOO_LATE, event)
-    return True
+    if not passed and not overtaken:
+        return True
+    if read.key is not None and not overtaken and not read.snapshot:
+        moment = moment_of(space, read.seq or 0)
+        saw = held_at(space, space.keys[read.key], moment)
+        writer = space.branch(saw.branch)
+        lost_since = writer.state == LOST and belongs_to(space, writer, read)
+        if moment >= space.head.horizon and read.digest in (None, saw.digest) and not lost_since:
+            observe(space, reader, read, space.next_moment(), saw, moment, False)
+            return False
+    report_gap(space, reader, TOO_LATE, read)
+    return False
 
 
 def _admit_advance(space: Space, branch: Branch, event: Event, overtaken: bool) -> bool:

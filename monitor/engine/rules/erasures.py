@@ -120,7 +120,7 @@ def _judge_exposure(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     proven = finding.event.digest is not None and write.kind == WRITE
     if any(map(space.is_adrift if proven else space.has_gap, involved)):
         return None
-    if not proven and is_doubtful(space, key, write):
+    if is_doubtful(space, key, write):
         return None
     return _verdict(space, write, rollback, finding)
 
