@@ -1,7 +1,6 @@
 """`rollwatch demo`: run a small fleet with rollback bugs, and show the alerts."""
 
 import argparse
-import os
 import signal
 import sys
 import time
@@ -65,9 +64,7 @@ def _perform(args: argparse.Namespace, settings: Settings) -> Iterator[Outcome]:
         show = terminal.alert_printer(args.format)
         narrator = None
         if args.format == "text":
-            narrator = Narrator(
-                sys.stdout.isatty() and not os.environ.get("NO_COLOR"), args.evidence
-            )
+            narrator = Narrator(terminal.wants_colour(), args.evidence)
             narrator.open()
         for outcome in outcomes:
             if settings.kafka:
