@@ -10,9 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from monitor.engine.alert import Alert, EventClass, Severity
-from monitor.engine.catalog import CLASS_TITLES, RULES
+from monitor.engine.catalog import CLASS_TITLES
 from monitor.engine.text import printable
-from monitor.outputs.formats.common import fit
+from monitor.outputs.formats.common import fit, rule_title
 from monitor.outputs.formats.ocsf import finding_within
 
 LISTED_INCIDENTS = 10
@@ -60,7 +60,7 @@ class Page(Struct, frozen=True, kw_only=True):
     def title(self) -> str:
         if self.incident_count > 1:
             return f"A flood of {self.incident_count} incidents"
-        title = f"{CLASS_TITLES[self.event_class]}: {RULES[self.rule].title}"
+        title = f"{CLASS_TITLES[self.event_class]}: {rule_title(self.rule)}"
         return f"TEST: {title}" if self.test else title
 
     @property

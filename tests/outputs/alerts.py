@@ -4,6 +4,8 @@ import re
 import time
 import uuid
 
+from msgspec.structs import replace
+
 from monitor.engine.alert import Alert, BranchName
 from monitor.engine.catalog import NO_RETRY, RULES
 from monitor.engine.event import Event
@@ -61,8 +63,9 @@ def alert_of(text, size=None):
 
 
 def hard_alerts():
+    newer = replace(make_alert(), rule="from_a_newer_worker")
     largest = [alert_of(text, "largest") for text in (FORGERY, "😀", "=\\", "\0", "&", 'é"')]
-    return [alert_of(FORGERY), *largest]
+    return [alert_of(FORGERY), newer, *largest]
 
 
 def parse_cef(line):

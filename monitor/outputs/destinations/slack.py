@@ -33,7 +33,8 @@ class Slack(Pager):
 
 def _message(page: Page) -> dict[str, Any]:
     facts = [_plain(f"{name}: {value}", 2000) for name, value in page.facts.items()]
-    links = [_link(page.runbook_url, "Runbook") if page.runbook_url else f"Runbook: {page.runbook}"]
+    unlinked = f"Runbook: {_escape(page.runbook)}"
+    links = [_link(page.runbook_url, "Runbook") if page.runbook_url else unlinked]
     if page.console_url:
         links.append(_link(page.console_url, "Open in the console"))
     ours = f"*{page.retry_advice}*  {'  ·  '.join(links)}"

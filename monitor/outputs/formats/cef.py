@@ -3,9 +3,8 @@
 import json
 
 from monitor.engine.alert import Alert
-from monitor.engine.catalog import RULES
 from monitor.engine.text import printable
-from monitor.outputs.formats.common import PRODUCT, VERSION, fit
+from monitor.outputs.formats.common import PRODUCT, VERSION, fit, rule_title
 
 # With a syslog header, this is within the 8,096 bytes after which rsyslog splits a record.
 DEFAULT_MAX_BYTES = 7700
@@ -15,7 +14,7 @@ _SEVERITIES = {"critical": 10, "error": 7, "warning": 5, "info": 1}
 
 def cef_line(alert: Alert, max_bytes: int = DEFAULT_MAX_BYTES) -> str:
     """Only users' text is ever cut to fit. Good down to 1,500 bytes."""
-    title, severity = RULES[alert.rule].title, _SEVERITIES[alert.severity]
+    title, severity = rule_title(alert.rule), _SEVERITIES[alert.severity]
     header = ("CEF:0", PRODUCT, PRODUCT, fit(VERSION, 31), alert.rule, title, str(severity))
     ours = {
         "rt": str(round(alert.detected_at * 1000)),

@@ -6,8 +6,15 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
 
+from monitor.engine.catalog import RULES
+
 PRODUCT = "rollwatch"
 VERSION = version(PRODUCT)
+
+
+def rule_title(rule: str) -> str:
+    """A newer worker can raise a rule that this release has not heard of."""
+    return RULES[rule].title if rule in RULES else rule
 
 
 def json_line(value: object) -> str:

@@ -3,9 +3,8 @@
 from typing import Any
 
 from monitor.engine.alert import Alert
-from monitor.engine.catalog import RULES
 from monitor.events.jsonl import alert_to_dict
-from monitor.outputs.formats.common import PRODUCT, VERSION, json_line, rfc3339
+from monitor.outputs.formats.common import PRODUCT, VERSION, json_line, rfc3339, rule_title
 
 ECS_VERSION = "9.4.0"
 
@@ -39,7 +38,7 @@ def document(alert: Alert) -> dict[str, Any]:
         "rule": {
             "id": alert.rule,
             "name": alert.rule,
-            "description": RULES[alert.rule].title,
+            "description": rule_title(alert.rule),
             "ruleset": PRODUCT,
             "version": VERSION,
         },

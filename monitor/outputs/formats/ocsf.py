@@ -6,9 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from monitor.engine.alert import Alert
-from monitor.engine.catalog import RULES
 from monitor.events.jsonl import alert_to_dict
-from monitor.outputs.formats.common import PRODUCT, VERSION, fit, json_line
+from monitor.outputs.formats.common import PRODUCT, VERSION, fit, json_line, rule_title
 
 OCSF_VERSION = "1.8.0"
 
@@ -56,7 +55,7 @@ def finding(alert: Alert) -> dict[str, Any]:
         },
         "finding_info": {
             "uid": alert.id,
-            "title": RULES[alert.rule].title,
+            "title": rule_title(alert.rule),
             "types": [alert.event_class],
             "created_time": milliseconds,
             "analytic": {"type_id": 1, "type": "Rule", "uid": alert.rule, "name": alert.rule},

@@ -10,8 +10,6 @@ from threading import Event
 from confluent_kafka import KafkaException, Message
 
 from monitor.engine.alert import Alert
-from monitor.engine.catalog import RULES
-from monitor.engine.text import printable
 from monitor.errors import UserError
 from monitor.events.avro import BadRecord, DeadLetter, decode_alert
 from monitor.outputs.destinations.base import Feed
@@ -99,8 +97,6 @@ class Lane(ABC):
         for message in messages:
             try:
                 alert = decode_alert(message.value())
-                if alert.rule not in RULES:
-                    raise BadRecord(f"this release has no rule {printable(alert.rule, 60)}")
             except BadRecord as reason:
                 self._reject(message, str(reason))
                 continue
