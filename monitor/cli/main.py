@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
@@ -43,12 +44,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser(words[0] if words else None).parse_args(words)
     try:
         return int(args.run(args))
-    except UserError as error:
-        print(f"rollwatch {args.command}: {printable(str(error))}", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         # The reader left, as `head` does; without this, Python complains again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (UserError, OSError, MemoryError) as error:
+        cause = printable(str(error) or "out of memory")
+        print(f"rollwatch {args.command}: {cause}", file=sys.stderr)
+        return 2
+    except Exception:
+        traceback.print_exc()
+        return 2  # Python's own code would be 1, which means damage

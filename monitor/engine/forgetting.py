@@ -13,9 +13,9 @@ from monitor.engine.values import LOOK_BACK, below, candidates, step_at
 
 # Bytes of one row with its share of the indexes, as measured with tracemalloc.
 _SPACE_BYTES = 4200
-_BRANCH_BYTES = 1250
-_STEP_BYTES = 620
-_KEY_BYTES = 260
+_BRANCH_BYTES = 1700
+_STEP_BYTES = 520
+_KEY_BYTES = 200
 _FINDING_BYTES = 1000
 _SENT_BYTES = 900
 

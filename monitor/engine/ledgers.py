@@ -1,6 +1,6 @@
 """The ledgers of all namespaces in a partition: their size, their expiry and their rows."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from math import inf, nextafter
 from typing import Final
 
@@ -12,8 +12,10 @@ _LEDGER_BYTES: Final = 800
 
 
 class Ledgers:
-    def __init__(self, rows: Mapping[bytes, bytes], span: float) -> None:
+    def __init__(self, rows: Mapping[bytes, bytes], span: float, known: Container[str]) -> None:
+        """While a namespace is `known` to the engine, a repeat could be taken for damage."""
         self._span = span
+        self._known = known
         self._all = {
             name: Ledger(sorted(chunks, key=lambda chunk: chunk.number), span)
             for name, chunks in storage.by_namespace(rows, Chunk)
@@ -42,8 +44,9 @@ class Ledgers:
         self._settle()
         for name, ledger in list(self._all.items()):
             chunks = ledger.chunks
-            if not chunks or (chunks[0].closed < (cutoff if len(chunks) > 1 else last_cutoff)):
-                self.use(name).expire(cutoff, bool(chunks) and chunks[-1].closed >= last_cutoff)
+            keep_last = chunks[-1].closed >= last_cutoff or name in self._known
+            if chunks[0].closed < cutoff and len(chunks) > keep_last:
+                self.use(name).expire(cutoff, keep_last)
         self._settle()
 
     def shrink(self, max_bytes: float) -> None:

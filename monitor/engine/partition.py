@@ -1,5 +1,6 @@
 """One partition of the log: events as they arrive go in, alerts and changed rows come out."""
 
+from math import inf
 from traceback import format_exc
 from typing import Final
 
@@ -11,8 +12,8 @@ from monitor.engine.engine import Engine
 from monitor.engine.event import Event
 from monitor.engine.ledgers import Ledgers
 from monitor.engine.policy import Policy
-from monitor.engine.reorder import Reorderer
-from monitor.engine.repeats import CHUNK_EVENTS, FORGOTTEN, LATE, REPEAT
+from monitor.engine.reorder import Loss, Reorderer
+from monitor.engine.repeats import FORGOTTEN, LATE, REPEAT
 from monitor.engine.space import Space
 from monitor.engine.storage import Changes, Rows
 from monitor.engine.timing import Timing
@@ -52,7 +53,7 @@ class Partition:
         self._unsaved: dict[Space, None] = {}
         self._engine.on_change = self._unsaved.setdefault
         self._reorderer = Reorderer(rows.get("held", {}), clock.released)
-        self._ledgers = Ledgers(rows.get("seen", {}), self._span)
+        self._ledgers = Ledgers(rows.get("seen", {}), self._span, self._engine.spaces)
         self._alerts: list[Alert] = []
         self._faults: list[str] = []
 
@@ -66,28 +67,21 @@ class Partition:
     def advance(self, now: float) -> None:
         if now > self.now:
             self.now = now
-        now, queue = self.now, self._reorderer.queue
-        while queue and queue[0][0] <= now:
-            self._release(queue[0][0])
-        timers = self._engine.timers
-        if (timers and timers[0][0] <= now) or self._expiry_due <= now:
-            self._tick(now)
+        self._release(self.now)
+        self._tick(self.now)
 
     def lose_events(self, reason: str, now: float, namespace: str | None = None) -> None:
         """Events will never be judged: those of one namespace, or those of any."""
         self.advance(now)
+        if namespace is not None:
+            self._reorderer.hold_loss(Loss(namespace, reason), self.now + self._timing.reorder_wait)
+            return
         engine = self._engine
-        if namespace is None:
-            while self._reorderer.queue:
-                self._release(self.now)
-            engine.amnesia_until = self.now + self._timing.branch_timeout
-            for name in sorted(engine.spaces):
-                self._alerts += engine.lose_events(name, reason, self.now, always=False)
-        else:
-            # The branches of held events may be the ones that miss something.
-            self._judge(self._reorderer.release_early(namespace), self.now)
-        name = EVERY_NAMESPACE if namespace is None else namespace
-        self._alerts += engine.lose_events(name, reason, self.now, always=True)
+        self._release(inf)
+        engine.amnesia_until = self.now + self._timing.branch_timeout
+        for name in sorted(engine.spaces):
+            self._alerts += engine.lose_events(name, reason, self.now, always=False)
+        self._alerts += engine.lose_events(EVERY_NAMESPACE, reason, self.now, always=True)
 
     @property
     def held(self) -> int:
@@ -107,7 +101,8 @@ class Partition:
         if self.weight <= max_bytes:
             return
         while self.held * _HELD_EVENT_BYTES > max_bytes * _HELD_SHARE:
-            self._release(self.now)  # what arrives out of order after this is reported as late
+            # What arrives out of order after this is reported as late.
+            self._release(self._reorderer.queue[0][0])
         self._ledgers.shrink(max_bytes * _LEDGER_SHARE)
         room = max_bytes - self._ledgers.size - self.held * _HELD_EVENT_BYTES
         try:
@@ -138,54 +133,62 @@ class Partition:
         self._unsaved.clear()
         return {table: rows for table, rows in changes.items() if rows}
 
-    def _release(self, now: float) -> None:
-        timers = self._engine.timers
-        if (timers and timers[0][0] <= now) or self._expiry_due <= now:
-            self._tick(now)
-        self._judge(self._reorderer.release(), now)
-
-    def _judge(self, events: list[Event], now: float) -> None:
-        if not events:
-            return
-        name, engine = events[0].namespace, self._engine
-        ledger = self._ledgers.in_use.get(name) or self._ledgers.use(name)
-        ledger.now = now
-        for event in events:
-            seq, standing = event.seq, 0
-            if seq is None:
-                pass
-            elif seq > ledger.high:
-                ledger.high = seq
-                ledger.recent.append(event)
-            else:
-                standing = ledger.classify(event, seq)
-                if standing == REPEAT:
-                    self.stats.repeats += 1
+    def _release(self, until: float) -> None:
+        """Judge the records due by then, each at the time that it was due. This is the hot loop."""
+        reorderer, engine, in_use = self._reorderer, self._engine, self._ledgers.in_use
+        queue, stragglers, feed = reorderer.queue, reorderer.stragglers, engine.feed
+        now = latest = -inf
+        while queue and queue[0][0] <= until:
+            due, events, note = queue.popleft()
+            if due != latest:
+                latest, now = due, min(due, self.now)
+                self._tick(now)
+            reorderer.count -= len(events)
+            if note is not None or stragglers:
+                if isinstance(note, Loss):
+                    self._alerts += engine.lose_events(note.namespace, note.reason, now, True)
                     continue
-                self.stats.late += standing != 0
-            try:
-                if standing == FORGOTTEN:
-                    self._alerts += engine.set_aside(event, _TOO_OLD, now)
-                elif alerts := engine.feed(event, now, standing == LATE):
-                    self._alerts += alerts
-            except Exception:
-                self._fail(engine.busy or name, now)
-        if len(ledger.recent) >= CHUNK_EVENTS:
-            ledger.flush()
+                events = reorderer.with_stragglers(events, note)
+            for event in events:
+                name, seq = event.namespace, event.seq
+                try:
+                    if seq is not None:
+                        ledger = in_use.get(name) or self._ledgers.use(name)
+                        if not ledger.is_newest(event, seq, now):
+                            self._judge_doubtful(ledger.classify(event, seq), event, now)
+                            continue
+                    if alerts := feed(event, now):
+                        self._alerts += alerts
+                except Exception:
+                    self._fail(engine.busy or name, now)
+
+    def _judge_doubtful(self, standing: int, event: Event, now: float) -> None:
+        if standing == REPEAT:
+            self.stats.repeats += 1
+            return
+        self.stats.late += standing in (LATE, FORGOTTEN)
+        if standing == FORGOTTEN:
+            self._alerts += self._engine.set_aside(event, _TOO_OLD, now)
+        else:
+            self._alerts += self._engine.feed(event, now, standing == LATE)
 
     def _tick(self, now: float) -> None:
+        if self._expiry_due <= now:
+            # Whole spans only, so that it does not matter when this runs.
+            span, spans = self._span, now // self._span
+            self._run_timers(spans * span)
+            self._expiry_due = (spans + 1) * span
+            long_ago = spans - max(self._timing.residue_retention // span, 2)
+            self._ledgers.expire((spans - 2) * span, long_ago * span)
+        self._run_timers(now)
+
+    def _run_timers(self, now: float) -> None:
         timers = self._engine.timers
         while timers and timers[0][0] <= now:
             try:
                 self._alerts += self._engine.run_next_timer()
             except Exception:
                 self._fail(self._engine.busy, now)
-        if self._expiry_due <= now:
-            # Whole spans only, so that it does not matter when this runs.
-            span, spans = self._span, now // self._span
-            self._expiry_due = (spans + 1) * span
-            long_ago = spans - max(self._timing.residue_retention // span, 2)
-            self._ledgers.expire((spans - 2) * span, long_ago * span)
 
     def _fail(self, name: str | None, now: float) -> None:
         """State that was half changed proves nothing, so the namespace starts again."""

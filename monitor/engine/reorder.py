@@ -1,18 +1,26 @@
 """Holds each event for the reorder wait, then releases it with the lower ones of its namespace."""
 
 from collections import deque
-from collections.abc import Mapping
-from heapq import heapify, heappop, heappush
+from collections.abc import Container, Mapping
+from heapq import heappop, heappush
 from itertools import islice
 from typing import Final
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
 from monitor.engine.event import Event
 from monitor.engine.storage import encode
 
-Record = tuple[float, list[Event]]
-"""The events of one Kafka record, and when they are due."""
+
+class Loss(Struct):
+    """A record that could not be read. It keeps its place among those that could."""
+
+    namespace: str
+    reason: str
+
+
+Record = tuple[float, list[Event], set[int] | Loss | None]
+"""When a Kafka record is due, its events, and the places of the stragglers among them."""
 
 _ROW_EVENTS: Final = 256
 _EARLY_ROW: Final = b"early"
@@ -21,98 +29,118 @@ _decode_row = msgpack.Decoder(list[Record]).decode
 
 
 class Reorderer:
-    """Records are numbered as they arrive. A stored row is named by the number of its first.
+    """Only a straggler, which arrives after a higher `seq`, can have to go before it is due.
 
-    An event's ticket is its record's number and its place there, and breaks ties in `seq`.
+    So only stragglers are sorted, and while there are none, `queue` can be popped directly.
+    Records are numbered as they arrive, and a stored row is named by the number of its first.
+    A straggler's ticket is its record's number and its place there.
     """
-
-    __slots__ = (
-        "_early",
-        "_heaps",
-        "_rows",
-        "_saved",
-        "_saved_early",
-        "count",
-        "queue",
-        "released",
-    )
 
     def __init__(self, rows: Mapping[bytes, bytes], released: int) -> None:
         self.queue: deque[Record] = deque()
         self.count = 0
-        self.released = self._saved = released
-        self._heaps: dict[str, list[tuple[int, int, Event]]] = {}
+        self.stragglers: dict[str, list[tuple[int, int, Event]]] = {}
+        self._arrived = self._saved = released
+        self._tops: dict[str, int] = {}
         self._rows: deque[tuple[bytes, int]] = deque()  # with the number after its last record
+        self._saved_early = _EARLY_ROW in rows
+        self._early = msgpack.decode(rows[_EARLY_ROW], type=list[int]) if self._saved_early else []
+        gone = set(self._early)
         for name in sorted(rows.keys() - {_EARLY_ROW}):
             first, records = int.from_bytes(name), _decode_row(rows[name])
             self._saved = first + len(records)
             self._rows.append((name, self._saved))
-            for due, events in records[max(released - first, 0) :]:
-                self.hold(events, due)
-        # The tickets of events that went out before their own record was due.
-        self._saved_early = _EARLY_ROW in rows
-        self._early = msgpack.decode(rows[_EARLY_ROW], type=list[int]) if self._saved_early else []
-        if gone := set(self._early):
-            for heap in self._heaps.values():
-                heap[:] = [entry for entry in heap if entry[1] not in gone]
-                heapify(heap)
+            for due, events, note in records[max(released - first, 0) :]:
+                if isinstance(note, set):
+                    self._note_stragglers(events, note, gone)
+                self._restore((due, events, note))
+
+    @property
+    def released(self) -> int:
+        return self._arrived - len(self.queue)
 
     def hold(self, events: list[Event], due: float) -> None:
-        ticket = (self.released + len(self.queue)) * _PLACES
-        self.queue.append((due, events))
-        self.count += len(events)
-        heap = self._heaps.get(events[0].namespace)
-        if heap is None:
-            heap = self._heaps[events[0].namespace] = []
-        for event in events:
-            if event.seq is not None:
-                heappush(heap, (event.seq, ticket, event))
-                ticket += 1
-
-    def release(self) -> list[Event]:
-        """The oldest record's events, after those held of its namespace with a lower `seq`."""
-        _, events = self.queue.popleft()
-        self.released += 1
-        self.count -= len(events)
-        namespace, not_due = events[0].namespace, self.released * _PLACES
-        heap = self._heaps.get(namespace)
-        ready = []
+        namespace, places = events[0].namespace, None
+        top = self._tops.get(namespace)
         for event in events:
             seq = event.seq
-            if seq is None:
+            if seq is not None:
+                if top is not None and seq < top:
+                    places, top = _stragglers(events, self._tops.get(namespace))
+                    self._note_stragglers(events, places, ())
+                    break
+                top = seq
+        if top is not None:
+            self._tops[namespace] = top
+        self.queue.append((due, events, places))
+        self._arrived += 1
+        self.count += len(events)
+
+    def hold_loss(self, loss: Loss, due: float) -> None:
+        self._restore((due, [], loss))
+
+    def with_stragglers(self, events: list[Event], places: set[int] | None) -> list[Event]:
+        """The events of the record just popped, each after the held ones with a lower `seq`."""
+        namespace, not_due = events[0].namespace, self.released * _PLACES
+        heap = self.stragglers.get(namespace, [])
+        ready = []
+        for place, event in enumerate(events):
+            if event.seq is not None:
+                turn = (event.seq, not_due - _PLACES + place)
+                while heap and heap[0][:2] <= turn:
+                    _, ticket, straggler = heappop(heap)
+                    ready.append(straggler)
+                    if ticket >= not_due:
+                        self._early.append(ticket)
+            if not places or place not in places:
                 ready.append(event)
-                continue
-            while heap and heap[0][0] <= seq:
-                _, ticket, lower = heappop(heap)
-                ready.append(lower)
-                if ticket >= not_due:
-                    self._early.append(ticket)
-        if not heap and heap is not None:
-            del self._heaps[namespace]
+        if not heap:
+            self.stragglers.pop(namespace, None)
         return ready
 
-    def release_early(self, namespace: str) -> list[Event]:
-        entries = sorted(self._heaps.pop(namespace, ()))
-        self._early += (ticket for _, ticket, _ in entries)
-        return [event for _, _, event in entries]
-
     def save(self, changes: dict[bytes, bytes | None]) -> None:
-        self._early = [ticket for ticket in self._early if ticket >= self.released * _PLACES]
+        released = self.released
+        self._early = [ticket for ticket in self._early if ticket >= released * _PLACES]
         if self._early or self._saved_early:
             changes[_EARLY_ROW] = encode(self._early) if self._early else None
             self._saved_early = bool(self._early)
-        while self._rows and self._rows[0][1] <= self.released:
+        while self._rows and self._rows[0][1] <= released:
             changes[self._rows.popleft()[0]] = None
-        end = self.released + len(self.queue)
-        first = max(self._saved, self.released)
-        unsaved = list(islice(reversed(self.queue), end - first))
-        while unsaved:
-            records, size = [], 0
-            while unsaved and size < _ROW_EVENTS:
-                records.append(unsaved.pop())
-                size += len(records[-1][1])
-            name = first.to_bytes(8)
+        first = max(self._saved, released)
+        unsaved = list(islice(reversed(self.queue), self._arrived - first))[::-1]
+        per_row = max(_ROW_EVENTS * len(self.queue) // (self.count or 1), 1)
+        for start in range(0, len(unsaved), per_row):
+            records, name = unsaved[start : start + per_row], (first + start).to_bytes(8)
             changes[name] = encode(records)
-            first += len(records)
-            self._rows.append((name, first))
-        self._saved = end
+            self._rows.append((name, first + start + len(records)))
+        self._saved = self._arrived
+        if len(self._tops) > 2 * len(self.queue):
+            held = {events[0].namespace for _, events, _ in self.queue if events}
+            self._tops = {name: top for name, top in self._tops.items() if name in held}
+
+    def _restore(self, record: Record) -> None:
+        self.queue.append(record)
+        self._arrived += 1
+        self.count += len(record[1])
+        for event in record[1]:
+            if event.seq is not None:
+                top = self._tops.get(event.namespace, event.seq)
+                self._tops[event.namespace] = max(top, event.seq)
+
+    def _note_stragglers(self, events: list[Event], places: set[int], gone: Container[int]) -> None:
+        for place in places:
+            event, ticket = events[place], self._arrived * _PLACES + place
+            if ticket not in gone:
+                heap = self.stragglers.setdefault(event.namespace, [])
+                heappush(heap, (event.seq or 0, ticket, event))
+
+
+def _stragglers(events: list[Event], top: int | None) -> tuple[set[int], int | None]:
+    places = set()
+    for place, event in enumerate(events):
+        if event.seq is not None:
+            if top is not None and event.seq < top:
+                places.add(place)
+            else:
+                top = event.seq
+    return places, top

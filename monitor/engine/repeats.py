@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from itertools import accumulate
 from math import inf
-from operator import attrgetter
 from struct import Struct as Layout
 from typing import Final
 from zlib import crc32
@@ -12,6 +11,7 @@ from msgspec import Struct, msgpack
 
 from monitor.engine.event import Event
 
+IN_ORDER: Final = 0
 LATE: Final = 1
 REPEAT: Final = 2
 FORGOTTEN: Final = 3  # from a stretch in which repeats can no longer be told
@@ -19,7 +19,7 @@ FORGOTTEN: Final = 3  # from a stretch in which repeats can no longer be told
 CHUNK_EVENTS: Final = 128
 _MARK = Layout("<qI")
 _NO_SEQ: Final = -(2**63) - 1
-_SEQ = attrgetter("seq")
+_pack = _MARK.pack
 _encode = msgpack.Encoder(order="deterministic").encode
 
 
@@ -41,22 +41,20 @@ class Chunk(Struct, array_like=True, gc=False):
 
 
 class Ledger:
-    """Fingerprints are taken in bulk, so an event above `high` only waits in `recent`."""
-
-    __slots__ = ("_late", "_span", "_tops", "chunks", "dirty", "high", "now", "recent", "size")
+    __slots__ = ("_high", "_late", "_now", "_recent", "_span", "_tops", "chunks", "dirty", "size")
 
     def __init__(self, chunks: list[Chunk], span: float) -> None:
         """A chunk covers at most `span` seconds, so that a quiet namespace forgets too."""
         self.chunks = chunks
         self._span = span
-        self.now = 0.0  # when the latest event was released
-        self.recent: list[Event] = []
+        self._now = 0.0  # when the latest event was released
+        self._recent: list[bytes] = []
         self.dirty: dict[int, Chunk | None] = {}
         self._index()
 
     def _index(self) -> None:
         self._tops = list(accumulate((chunk.highest for chunk in self.chunks), max))
-        self.high = self._tops[-1] if self._tops else _NO_SEQ
+        self._high = self._tops[-1] if self._tops else _NO_SEQ
         self._late = {
             chunk.late[at : at + _MARK.size]
             for chunk in self.chunks
@@ -64,10 +62,20 @@ class Ledger:
         }
         self.size = sum(200 + len(chunk.in_order) + 9 * len(chunk.late) for chunk in self.chunks)
 
+    def is_newest(self, event: Event, seq: int, now: float) -> bool:
+        """If it is, it is noted. Any other event goes to `classify`."""
+        self._now = now
+        if seq <= self._high:
+            return False
+        self._high = seq
+        self._recent.append(_pack(seq, crc32(_encode(event))))
+        if len(self._recent) == CHUNK_EVENTS:
+            self.flush()
+        return True
+
     def classify(self, event: Event, seq: int) -> int:
-        """0 for an event that only ties with the latest."""
         self.flush()
-        mark = _MARK.pack(seq, fingerprint(event))
+        mark = _pack(seq, fingerprint(event))
         if mark in self._late:
             return REPEAT
         for index in range(bisect_left(self._tops, seq), len(self.chunks)):
@@ -82,11 +90,11 @@ class Ledger:
         chunk.late += mark
         self._late.add(mark)
         self.size += 9 * _MARK.size
-        return LATE if seq < self.high else 0
+        return LATE if seq < self._high else IN_ORDER
 
     def _below_floor(self, event: Event, seq: int) -> int:
         """When nothing else comes for a whole retention, the `seq` has really been set back."""
-        last, span = self.chunks[-1], int(self.now // self._span)
+        last, span = self.chunks[-1], int(self._now // self._span)
         first, latest = last.refusing or (span, span)
         if span > latest + 1 or last.closed // self._span >= first:
             first = span
@@ -94,25 +102,23 @@ class Ledger:
             last.refusing, self.dirty[last.number] = (first, span), last
             return FORGOTTEN
         self.expire(inf, keep_last=False)
-        self.high, self.recent = seq, [event]
-        return 0
+        self.is_newest(event, seq, self._now)
+        return IN_ORDER
 
     def flush(self) -> None:
         """Chunks end at the same events however often this is called."""
-        recent, self.recent = self.recent, []
-        start = 0
-        while start < len(recent):
-            chunk = self._open_chunk(recent[start].seq or 0)
-            events = recent[start : start + _room(chunk)]
-            start += len(events)
-            prints = map(crc32, map(_encode, events))
-            chunk.in_order += b"".join(map(_MARK.pack, map(_SEQ, events), prints))
-            chunk.highest = self._tops[-1] = events[-1].seq or 0
-            self.size += len(events) * _MARK.size
+        recent, self._recent = self._recent, []
+        while recent:
+            chunk = self._open_chunk(_MARK.unpack(recent[0])[0])
+            room = _room(chunk)
+            marks, recent = recent[:room], recent[room:]
+            chunk.in_order += b"".join(marks)
+            chunk.highest = self._tops[-1] = _MARK.unpack(marks[-1])[0]
+            self.size += len(marks) * _MARK.size
 
     def _open_chunk(self, seq: int) -> Chunk:
         """The chunk that takes this `seq` next."""
-        now, span = self.now, self._span
+        now, span = self._now, self._span
         chunk = last = self.chunks[-1] if self.chunks else None
         if chunk is None or now // span != chunk.closed // span or not _room(chunk):
             number, lowest = (last.number + 1, last.lowest) if last else (0, seq)

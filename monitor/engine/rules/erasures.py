@@ -147,8 +147,8 @@ def _verdict(space: Space, write: Step, rollback: Step, read: Finding | None) ->
         if own and own.digest is not None and own.digest not in (left.digest, write.digest):
             proof.step(own)
         if read and read.event:
-            digest = left.digest if read.event.digest == left.digest else None
-            proof.add(read.at, read.event, space.branch(read.branch), digest=digest)
+            seen = left.digest if read.event.digest == left.digest else None
+            proof.add(read.at, read.event, space.branch(read.branch), digest=seen)
 
     evicted = write.kind == ADOPTED and write.digest == ABSENT
     maybe_absent = left.digest == ABSENT or (left.kind == ORIGINAL and left.digest is None)
