@@ -2,7 +2,7 @@
 
 from monitor.engine.access import observe
 from monitor.engine.event import Event
-from monitor.engine.rows import LOST, SURVIVED, Branch
+from monitor.engine.rows import LOST, SURVIVED, Branch, Step
 from monitor.engine.rules.gaps import report_gap
 from monitor.engine.rules.logs import cross_barrier
 from monitor.engine.space import Space
@@ -33,7 +33,7 @@ def admit(space: Space, branch: Branch, event: Event) -> bool:
         last = next(newest_first(space), None)
     else:
         last = space.steps[key.steps[-1]] if key else None
-    passed = last is not None and _after(last.event, event)
+    passed = last is not None and _after(last, event)
 
     if event.op == "read":
         return _admit_read(space, branch, event, passed, overtaken)
@@ -78,5 +78,5 @@ def _admit_advance(space: Space, branch: Branch, event: Event, overtaken: bool) 
     return False
 
 
-def _after(judged: Event | None, late: Event) -> bool:
+def _after(judged: Event | Step | None, late: Event) -> bool:
     return judged is not None and judged.seq is not None and judged.seq > (late.seq or 0)

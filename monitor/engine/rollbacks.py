@@ -185,7 +185,9 @@ def _roll_back(
     space: Space, key: Key, branch: Branch, event: Event, moment: int, target: Step | None
 ) -> None:
     """Record the step. With no `target`, the undo left a value that the key never held."""
-    step = Step(moment, key.name, branch.id, event, space.now, ROLLBACK, moment, moment)
+    step = Step(
+        moment, key.name, branch.id, event.seq, space.now, ROLLBACK, moment, moment, None, event
+    )
     space.steps[moment] = step
     key.steps.append(moment)
     space.window_of(branch.id, key.name)

@@ -27,6 +27,7 @@ ROLLBACK: Final = 5
 ORIGINAL_AGE: Final = 0
 WRONG_AGE: Final = 1
 UNPLACED: Final = -1
+NO_EVENT: Final = Event("", "read")
 
 Exhibit = tuple[int, Event]
 """An event and the moment at which it was judged."""
@@ -61,7 +62,7 @@ class Branch(Row):
     second_fork: Exhibit | None = None  # one that named its parent after it had started
 
 
-OUTSIDER: Final = Branch(0, Event("", "fork"), 0, 0.0, 0, state=SURVIVED)
+OUTSIDER: Final = Branch(0, NO_EVENT, 0, 0.0, 0, state=SURVIVED)
 
 
 class Step(Row):
@@ -69,12 +70,13 @@ class Step(Row):
 
     key: str
     branch: int
-    event: Event
+    seq: int | None
     time: float
     kind: int
     holds: int  # the value that the key holds afterwards: its own id, unless it is a ROLLBACK
     age: int  # orders values; the id, but for ORIGINAL and WRONG
     digest: str | None = None
+    event: Event = NO_EVENT
     under: int = 0  # the value that it covered; on a ROLLBACK, the retraction that it reversed
     retracted_by: int = 0  # the rollback of its own branch or an ancestor that took it out
     undone: bool = False  # an undo has covered it; a restore alone compensates nothing

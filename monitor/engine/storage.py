@@ -5,8 +5,9 @@ A row's name is its namespace, a NUL and its id in eight bytes. Its value is Mes
 
 from collections.abc import Iterator, Mapping
 from heapq import heapify
-from itertools import takewhile
-from operator import attrgetter
+from itertools import groupby, takewhile
+from operator import attrgetter, itemgetter
+from struct import Struct as Layout
 from typing import Any, Final, TypeVar
 
 from msgspec import msgpack
@@ -23,6 +24,8 @@ ENGINE_TABLES: Final = ("namespaces", *ROW_TYPES)
 
 encode = msgpack.Encoder().encode
 _ID = attrgetter("id")
+_NAMESPACE = itemgetter(slice(-9))
+_id_bytes = Layout(">Q").pack
 T = TypeVar("T")
 
 
@@ -31,15 +34,10 @@ def name_prefix(namespace: str) -> bytes:
 
 
 def by_namespace(table: Mapping[bytes, bytes], row_type: type[T]) -> Iterator[tuple[str, list[T]]]:
+    """Rows come oldest first. Decoding them in that order also lays them out well in memory."""
     decode = msgpack.Decoder(row_type).decode
-    groups: dict[bytes, list[bytes]] = {}
-    for name, value in table.items():
-        group = groups.get(name[:-9])
-        if group is None:
-            group = groups[name[:-9]] = []
-        group.append(value)
-    for namespace, values in groups.items():
-        yield namespace.decode(), list(map(decode, values))
+    for namespace, names in groupby(sorted(table), _NAMESPACE):
+        yield namespace.decode(), list(map(decode, map(table.__getitem__, names)))
 
 
 def save(space: Space, changes: Changes) -> None:
@@ -52,9 +50,9 @@ def save(space: Space, changes: Changes) -> None:
     for table in ROW_TYPES:
         rows: dict[int, Any] = getattr(space, table)
         if rows:
-            out = changes[table]
-            for row_id in (*takewhile(saved.__lt__, reversed(rows)), *(rows.keys() & old)):
-                out[prefix + row_id.to_bytes(8)] = encode(rows[row_id])
+            ids = [*takewhile(saved.__lt__, reversed(rows)), *filter(rows.__contains__, old)]
+            names = map(prefix.__add__, map(_id_bytes, ids))
+            changes[table].update(zip(names, map(encode, map(rows.__getitem__, ids)), strict=True))
     space.saved = space.head.moment
     dirty.clear()
     space.gone.clear()
@@ -77,7 +75,6 @@ def load(engine: Engine, rows: Rows) -> None:
         engine.spaces[name] = engine.new_space(name, head)
     for table, row_type in ROW_TYPES.items():
         for name, found in by_namespace(rows.get(table, {}), row_type):
-            found.sort(key=_ID)
             setattr(engine.spaces[name], table, dict(zip(map(_ID, found), found, strict=True)))
     timers, timeout = engine.timers, engine.timing.branch_timeout
     for name, space in engine.spaces.items():

@@ -28,7 +28,7 @@ LOOK_BACK: Final = 64
 def open_key(space: Space, name: str, event: Event, digest: str | None) -> Key:
     moment = space.next_moment()
     space.steps[moment] = Step(
-        moment, name, 0, event, space.now, ORIGINAL, moment, ORIGINAL_AGE, digest
+        moment, name, 0, event.seq, space.now, ORIGINAL, moment, ORIGINAL_AGE, digest
     )
     key = space.keys[name] = Key(name, moment, [moment], [])
     if space.key_names is not None:
@@ -43,7 +43,17 @@ def put(
     head = space.head
     head.moment = moment = head.moment + 1
     value = space.steps[moment] = Step(
-        moment, key.name, branch_id, event, space.now, kind, moment, moment, digest, key.held
+        moment,
+        key.name,
+        branch_id,
+        event.seq,
+        space.now,
+        kind,
+        moment,
+        moment,
+        digest,
+        event,
+        key.held,
     )
     key.held = moment
     key.steps.append(moment)
@@ -119,7 +129,7 @@ def newest_first(space: Space) -> Iterator[Step]:
 def moment_of(space: Space, seq: int) -> int:
     """Where an event that came late belongs among the steps."""
     for step in newest_first(space):
-        if step.event.seq is None or step.event.seq <= seq:
+        if step.seq is None or step.seq <= seq:
             return step.id
     return 0
 
