@@ -57,6 +57,7 @@ class Branch:
         self.counts: dict[Channel, int] = {}  # events sent
         self.checkpoints: set[Channel] = set()  # where the fork marks a real checkpoint
         self.stores: dict[Store, dict[Any, Any]] = {}  # what each store notes, in order to undo it
+        self.is_resting = False  # finished, and open only so that it can be rewound
         self.condemned: Alert | None = None
         self.blind_spots_at_birth = self.ledger.blind_spots
 

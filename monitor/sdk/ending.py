@@ -102,8 +102,9 @@ def abort(branches: Sequence["Branch"]) -> None:
         catch_up(branches)
         # Descendants send an abort of their own, or nothing would check their counts.
         losers = [each for each in guard.subtrees(branches) if not each.lost]
+        named_here = set(branches)
         for branch in losers:
-            if branch in branches or not ledger.travelled.get(branch.id):
+            if branch in named_here or not ledger.travelled.get(branch.id):
                 for channel in list(branch.counts):
                     ledger.emit_outcome(channel, branch, "abort")
         mark_lost([each for each in losers if not each.decided])

@@ -60,7 +60,8 @@ def undecided_sources(
                 if ledger.travelled.get(name) or source in ended:
                     continue
                 if source is None or any(
-                    each.is_open and each not in same_fate for each in source.lineage()
+                    each.is_open and not each.is_resting and each not in same_fate
+                    for each in source.lineage()
                 ):
                     found.append((channel, name))
     return list(dict.fromkeys(found))
@@ -119,3 +120,9 @@ def against_rollback(
         if (each.victim_run, each.victim) not in mine  # its own abort comes later in the draft
     }
     return list(once.values())
+
+
+def against_late_write(channel: Channel, loser: "Branch", key: str) -> list[Alert]:
+    draft = Draft(loser.ledger)
+    draft.add(channel, loser, "write", key=key)
+    return [alert for alert in draft.alerts() if alert.rule == "zombie_write"]

@@ -71,7 +71,7 @@ class Ledger:
         self.runs: WeakValueDictionary[str, Run] = WeakValueDictionary()
         self.channels: WeakValueDictionary[str, Channel] = WeakValueDictionary()
         self.travelled: dict[BranchName, bool] = {}  # whether each is in another process now
-        self.closers: WeakSet[Turns] = WeakSet()  # they keep branches open between calls
+        self.turns: Turns | None = None  # keeps branches open between calls of a graph
         self.clock = 0
         self._counter_failures = 0
         _ledgers.add(self)
@@ -87,8 +87,8 @@ class Ledger:
         finalize(self, stream.retire).atexit = False
 
     def wind_up(self) -> None:
-        for each in list(self.closers):
-            each.close()
+        if self.turns is not None:
+            self.turns.close()
 
     def channel(self, name: str) -> Channel:
         with self.lock:

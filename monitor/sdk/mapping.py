@@ -2,45 +2,21 @@
 
 import pickle
 from collections.abc import ItemsView, Iterator, MutableMapping, ValuesView
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from monitor.sdk import guard
 from monitor.sdk.branch import Branch, caller
-from monitor.sdk.digests import ABSENT, NoValue
+from monitor.sdk.digests import ABSENT, UNKNOWN
+from monitor.sdk.errors import refusal
+from monitor.sdk.kept import IMMUTABLE, Kept, Loan, keep
 from monitor.sdk.ledger import Channel, Ledger
 from monitor.sdk.versions import Version, VersionedStore
 
 K = TypeVar("K")
 V = TypeVar("V")
 
-_IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None), NoValue})
 
-
-class _Kept(NamedTuple):
-    key: Any
-    value: Any
-    copy: bytes | None = None  # pickled, in case `value` is changed in place
-
-
-@dataclass(slots=True)
-class _Loan:
-    """A mutable value that a branch has in its hands, as it was then."""
-
-    digest: str
-    kept: _Kept
-    borrowers: dict[Branch | None, None]  # the latest last
-
-
-def _keep(key: object, value: object) -> _Kept:
-    if type(value) in _IMMUTABLE:
-        return _Kept(key, value)
-    try:
-        return _Kept(key, value, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
-    except Exception:  # the value's own methods run here, and may raise anything
-        return _Kept(key, value)
-
-
-class WatchedMapping(VersionedStore[_Kept], MutableMapping[K, V]):
+class WatchedMapping(VersionedStore[Kept], MutableMapping[K, V]):
     """Works on the mapping that it was given, in place. Safe for threads."""
 
     can_be_held = True
@@ -49,7 +25,7 @@ class WatchedMapping(VersionedStore[_Kept], MutableMapping[K, V]):
         super().__init__(ledger, channel)
         self._data = data
         self._digests = ledger.digests
-        self._loans: dict[str, _Loan] = {}
+        self._loans: dict[str, Loan] = {}
         self._borrowed: dict[Branch, set[str]] = {}
         self._shared: set[str] = set()  # loans to more than one
 
@@ -96,12 +72,12 @@ class WatchedMapping(VersionedStore[_Kept], MutableMapping[K, V]):
                 self[key] = default
             return self._data[key]
 
-    def pop(self, key: K, default: Any = ABSENT) -> Any:
+    def pop(self, key: K, default: Any = UNKNOWN) -> Any:
         with self._ledger.lock:
             branch = self._admit()
             if (value := self._read(branch, key)) is not ABSENT:
                 self._write(branch, key, ABSENT)
-            elif (value := default) is ABSENT:
+            elif (value := default) is UNKNOWN:
                 raise KeyError(key)
             return value
 
@@ -130,7 +106,7 @@ class WatchedMapping(VersionedStore[_Kept], MutableMapping[K, V]):
             branch = self._scan()
             found = dict(self._data)
             for key, value in found.items():
-                if type(value) not in _IMMUTABLE and branch is not None:
+                if type(value) not in IMMUTABLE and branch is not None:
                     name = self._digests.key(key)
                     self._lend(branch, name, key, *self._look(key, name))
             return found
@@ -157,28 +133,29 @@ class WatchedMapping(VersionedStore[_Kept], MutableMapping[K, V]):
         name = self._digests.key(key)
         value, digest = self._look(key, name)
         self._ledger.emit(self._channel, branch, "read", key=name, digest=digest)
-        if type(value) not in _IMMUTABLE:
+        if type(value) not in IMMUTABLE:
             self._lend(branch, name, key, value, digest)
         return value
 
     def _write(self, branch: Branch | None, key: K, value: Any) -> None:
         name = self._digests.key(key)
         if branch is not None:
-            if branch.lost and self._ledger.guarded:
-                self._refuse_zombie(branch, name)
+            is_late = branch.lost and self._ledger.guarded
+            if is_late and (alerts := guard.against_late_write(self._channel, branch, name)):
+                raise refusal(f"Refused a write by {branch.name!r}.", alerts)
             if branch.run.hold is not None and not branch.run.hold.bars(branch):
                 branch.run.hold.take(self)
         old, before = self._look(key, name, branch)
         loan = self._loans.get(name)
-        kept = loan.kept if loan else _keep(key, old) if branch else _Kept(key, old)
+        kept = loan.kept if loan else keep(key, old) if branch else Kept(key, old)
         if value is ABSENT:
             del self._data[key]
         else:
             self._data[key] = value
         self._loans.pop(name, None)
         digest = self._digests.of(value)
-        self._wrote(branch, name, (before, kept), (digest, _Kept(key, value)))
-        if type(value) not in _IMMUTABLE:
+        self._wrote(branch, name, (before, kept), (digest, Kept(key, value)))
+        if type(value) not in IMMUTABLE:
             self._lend(branch, name, key, value, digest)
 
     def _look(self, key: Any, name: str, suspect: Branch | None = None) -> tuple[Any, str | None]:
@@ -190,7 +167,7 @@ class WatchedMapping(VersionedStore[_Kept], MutableMapping[K, V]):
             if loan.kept.value is value and digest is not None:
                 known = suspect is not None and suspect in loan.borrowers
                 writer = suspect if known else next(reversed(loan.borrowers))
-                kept = _keep(key, value)
+                kept = keep(key, value)
                 self._wrote(writer, name, (loan.digest, loan.kept), (digest, kept))
                 loan.digest, loan.kept = digest, kept
             else:
@@ -205,7 +182,7 @@ class WatchedMapping(VersionedStore[_Kept], MutableMapping[K, V]):
         if (loan := self._loans.get(name)) is None:
             if branch is None or digest is None:
                 return
-            loan = self._loans[name] = _Loan(digest, _keep(key, value), {})
+            loan = self._loans[name] = Loan(digest, keep(key, value), {})
         elif loan.kept.value is not value:  # the mapping hands out copies, as a shelf does
             loan.kept = loan.kept._replace(value=value)
         loan.borrowers.pop(branch, None)
@@ -238,7 +215,7 @@ class WatchedMapping(VersionedStore[_Kept], MutableMapping[K, V]):
                     fields = {"key": name, "digest": digest, "inspect": True}
                     self._ledger.emit(self._channel, None, "read", **fields)
 
-    def _put_back(self, key: str, version: Version[_Kept]) -> str | None:
+    def _put_back(self, key: str, version: Version[Kept]) -> str | None:
         own_key, value, copy = version.kept
         if copy is not None and self._digests.of(value) != version.digest:
             value = pickle.loads(copy)

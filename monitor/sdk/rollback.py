@@ -66,9 +66,10 @@ class Rollback:
     def owed_replays(self) -> list[Alert]:
         """Where the winner committed first, the last loser's abort is the last chance to ask."""
         run = self._branches[0].run
-        if run.winner is None or run.winner.lost or run.winner in self._losers:
+        losers = set(self._losers)
+        if not run.advanced or run.winner is None or run.winner.lost or run.winner in losers:
             return []
-        if any(each.is_open and each not in self._losers for each in run.undecided.values()):
+        if any(each.is_open and each not in losers for each in run.undecided.values()):
             return []
         return guard.barrier(self.draft(), run, run.winner)
 

@@ -1,5 +1,6 @@
 """One fan-out, task or chat, and its branches."""
 
+import asyncio
 import os
 from collections.abc import Mapping
 from itertools import count
@@ -70,6 +71,13 @@ class Run:
         if left and (error := give_up(left)) and kind is None:
             raise error
 
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # A rollback may have to wait for another task's tool call, which needs the loop.
+        await asyncio.to_thread(self.__exit__, kind)
+
     def branch(
         self,
         name: str | None = None,
@@ -122,7 +130,8 @@ class Run:
     def open_branches(self) -> list[Branch]:
         """Those that are this process's to end."""
         away = self.ledger.travelled
-        return [each for each in self.undecided.values() if each.is_open and not away.get(each.id)]
+        waiting = [each for each in self.undecided.values() if each.is_open]
+        return [each for each in waiting if not (each.is_resting or away.get(each.id))]
 
     def commit(self, *branches: Branch, generation: int | None = None, force: bool = False) -> None:
         """Commit them as one set, so that they may have read from each other."""

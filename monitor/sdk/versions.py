@@ -6,8 +6,6 @@ from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from monitor.sdk.draft import Draft
-from monitor.sdk.errors import refusal
 from monitor.sdk.ledger import Channel, Ledger, Marker
 from monitor.sdk.store import Step, Store
 
@@ -37,14 +35,6 @@ class VersionedStore(Store, Generic[Kept]):
     def _put_back(self, key: str, version: Version[Kept]) -> str | None:
         """Returns the digest of what the store holds afterwards."""
         raise NotImplementedError
-
-    def _refuse_zombie(self, branch: "Branch", key: str) -> None:
-        with self._ledger.lock:
-            draft = Draft(self._ledger)
-            draft.add(self._channel, branch, "write", key=key)
-            alerts = [alert for alert in draft.alerts() if alert.rule == "zombie_write"]
-        if alerts:
-            raise refusal(f"Refused a write by {branch.name!r}.", alerts)
 
     def _wrote(
         self,
@@ -79,25 +69,26 @@ class VersionedStore(Store, Generic[Kept]):
         for key, writes in writers.items():
             writes.sort(key=itemgetter(0), reverse=True)
             branches = [branch for _, branch in writes]
-            uncovered = self._uncovered(key, branches)
+            uncovered = self._uncovered(key, losers)
             events = _undos(key, branches, uncovered.digest if uncovered else None)
             yield Step(writes[0][0], self._channel, events, partial(self._take_out, key, branches))
 
-    def _uncovered(self, key: str, losers: list["Branch"]) -> Version[Kept] | None:
+    def _uncovered(self, key: str, losers: Collection["Branch"]) -> Version[Kept] | None:
         """None if the value on top is another's, and stays."""
         stack = self._versions.get(key)
         if stack is None or stack[-1].writer not in losers:
             return None
         return next(each for each in reversed(stack) if each.writer not in losers)
 
-    def _take_out(self, key: str, losers: list["Branch"]) -> None:
+    def _take_out(self, key: str, branches: list["Branch"]) -> None:
+        losers = set(branches)
         with self._ledger.lock:
             uncovered = self._uncovered(key, losers)
             digest = self._put_back(key, uncovered) if uncovered else None
             stack = [each for each in self._versions.pop(key, ()) if each.writer not in losers]
             if len(stack) > 1:
                 self._versions[key] = stack
-            for branch, op, fields in _undos(key, losers, digest):
+            for branch, op, fields in _undos(key, branches, digest):
                 branch.stores[self].pop(key, None)
                 self._ledger.emit(self._channel, branch, op, **fields)
 

@@ -125,7 +125,7 @@ class Watch:
             from monitor.sdk.langgraph.graph import default_name, store_of, watch_graph
             from monitor.sdk.langgraph.reports import Reports
             from monitor.sdk.langgraph.store import WatchedStore
-            from monitor.sdk.langgraph.turns import Turns
+            from monitor.sdk.langgraph.turns import Setup, Turns
         except ModuleNotFoundError as error:
             raise UserError(f"{error}: install rollwatch with its `langgraph` extra") from error
         inner = store_of(graph)
@@ -134,8 +134,10 @@ class Watch:
         store = None
         if inner is not None:
             store = self._wrap(name, id(inner), lambda: WatchedStore(inner, reports))
-        turns = Turns(store.reports if store else reports, wait, rewind_window)
-        return cast(Graph, watch_graph(graph, turns, store))
+        with self._ledger.lock:
+            turns = self._ledger.turns = self._ledger.turns or Turns(self._ledger)
+        setup = Setup(turns, store.reports if store else reports, wait, rewind_window)
+        return cast(Graph, watch_graph(graph, setup, store))
 
     def adopt(self, token: str | bytes) -> Branch:
         """Go on with a branch that `hand_over` gave up, or take it back."""

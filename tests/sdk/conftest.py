@@ -33,3 +33,13 @@ def watch():
 @pytest.fixture
 def observer():
     return Taped(observe=True)
+
+
+@pytest.fixture
+def a(watch):
+    return watch.run("r").branch("a")
+
+
+@pytest.fixture
+def b(a):
+    return a.run.branch("b")

@@ -27,16 +27,6 @@ def workspace(watch, root):
     return watch.directory("repo", root)
 
 
-@pytest.fixture
-def a(watch):
-    return watch.run("r").branch("a")
-
-
-@pytest.fixture
-def b(a):
-    return a.run.branch("b")
-
-
 def contents(root):
     def describe(path):
         if path.is_symlink():
@@ -238,3 +228,26 @@ def test_any_rollback_or_restore_that_is_allowed_leaves_the_others_files(tmp_pat
         run.rollback(*run.open_branches())
         assert watch.verdicts() == []
     assert restored
+
+
+def test_an_async_run_rolls_back_while_another_task_is_in_a_tool_call(watch, workspace, root, a):
+    async def main():
+        inside, finished = asyncio.Event(), asyncio.Event()
+
+        async def other():
+            async with workspace.tool_call(a):
+                inside.set()
+                await finished.wait()
+
+        async with watch.run() as run:
+            async with workspace.tool_call(loser := run.branch()):
+                (root / "scratch").touch()
+            task = asyncio.create_task(other())
+            await inside.wait()
+            with pytest.raises(RuntimeError, match="deadlock"):
+                loser.rollback()
+            finished.set()
+        await task
+
+    asyncio.run(main())
+    assert not (root / "scratch").exists()

@@ -46,7 +46,7 @@ class Journaled:
             del self.data[key]
 
 
-def test_the_first_example_in_the_docs():
+def test_a_commit_on_a_losers_write_is_refused_with_the_alert():
     watch = Watch()
     prices = watch.mapping("prices", {"price": 100})
     with pytest.raises(RollbackContaminationError) as caught, watch.run("task-7") as run:

@@ -1,6 +1,7 @@
 """On real LangGraph. The tests named `trap` are the ways in which a naive adapter goes wrong."""
 
 import asyncio
+import gc
 import operator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
@@ -17,6 +18,7 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, RetryPolicy, interrupt
 
 from monitor import ByzantineRollbackViolation, RollbackContaminationError, RollbackDivergenceError
+from monitor.sdk.errors import ERROR_FOR
 from tests.sdk.support import Signal
 from tests.support.waiting import wait_for
 
@@ -552,3 +554,42 @@ def test_graphs_share_a_namespace_exactly_when_they_share_an_in_memory_store(wat
         watch.langgraph(graph).invoke({})
     first, second, third = (e.namespace for e in watch.events if e.op == "write")
     assert first == second != third
+
+
+def test_time_travel_is_seen_when_each_request_builds_its_own_graph(observer):
+    saver, store = InMemorySaver(), InMemoryStore()
+
+    def request():
+        return observer.langgraph(build(prepare, count, saver=saver, store=store))
+
+    request().invoke({}, THREAD)
+    gc.collect()
+    request().invoke(None, before_counting(request()))
+    assert rules(observer) == ["contaminated_read"]
+
+
+def test_a_finished_turn_does_not_hold_up_a_branch_that_reads_it(watch):
+    graph = watch.langgraph(build(count, saver=InMemorySaver()))
+    graph.invoke({}, THREAD)
+    with watch.run().branch() as reader:
+        graph.store.get(SHOP, "count")
+    reader.commit()
+    assert rules(watch) == []
+
+
+def test_many_healthy_threads_over_one_key_raise_nothing(watch):
+    def lists(state):
+        get_store().search(SHOP)
+
+    def reprices(state):
+        item = get_store().get(SHOP, "price")
+        get_store().put(SHOP, "price", {"value": item.value["value"] + 1})
+
+    graph = watch.langgraph(build([count, lists], [reprices, prepare], saver=InMemorySaver()))
+    graph.batch([{}] * 40, [{"configurable": {"thread_id": number % 20}} for number in range(40)])
+    assert rules(watch) == []
+
+
+def test_the_default_retry_policy_retries_contamination_and_no_other_refusal():
+    retried = [kind for kind in set(ERROR_FOR.values()) if RetryPolicy().retry_on(kind("", [None]))]
+    assert retried == [RollbackContaminationError]

@@ -6,16 +6,6 @@ import pytest
 from monitor import RollbackContaminationError, RollbackDivergenceError
 
 
-@pytest.fixture
-def a(watch):
-    return watch.run("r").branch("a")
-
-
-@pytest.fixture
-def b(a):
-    return a.run.branch("b")
-
-
 def test_it_behaves_as_the_mapping_that_it_wraps(watch):
     inner = {"a": 1}
     data = watch.mapping("m", inner)

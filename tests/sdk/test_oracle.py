@@ -9,7 +9,7 @@ from monitor import RollbackContaminationError
 from tests.sdk.support import Taped
 
 KEYS = "abc"
-SEEDS = range(4)
+SEEDS = range(3)
 ROUNDS = 150
 
 

@@ -128,7 +128,8 @@ def test_a_langgraph_turn_is_committed_at_exit(env, settings):
         from tests.sdk.test_langgraph import THREAD, build, count
         import monitor.sdk.streaming
         monitor.sdk.streaming.EXIT_WAIT = 100
-        Watch().langgraph(build(count, saver=InMemorySaver())).invoke({}, THREAD)
+        watch = Watch()
+        watch.langgraph(build(count, saver=InMemorySaver())).invoke({}, THREAD)
         """,
         env=env,
     )

@@ -13,14 +13,14 @@ from monitor.sdk.branch import Branch, caller
 from monitor.sdk.draft import Draft
 from monitor.sdk.errors import refusal
 from monitor.sdk.langgraph.attempt import Attempt
-from monitor.sdk.langgraph.turns import Turns
+from monitor.sdk.langgraph.turns import Setup
 
 
 class Gate(Runnable[Any, Any]):
     """A node that read a running sibling's write waits here to learn that sibling's fate."""
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         for pause in self._pauses():
@@ -33,12 +33,12 @@ class Gate(Runnable[Any, Any]):
         return input
 
     def _pauses(self) -> Iterator[float]:
-        ledger = self._turns.ledger
+        ledger = self._setup.turns.ledger
         attempt = caller(ledger)
         if not (ledger.guarded and isinstance(attempt, Attempt)):
             return
         attempt.returned = True
-        deadline, pause = time.monotonic() + self._turns.wait, 0.001
+        deadline, pause = time.monotonic() + self._setup.wait, 0.001
         while True:
             with ledger.lock:
                 alerts, awaited = _standing(attempt)

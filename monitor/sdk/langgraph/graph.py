@@ -19,7 +19,7 @@ from langgraph.store.memory import InMemoryStore
 
 from monitor.sdk.langgraph.gate import Gate
 from monitor.sdk.langgraph.store import WatchedStore
-from monitor.sdk.langgraph.turns import Turn, Turns
+from monitor.sdk.langgraph.turns import Setup, Turn
 
 _TURN = "__rollwatch_turn"  # LangGraph keeps keys that start so out of its checkpoints
 _private_names: WeakKeyDictionary[BaseStore, str] = WeakKeyDictionary()
@@ -38,52 +38,51 @@ def default_name(store: BaseStore | None) -> str:
     return _private_names.setdefault(store, f"langgraph-store-{token_hex(6)}")
 
 
-def watch_graph(graph: Any, turns: Turns, store: WatchedStore | None = None) -> Any:
+def watch_graph(graph: Any, setup: Setup, store: WatchedStore | None = None) -> Any:
     """A subgraph needs no `store`, since it uses its parent's."""
     if isinstance(graph, _Watched):
         return graph
-    nodes = {name: _watch_node(node, turns) for name, node in graph.nodes.items()}
+    nodes = {name: _watch_node(node, setup) for name, node in graph.nodes.items()}
     watched = graph.copy({"store": store or graph.store, "nodes": nodes})
-    # `with_config` copies a graph through its class, so that is where `turns` has to be.
-    watched.__class__ = type(type(graph).__name__, (_Watched, type(graph)), {"_turns": turns})
+    # `with_config` copies a graph through its class, so that is where `setup` has to be.
+    watched.__class__ = type(type(graph).__name__, (_Watched, type(graph)), {"_setup": setup})
     return watched
 
 
-def _watch_node(node: PregelNode, turns: Turns) -> PregelNode:
-    inner = {"bound": watch_graph(node.bound, turns)} if isinstance(node.bound, Pregel) else {}
+def _watch_node(node: PregelNode, setup: Setup) -> PregelNode:
+    inner = {"bound": watch_graph(node.bound, setup)} if isinstance(node.bound, Pregel) else {}
     watched = node.copy(inner)
     steps = watched.node
     if isinstance(steps, RunnableSeq) and (at := len(steps.steps) - len(watched.flat_writers)):
         steps = copy.copy(steps)
-        steps.steps = [*steps.steps[:at], Gate(turns), *steps.steps[at:]]
-        watched.__dict__["node"] = _Attempted(steps, turns)
+        steps.steps = [*steps.steps[:at], Gate(setup), *steps.steps[at:]]
+        watched.__dict__["node"] = _Attempted(steps)
     return watched
 
 
 class _Attempted(Runnable[Any, Any]):
     """A node and its outgoing edges. LangGraph calls this once for each attempt."""
 
-    def __init__(self, steps: RunnableSeq, turns: Turns) -> None:
+    def __init__(self, steps: RunnableSeq) -> None:
         self._steps = steps
-        self._turns = turns
 
     @contextmanager
     def _attempt(self, config: RunnableConfig | None) -> Iterator[None]:
-        if config is None or (given := config["configurable"].get(_TURN)) is None:
+        if config is None or (turn := config["configurable"].get(_TURN)) is None:
             yield
             return
-        turns, turn = given
+        turns = turn.setup.turns
         attempt = turns.start(turn, config)
         try:
             with attempt:
                 yield
         except GraphBubbleUp:  # an interrupt, or a command for the parent graph
-            turns.succeed(attempt)
+            turns.succeed(turn, attempt)
             raise
         except BaseException:
             turns.fail(turn, attempt)
             raise
-        turns.succeed(attempt)
+        turns.succeed(turn, attempt)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         with self._attempt(config):
@@ -105,7 +104,7 @@ class _Attempted(Runnable[Any, Any]):
 class _Watched(Pregel[Any, Any, Any, Any]):
     """`invoke`, `batch` and the rest all come through `stream` or `astream`."""
 
-    _turns: ClassVar[Turns]
+    _setup: ClassVar[Setup]
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         self._notice_rewind(config)
@@ -142,11 +141,11 @@ class _Watched(Pregel[Any, Any, Any, Any]):
         if _TURN in given or (self.checkpointer and not given):
             yield config
             return
-        turn: Turn = self._turns.begin(self._thread(given))
+        turn: Turn = self._setup.turns.begin(self._setup, self._thread(given))
         try:
-            yield patch_configurable(config, {_TURN: (self._turns, turn)})
+            yield patch_configurable(config, {_TURN: turn})
         finally:
-            self._turns.end(turn)
+            self._setup.turns.end(turn)
 
     def _head(self, config: RunnableConfig | None) -> tuple[Any, RunnableConfig, str] | None:
         """If `config` names a checkpoint: the checkpointer, the thread's latest, and that one."""
@@ -169,4 +168,5 @@ class _Watched(Pregel[Any, Any, Any, Any]):
     def _rewind_unless_at(self, latest: CheckpointTuple | None, checkpoint: str) -> None:
         """Asked up front, since the checkpointer's `put` comes after the nodes have run."""
         if latest is not None and latest.checkpoint["id"] != checkpoint:
-            self._turns.rewind(str(latest.config["configurable"]["thread_id"]), checkpoint)
+            thread = str(latest.config["configurable"]["thread_id"])
+            self._setup.turns.rewind(self._setup, thread, checkpoint)

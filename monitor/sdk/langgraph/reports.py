@@ -26,6 +26,7 @@ class _Loan(NamedTuple):
 class Reports:
     def __init__(self, ledger: Ledger, channel: Channel) -> None:
         self.ledger = ledger
+        self.name = channel.name
         self._channel = channel
         self._loans: dict[str, _Loan] = {}
         self._heirs: dict[str, set[Attempt]] = {}
@@ -84,11 +85,10 @@ class Reports:
         if branch is None or not self.ledger.guarded:
             return
         with self.ledger.lock:
-            draft = Draft(self.ledger)
             if branch.lost:
-                draft.add(self._channel, branch, "write", key=key)
-                alerts = [each for each in draft.alerts() if each.rule == "zombie_write"]
+                alerts = guard.against_late_write(self._channel, branch, key)
             elif failed := _compensated(branch, key, digest):
+                draft = Draft(self.ledger)
                 draft.add(self._channel, failed, "undo", key=key, digest=digest)
                 doomed = [e for e in self._channel.open if isinstance(e, Attempt) and e.doomed]
                 losers = [e for e in dict.fromkeys([failed, *doomed]) if not e.decided]

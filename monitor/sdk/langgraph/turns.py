@@ -5,20 +5,32 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from secrets import token_hex
+from typing import NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 
 from monitor.sdk.branch import Branch, caller
 from monitor.sdk.langgraph.attempt import Attempt, Task, is_error_handler
 from monitor.sdk.langgraph.reports import Reports
+from monitor.sdk.ledger import Ledger
 from monitor.sdk.run import Run, merge_labels
 
 MAX_REWINDABLE = 2000  # turns; the oldest become final first
 MAX_FAILED_TASKS = 2000
 
 
+class Setup(NamedTuple):
+    """What one call of `Watch.langgraph` asked for."""
+
+    turns: "Turns"
+    reports: Reports
+    wait: float
+    rewind_window: float
+
+
 @dataclass(eq=False)
 class Turn:
+    setup: Setup
     branch: Branch
     thread: str | None  # None without a checkpointer
     tasks: dict[Task, list[Attempt]] = field(default_factory=dict)
@@ -26,53 +38,55 @@ class Turn:
 
 
 class Turns:
-    """A finished turn stays open for `rewind_window`, so that time travel can abort its nodes."""
+    """A finished turn stays open for `rewind_window`, so that time travel can abort its nodes.
 
-    def __init__(self, reports: Reports, wait: float, rewind_window: float) -> None:
-        self.ledger = reports.ledger
-        self.reports = reports
-        self.wait = wait
-        self._rewind_window = rewind_window
+    All of a watch's graphs share one, since a server may build its graph anew for each request.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
         self._rewindable: OrderedDict[Turn, float] = OrderedDict()  # until when
         self._failed: OrderedDict[Task, list[Attempt]] = OrderedDict()  # for a later resume
-        self.ledger.closers.add(self)
 
-    def begin(self, thread: str | None) -> Turn:
+    def begin(self, setup: Setup, thread: str | None) -> Turn:
         self._expire(time.monotonic())
         name = f"turn-{token_hex(4)}"
         if (outer := caller(self.ledger)) is not None:
-            return Turn(outer.branch(name), thread)
+            return Turn(setup, outer.branch(name), thread)
         run = self.ledger.digests.key(thread)[:250] if thread else f"graph-{token_hex(6)}"
         with self.ledger.lock:
-            return Turn(Run.named(self.ledger, run).branch(name), thread)
+            return Turn(setup, Run.named(self.ledger, run).branch(name), thread)
 
     def end(self, turn: Turn) -> None:
         with self.ledger.lock:
             for attempt in _attempts(turn.branch):
                 attempt.doomed |= attempt.is_open  # still running, with nobody left to hear it
-            turns = [turn.branch, *self._finished(turn.thread)]
+            turns = [turn.branch, *self._finished(turn.setup, turn.thread)]
         for branch in turns:
             _abort_doomed(branch)
         turn.tasks.clear()
-        if turn.thread and turn.branch.parent is None and turn.branch.counts:
+        window = turn.setup.rewind_window
+        if window > 0 and turn.thread and turn.branch.parent is None and turn.branch.counts:
             with self.ledger.lock:
-                self._rewindable[turn] = time.monotonic() + self._rewind_window
+                turn.branch.is_resting = True
+                self._rewindable[turn] = time.monotonic() + window
         else:
             turn.branch.commit(force=True)
         self._expire(time.monotonic())
 
-    def rewind(self, thread: str, checkpoint: str) -> None:
+    def rewind(self, setup: Setup, thread: str, checkpoint: str) -> None:
         """The thread goes on from `checkpoint`, so what ran from there on has lost."""
         with self.ledger.lock:
-            for turn in self._finished(thread):
+            for turn in self._finished(setup, thread):
                 for attempt in _attempts(turn):
                     attempt.doomed |= attempt.task.checkpoint >= checkpoint
 
     def close(self) -> None:
         self._expire(float("inf"))
 
-    def _finished(self, thread: str | None) -> list[Branch]:
-        return [each.branch for each in self._rewindable if thread and each.thread == thread]
+    def _finished(self, setup: Setup, thread: str | None) -> list[Branch]:
+        turns = [each for each in self._rewindable if each.thread == thread] if thread else []
+        return [each.branch for each in turns if each.setup.reports.name == setup.reports.name]
 
     def _expire(self, now: float) -> None:
         while True:
@@ -108,14 +122,14 @@ class Turns:
             before.append(attempt)
             return turn.branch.run.add(attempt)
 
-    def succeed(self, attempt: Attempt) -> None:
+    def succeed(self, turn: Turn, attempt: Attempt) -> None:
         """Also at an interrupt: the writes stay, and the resumption may be another process's."""
-        self.reports.finish(attempt)
+        turn.setup.reports.finish(attempt)
         if not attempt.doomed:
             attempt.commit(force=True)
 
     def fail(self, turn: Turn, attempt: Attempt) -> None:
-        self.reports.finish(attempt)
+        turn.setup.reports.finish(attempt)
         with self.ledger.lock:
             attempt.doomed = True
             if turn.thread:
