@@ -3,7 +3,8 @@
 from datetime import UTC, datetime
 
 from monitor.engine.alert import Action, Alert, EventClass
-from monitor.engine.catalog import CLASS_TITLES, RULES
+from monitor.engine.catalog import CLASS_TITLES
+from monitor.outputs.formats.common import rule_title
 from monitor.web.icons import icon
 from monitor.web.markup import Content, Html, name, tag
 from monitor.web.timeline import render_timeline
@@ -30,10 +31,6 @@ _SEVERITIES = ("critical", "error", "warning", "info")
 def urgency(alert: Alert) -> int:
     """Sorts the worst first, and among equals the one that forbids a retry."""
     return 2 * _SEVERITIES.index(alert.severity) + alert.retry_safe
-
-
-def rule_title(rule: str) -> str:
-    return RULES[rule].title if rule in RULES else rule
 
 
 def class_badge(event_class: EventClass) -> Html:

@@ -6,8 +6,9 @@ from operator import attrgetter
 from urllib.parse import quote, urlencode
 
 from monitor.engine.catalog import CLASS_TITLES, RULES
+from monitor.outputs.formats.common import rule_title
 from monitor.outputs.text import counted
-from monitor.web.card import ACTIONS, class_badge, moment, rule_title
+from monitor.web.card import ACTIONS, class_badge, moment
 from monitor.web.markup import Content, Html, name, tag
 from monitor.web.page import live
 from monitor.web.status import Status
@@ -102,7 +103,7 @@ def _row(entries: list[Entry], wanted: Filter) -> Html:
             tag("span", name(worst.namespace), f" and {others:,} more" if others else None),
             tag("span.when", _age(latest), moment(latest)),
         ),
-        tag("h2", tag("a", rule_title(worst.rule), href=incident_path(worst.incident))),
+        tag("h2", tag("a"(worst.rule), href=incident_path(worst.incident))),
         tag("p.summary", worst.summary),
         tag("p.muted", " · ".join(filter(None, facts))),
     )

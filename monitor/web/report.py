@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from monitor.engine.alert import Alert
+from monitor.outputs.formats.common import rule_title
 from monitor.outputs.text import counted
-from monitor.web.card import class_badge, render_card, rule_title, urgency
+from monitor.web.card import class_badge, render_card, urgency
 from monitor.web.markup import Html, name, tag
 from monitor.web.page import REPORT_POLICY, brand, document
 from monitor.web.status import Status, banner
@@ -68,7 +69,7 @@ def _contents(alerts: list[Alert], drawn: list[Alert]) -> Html | None:
 
     def rows() -> Iterator[Html]:
         for rule, first in firsts.items():
-            link = tag("a", rule_title(rule), href=f"#alert-{first.id}")
+            link = tag("a"(rule), href=f"#alert-{first.id}")
             total = tag("span.muted", counted(totals[rule], "alert"))
             yield tag("li", class_badge(first.event_class), link, total)
 

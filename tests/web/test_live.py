@@ -4,6 +4,7 @@ from confluent_kafka import Producer
 
 from monitor.events.avro import encode_alert
 from monitor.stream.clients import producer_config
+from monitor.stream.topics import ensure_topics
 from tests.support.pipeline import settings_from
 from tests.support.processes import Process, Worker
 from tests.support.servers import KafkaServer
@@ -50,7 +51,8 @@ def test_posted_events_become_an_incident_that_survives_a_restart(pipeline_env):
 def test_an_outage_of_kafka_is_shown_refused_and_recovered_from(pipeline_env):
     with KafkaServer() as kafka:
         env = pipeline_env | {"ROLLWATCH_KAFKA": kafka.bootstrap}
-        impatient = {"ROLLWATCH_CONNECT_TIMEOUT": "3"}
+        ensure_topics(settings_from(env))
+        impatient = {"ROLLWATCH_CONNECT_TIMEOUT": "2"}
         with serve(env | impatient) as server, client(url_of(server)) as http:
             assert http.get("/readyz").status_code == 200
             kafka.stop()

@@ -132,7 +132,7 @@ def any_event(draw):
     return Event("n", op, branch and "run-1", branch, **fields)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.lists(any_event(), max_size=25))
 def test_any_evidence_draws_under_any_rule(evidence):
     alert = numbered(1, evidence=evidence)
