@@ -16,13 +16,14 @@ from monitor.engine.findings import review
 from monitor.engine.forgetting import discard, give_up, is_empty, sweep, weigh
 from monitor.engine.policy import Policy
 from monitor.engine.publish import publish
-from monitor.engine.rollbacks import on_restore, on_undo
+from monitor.engine.restores import on_restore
 from monitor.engine.rows import COMMITTED, OPEN, OUTSIDER, SURVIVED, Branch, Head
 from monitor.engine.rules.gaps import fall_silent, report_gap
 from monitor.engine.rules.logs import on_advance, on_replay
 from monitor.engine.sandbox import sandbox
 from monitor.engine.space import Space, Stats, Timer, within
 from monitor.engine.timing import Timing
+from monitor.engine.undos import on_undo
 
 _HANDLERS: Final[dict[str, Callable[[Space, Branch, Event], None]]] = {
     "fork": on_fork,

@@ -3,7 +3,6 @@
 from bisect import insort
 from typing import Final
 
-from monitor.engine.access import rescan
 from monitor.engine.event import Event
 from monitor.engine.findings import wake
 from monitor.engine.rows import COMMITTED, LOST, OPEN, SURVIVED, UNPLACED, Branch
@@ -12,6 +11,7 @@ from monitor.engine.rules.generations import check_generation, count_survivors, 
 from monitor.engine.rules.leftovers import look_for_leftovers
 from monitor.engine.rules.logs import waiting_for_run
 from monitor.engine.rules.retries import suspect_retry
+from monitor.engine.scans import rescan
 from monitor.engine.space import Run, Space, within
 
 MAX_DEPTH: Final = 1000

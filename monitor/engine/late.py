@@ -1,10 +1,10 @@
 """Events that arrive after later ones were judged."""
 
-from monitor.engine.access import observe
 from monitor.engine.event import Event
 from monitor.engine.rows import LOST, SURVIVED, Branch, Step
 from monitor.engine.rules.gaps import report_gap
 from monitor.engine.rules.logs import cross_barrier
+from monitor.engine.sight import observe
 from monitor.engine.space import Space
 from monitor.engine.values import held_at, moment_of, newest_first, open_key, original
 

@@ -80,7 +80,7 @@ def sandbox(space: Space) -> Space:
     for name, value in vars(space).items():
         if isinstance(value, dict):
             setattr(twin, name, Overlay(value, _CLONERS.get(name, copy)))
-    for name in ("head", "key_names", "log_names", "unsettled", "tagged"):
+    for name in ("head", "key_names", "log_names", "tagged"):
         setattr(twin, name, copy(getattr(space, name)))
     twin.timers, twin.verdicts, twin.gone, twin.dirty, twin.stats = [], [], [], set(), Stats()
     twin.alerted = {}  # an act is refused even if its alert has gone out before

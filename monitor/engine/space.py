@@ -101,7 +101,8 @@ class Space:
         self.alerted: dict[tuple[str, int, int, bool], int] = {}
         # Built by the first scan or restore that needs them.
         self.key_names: PrefixIndex | None = None
-        self.unsettled: set[str] | None = None
+        # By writer, the keys that may hold its open or lost write; under 0, those that were erased.
+        self.unsettled: dict[int, set[str]] | None = None
         self.tagged: list[tuple[int, int]] | None = None
 
     def next_moment(self) -> int:
@@ -155,9 +156,15 @@ class Space:
             self.key_names = PrefixIndex(self.keys)
         return self.key_names
 
-    def note_held(self, key: Key, value: Step) -> None:
+    def note_unsettled(self, key: Key, value: Step) -> None:
         if self.unsettled is not None:
-            self.unsettled.add(key.name)
+            if value.branch:
+                self.unsettled.setdefault(value.branch, set()).add(key.name)
+            if key.scarred:
+                self.unsettled.setdefault(0, set()).add(key.name)
+
+    def note_held(self, key: Key, value: Step) -> None:
+        self.note_unsettled(key, value)
         if self.tagged is not None and (generation := generation_of(value)) is not None:
             insort(self.tagged, (generation, value.id))
 

@@ -28,6 +28,7 @@ def suspect_erasure(space: Space, key: Key, eraser: Branch, rollback: Step, writ
         return
     write.erasers += (rollback.id,)
     key.scarred = True
+    space.note_unsettled(key, space.steps[key.held])
     eraser.wrote = True  # if it never ends, the erasure must not wait in silence
     file(space, Finding(space.next_moment(), "erasure", eraser.id, write.id, rollback.id))
 

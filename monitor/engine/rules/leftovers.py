@@ -25,8 +25,7 @@ def look_for_leftovers(space: Space, names: Iterable[str], ended_at: int) -> Non
         if value.branch and branches[value.branch].state == LOST:
             suspects.append((name, value))
     for name, value in sorted(suspects) if suspects else ():
-        if space.unsettled is not None:
-            space.unsettled.add(name)
+        space.note_unsettled(keys[name], value)
         just_lost = branches[branches[value.branch].lost_with].aborted_at == ended_at
         reviver = space.branch(steps[value.revived_by].branch) if value.revived_by else None
         # A reviver that is still open may be in mid-rollback; its own end looks again.

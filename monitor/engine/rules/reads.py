@@ -16,15 +16,19 @@ from monitor.engine.values import LOOK_BACK, is_doubtful, step_at, with_digest
 from monitor.engine.verdict import Verdict
 
 
+def is_judging(reader: Branch, writer: Branch) -> bool:
+    """An ancestor may look at its candidates until they lose."""
+    return writer.state != LOST and reader.id in writer.ancestors
+
+
 def depend(
     space: Space, reader: Branch, event: Event, at: int, saw: Step, moment: int, stale: bool
 ) -> None:
     """Note that the read judged `at` saw a value of a branch that has not survived."""
     writer = space.branches[saw.branch]
-    if within(reader, writer.id):
-        return  # the reader cannot survive without the writer
-    if writer.state != LOST and reader.id in writer.ancestors:
-        return  # it is judging its candidates
+    # A reader cannot survive without its ancestors.
+    if within(reader, writer.id) or is_judging(reader, writer):
+        return
     # Reads between the same two steps are one finding.
     since = step_at(space, space.keys[saw.key], moment).id
     finding = Finding(space.next_moment(), "read", reader.id, saw.id, since, at, event)

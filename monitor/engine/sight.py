@@ -1,0 +1,35 @@
+"""What a read or a scan saw, handed to the rules that care."""
+
+from monitor.engine.event import Event
+from monitor.engine.rows import LOST, SURVIVED, Branch, Step
+from monitor.engine.rules.erasures import suspect_exposure
+from monitor.engine.rules.reads import depend
+from monitor.engine.space import Space
+
+FORGOTTEN_CHECKPOINT = "its checkpoint is older than what the monitor still remembers"
+
+
+def note_blind(space: Space, event: Event) -> None:
+    """The event left no step that would show an earlier one, arriving late, to matter."""
+    head, seq = space.head, event.seq
+    if seq is not None and (head.blind_seq is None or seq > head.blind_seq):
+        head.blind_seq = seq
+
+
+def observe(
+    space: Space, reader: Branch, event: Event, at: int, saw: Step, moment: int, stale: bool
+) -> None:
+    if event.inspect or reader.state == LOST:
+        return
+    if space.branch(saw.branch).state != SURVIVED:
+        depend(space, reader, event, at, saw, moment, stale)
+    if space.keys[saw.key].scarred:
+        suspect_exposure(space, reader, event, at, saw, moment)
+
+
+def own_value(space: Space, branch: Branch, name: str) -> Step | None:
+    for write_id in reversed((space.windows.get(branch.id) or {}).get(name, ())):
+        write = space.steps[write_id]
+        if not write.retracted_by and space.branches[write.branch].state != LOST:
+            return write
+    return None

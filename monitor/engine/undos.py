@@ -1,0 +1,94 @@
+"""Which value an undo puts back."""
+
+from itertools import islice
+
+from monitor.engine.event import Event
+from monitor.engine.rollbacks import roll_back, step_down
+from monitor.engine.rows import (
+    LOST,
+    OPEN,
+    SURVIVED,
+    Branch,
+    Step,
+)
+from monitor.engine.rules.leftovers import look_for_leftovers
+from monitor.engine.rules.logs import check_undo_of_logs
+from monitor.engine.sight import note_blind
+from monitor.engine.space import Key, Space
+from monitor.engine.values import (
+    LOOK_BACK,
+    candidates,
+    learn,
+    open_key,
+    original,
+    with_digest,
+)
+
+
+def on_undo(space: Space, branch: Branch, event: Event) -> None:
+    if space.logs:
+        check_undo_of_logs(space, branch, event)
+    name, prefix = event.key, event.prefix or ""
+    if name is not None:
+        if name not in space.keys:
+            if event.digest is None and not branch.drifted:
+                note_blind(space, event)
+                return
+            open_key(space, name, event, event.digest)
+        names = [name]
+    elif event.digest is None:
+        note_blind(space, event)
+        names = sorted(n for n in space.windows.get(branch.id) or () if n.startswith(prefix))
+    else:
+        note_blind(space, event)
+        names = space.key_index().under(prefix)
+    for name in names:
+        _undo(space, space.keys[name], branch, event)
+    if branch.state != OPEN:
+        look_for_leftovers(space, names, 0)
+
+
+def _undo(space: Space, key: Key, branch: Branch, event: Event) -> None:
+    steps, digest = space.steps, event.digest
+    moment = space.next_moment()
+    retracted = False
+    window = space.windows.get(branch.id)
+    if window is not None and (writes := window.get(key.name)):
+        for write_id in writes:
+            write = steps[write_id]
+            if not (write.undone and write.retracted_by):
+                write.retracted_by, write.undone, write.revived_by = moment, True, 0
+                space.dirty.add(write_id)
+                retracted = True
+        writes.clear()
+    target: Step | None = steps[key.held]
+    if retracted or digest is None:
+        target = step_down(space, key)
+    if digest is not None and target is not None and target.digest != digest:
+        target = _named_by_undo(space, key, target, digest)
+    if target is None or target.id != key.held or retracted or branch.drifted:
+        roll_back(space, key, branch, event, moment, target)
+    else:
+        note_blind(space, event)
+
+
+def _named_by_undo(space: Space, key: Key, expected: Step, digest: str) -> Step | None:
+    """The value that an undo's digest stands for, when it is not the one underneath."""
+    twins = list(islice(with_digest(space, key, digest), LOOK_BACK))
+    for twin in twins:
+        if not twin.retracted_by and space.branch(twin.branch).state != LOST:
+            return twin
+    if twins:
+        return twins[0]
+    if expected.digest is None and space.branch(expected.branch).state < SURVIVED:
+        return expected  # a guess, too weak to learn from
+    unknown = [
+        value
+        for value in (*islice(candidates(space, key, space.head.moment), LOOK_BACK), expected)
+        if value.digest is None and space.branch(value.branch).state == SURVIVED
+    ]
+    named = unknown[0] if unknown else original(space, key)
+    if named.digest is not None:
+        return None
+    learn(space, key, named, digest)
+    return named
