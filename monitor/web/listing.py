@@ -103,7 +103,7 @@ def _row(entries: list[Entry], wanted: Filter) -> Html:
             tag("span", name(worst.namespace), f" and {others:,} more" if others else None),
             tag("span.when", _age(latest), moment(latest)),
         ),
-        tag("h2", tag("a"(worst.rule), href=incident_path(worst.incident))),
+        tag("h2", tag("a", rule_title(worst.rule), href=incident_path(worst.incident))),
         tag("p.summary", worst.summary),
         tag("p.muted", " · ".join(filter(None, facts))),
     )

@@ -69,7 +69,7 @@ def _contents(alerts: list[Alert], drawn: list[Alert]) -> Html | None:
 
     def rows() -> Iterator[Html]:
         for rule, first in firsts.items():
-            link = tag("a"(rule), href=f"#alert-{first.id}")
+            link = tag("a", rule_title(rule), href=f"#alert-{first.id}")
             total = tag("span.muted", counted(totals[rule], "alert"))
             yield tag("li", class_badge(first.event_class), link, total)
 
