@@ -43,6 +43,7 @@ class Server:
         self.folder = Path(tempfile.mkdtemp(prefix=f"rollwatch-{self.name}-"))
         self.log = self.folder / "server.log"
         self.process: subprocess.Popen[bytes] | None = None
+        self._sweeper: subprocess.Popen[bytes] | None = None
 
     def command(self) -> list[str]:
         raise NotImplementedError
@@ -60,6 +61,15 @@ class Server:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        # Its input ends only if this process dies without cleaning up, as by SIGKILL.
+        sweep = 'read nothing; kill -9 "$0"; rm -rf "$1"'
+        self._sweeper = subprocess.Popen(
+            ["/bin/sh", "-c", sweep, str(self.process.pid), self.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
     def wait_until_ready(self) -> None:
         assert self.process is not None
@@ -76,10 +86,11 @@ class Server:
 
     def stop(self) -> None:
         """Kills the server, as a crash would."""
-        if self.process is not None:
-            self.process.kill()
-            self.process.wait()
-            self.process = None
+        for process in (self._sweeper, self.process):
+            if process is not None:
+                process.kill()
+                process.communicate()
+        self._sweeper = self.process = None
 
     def close(self) -> None:
         self.stop()

@@ -15,7 +15,7 @@ from monitor.stream.intake import Batch
 from monitor.stream.worker import Worker
 
 
-class _WithoutKafka(faust.App.BootStrategy):  # type: ignore[misc, name-defined]
+class _WithoutKafka(faust.app.BootStrategy):
     enable_kafka = False
     enable_web = False
     enable_sensors = False

@@ -53,6 +53,8 @@ class Custody:
                 if save_all or was_stalled or shard.is_save_due(now):
                     self._save(shard)
         except RedisError as error:
+            # After a failover, a new connection to the same address may reach the primary.
+            self._redis.connection_pool.disconnect()
             self._retry_at = time.monotonic() + _RETRY_AFTER
             reason = self._settings.redact(error).partition(" script: ")[0]
             self._troubles.report("Redis", f"cannot use Redis: {reason}")

@@ -5,15 +5,13 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from confluent_kafka import KafkaError
-
+from monitor.errors import UserError
 from monitor.settings import Settings
-from monitor.stream.clients import kafka_reason
 from monitor.stream.membership import Membership
 from monitor.stream.metrics import Metrics
-from monitor.stream.outbox import Entry, Receipt
+from monitor.stream.outbox import Entry
 from monitor.stream.publisher import Parcel, Publisher, PublishingFailed
-from monitor.stream.receipts import ReceiptInquiries
+from monitor.stream.receipts import ReceiptInquiry
 from monitor.stream.shard import Shard
 from monitor.stream.troubles import Troubles
 
@@ -41,7 +39,7 @@ class Dispatch:
         self._thread = ThreadPoolExecutor(1, "publisher")
         self._job: Future[list[Entry]] | None = None
         self._parcels: dict[Shard, Parcel] = {}
-        self._inquiries = ReceiptInquiries(settings)
+        self._inquiry: ReceiptInquiry | None = None
         self._new_owner = False
         self._connected = False
         self._failures = 0
@@ -51,31 +49,43 @@ class Dispatch:
     def is_busy(self) -> bool:
         return self._job is not None
 
+    def close(self) -> None:
+        self._thread.shutdown()
+
     def report_soon(self) -> None:
         self._report_at = 0.0
 
     def tend(self, shards: Collection[Shard], problem: Callable[[Shard], str | None]) -> None:
         if self._job is not None and self._job.done():
             self._finish(self._job)
-        self._collect_receipts(shards)
+        if self._inquiry is not None and self._inquiry.answer.done():
+            self._take_receipts(self._inquiry)
         now = time.monotonic()
-        # A receipt read while our own transaction is under way could be out of date at once.
-        if self._job is None and now >= self._idle_until:
-            self._inquiries.ask(shards)
+        if now < self._idle_until:
+            return
+        if self._inquiry is None:
+            self._ask_for_receipts(shards)
+        if self._job is None:
             self._start([shard for shard in shards if shard.receipt is not None], problem, now)
 
-    def _collect_receipts(self, shards: Collection[Shard]) -> None:
-        for shard, answer in self._inquiries.collect():
-            if not isinstance(answer, Receipt):
-                self._idle_until = time.monotonic() + _RETRY_AFTER
-                # That one passes once an earlier owner's transaction has timed out.
-                if answer.args[0].code() != KafkaError.UNSTABLE_OFFSET_COMMIT:
-                    reason = kafka_reason(self._settings, answer)
-                    self._troubles.report("offsets", f"cannot read the offsets: {reason}", lasts=15)
-            elif shard in shards:
-                self._troubles.clear("offsets")
-                self._new_owner = True
-                shard.note_receipt(answer)
+    def _ask_for_receipts(self, shards: Collection[Shard]) -> None:
+        # A receipt read while our own transaction is under way could be out of date at once.
+        under_way = {shard.number for shard in self._parcels}
+        if unknown := [s for s in shards if s.receipt is None and s.number not in under_way]:
+            self._inquiry = ReceiptInquiry(self._settings, unknown)
+
+    def _take_receipts(self, inquiry: ReceiptInquiry) -> None:
+        self._inquiry = None
+        try:
+            receipts = inquiry.answer.result()
+        except UserError as error:
+            self._idle_until = time.monotonic() + _RETRY_AFTER
+            self._troubles.report("reading offsets", str(error), lasts=15)
+            return
+        self._troubles.clear("reading offsets")
+        self._new_owner = True
+        for shard in inquiry.shards:
+            shard.note_receipt(receipts[shard.number])
 
     def _start(
         self, shards: list[Shard], problem: Callable[[Shard], str | None], now: float

@@ -24,6 +24,7 @@ from monitor.stream.topics import partition_for
 log = logging.getLogger("rollwatch")
 
 _MOST_KNOWN_NAMESPACES = 2000
+_MOST_MESSAGES = 20
 _NO_NAMESPACE = "(unknown)"
 
 
@@ -116,16 +117,17 @@ class Judging:
             failed_at=self._clock.time,
         )
         self.entries.append(dead_letter_entry(letter))
-        self._say_once(f"a record went to {self._settings.dead_letter_topic}: {reason}")
+        self._say_once(f"a record went to {self._settings.dead_letter_topic}: {printable(reason)}")
         # It may have held the undo that a verdict rests on, and nobody is paged by a topic.
         origin = f"offset {letter.offset} of partition {self._number}"
         why = f"the record at {origin} went to the dead-letter topic ({reason})"
         self.partition.lose_events(why, self._clock.now, namespace)
 
     def _say_once(self, message: str) -> None:
-        if message not in self._said and len(self._said) < 10:
+        """A flood of one fault is for the metrics to show."""
+        if message not in self._said and len(self._said) < _MOST_MESSAGES:
             self._said.add(message)
-            log.warning("partition %d: %s", self._number, printable(message))
+            log.warning("partition %d: %s", self._number, message)
 
     def collect(self) -> None:
         """Call after anything that can raise alerts."""
@@ -133,7 +135,7 @@ class Judging:
             self._enter(replace(alert, detected_at=alert.detected_at + self._clock.downtime))
         for trace in self.partition.take_faults():
             lines = "\n".join(printable(line, 400) for line in trace.splitlines())
-            log.error("the engine failed on a namespace, which is now unverified:\n%s", lines)
+            self._say_once(f"the engine failed on a namespace, which is now unverified:\n{lines}")
 
     def _enter(self, alert: Alert) -> None:
         if alert.namespace == self._canary.namespace:

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from confluent_kafka import KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from monitor.stream.clock import Outages
 
@@ -22,7 +22,8 @@ class LogEnd:
         self.outages = Outages()
         self.error: KafkaException | None = None
         self._admin = admin
-        self._question = {TopicPartition(topic, partition): OffsetSpec.latest()}
+        latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
+        self._question = {TopicPartition(topic, partition): latest}
         self._request: Future[Any] | None = None
         self._asked_at = self._urgent_until = 0.0
         self._answers: deque[tuple[int, float]] = deque()

@@ -49,6 +49,7 @@ class Metrics:
         # A series that appears only with its first alert shows no increase.
         for rule in RULES.values():
             self.alerts.labels(rule.event_class, rule.name)
+            self.muted.labels(rule.name)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"rollwatch_{name}_total", meaning, labels, registry=self.registry)

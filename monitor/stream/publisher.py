@@ -2,8 +2,9 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from threading import Thread
 from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
@@ -15,8 +16,13 @@ from monitor.stream.outbox import Entry, Receipt
 from monitor.stream.reader import AlertReader
 from monitor.stream.topics import ensure_topics
 
-# A worker killed inside a transaction holds back the alerts topic's readers for this long.
-_TRANSACTION_TIMEOUT_MS = 10_000
+_TUNING = {
+    # A worker killed inside a transaction holds back the alerts topic's readers for this long.
+    "transaction.timeout.ms": 10_000,
+    "retry.backoff.ms": 20,
+    # A producer that fails is replaced anyway, and one that starts over by itself can hang.
+    "metadata.recovery.strategy": "none",
+}
 _KEEP_PUBLISHED_IDS = 600.0
 
 
@@ -75,8 +81,7 @@ class Publisher:
     def _connect(self) -> Producer:
         """Also ends whatever transaction the last producer left open."""
         settings = self._settings
-        tunable = {"transaction.timeout.ms": _TRANSACTION_TIMEOUT_MS, "retry.backoff.ms": 20}
-        config = client_config(settings, tunable, {}) | producer_config(settings)
+        config = client_config(settings, _TUNING, {}) | producer_config(settings)
         config["transactional.id"] = self._id
         self._producer = kafka_client(Producer, settings, config)
         ensure_topics(settings, settings.alerts_topic, settings.dead_letter_topic)
@@ -100,7 +105,7 @@ class Publisher:
         ]
         producer.begin_transaction()
         self._produce(producer, (entry for entry in entries if entry.kind != "canary"))
-        producer.send_offsets_to_transaction(offsets, member, timeout)
+        _give_up_after(timeout, producer.send_offsets_to_transaction, offsets, member, timeout)
         producer.commit_transaction(timeout)
 
     def _rehearse(self, producer: Producer, canaries: Sequence[Entry]) -> None:
@@ -147,3 +152,25 @@ class Publisher:
                 if reader.problem:
                     raise UserError(reader.problem)
         return ids
+
+
+def _give_up_after(timeout: float, call: Callable[..., None], *arguments: object) -> None:
+    """librdkafka 2.16 ignores its timeout while it waits on a coordinator that it has dropped.
+
+    Walking away is safe: offsets alone commit nothing, and the next producer aborts them.
+    """
+    outcome: list[KafkaError | None] = []
+
+    def run() -> None:
+        try:
+            call(*arguments)
+            outcome.append(None)
+        except KafkaException as error:
+            outcome.append(error.args[0])
+
+    thread = Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(timeout + 1)
+    failure = outcome[0] if outcome else KafkaError(KafkaError._TIMED_OUT)
+    if failure is not None:
+        raise KafkaException(failure)

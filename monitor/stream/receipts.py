@@ -1,50 +1,52 @@
 """Asks Kafka what has been published of a partition's outbox."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future
-from typing import Any
+from threading import Thread
+from typing import TYPE_CHECKING
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka import Consumer, KafkaException, TopicPartition
 
+from monitor.errors import UserError
 from monitor.settings import Settings
-from monitor.stream.clients import client_config, kafka_client
+from monitor.stream.clients import consumer_config, kafka_client, kafka_reason
 from monitor.stream.outbox import Receipt
-from monitor.stream.shard import Shard
+
+if TYPE_CHECKING:
+    from monitor.stream.shard import Shard
 
 
-class ReceiptInquiries:
-    """Never blocks. Kafka answers only once no open transaction could change the answer."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._open: dict[Shard, tuple[Future[Any], AdminClient]] = {}
-
-    def ask(self, shards: Collection[Shard]) -> None:
-        settings = self._settings
-        unknown = [shard for shard in shards if shard.receipt is None and shard not in self._open]
-        if not unknown:
-            return
-        # A new client each time: after an outage, an old one waits on a dead coordinator link.
-        admin = kafka_client(AdminClient, settings, client_config(settings, {}, {}))
-        for shard in unknown:
-            partition = TopicPartition(settings.events_topic, shard.number)
-            answers = admin.list_consumer_group_offsets(
-                [ConsumerGroupTopicPartitions(settings.group, [partition])],
-                require_stable=True,
-                request_timeout=settings.connect_timeout,
-            )
-            self._open[shard] = answers[settings.group], admin
-
-    def collect(self) -> list[tuple[Shard, Receipt | KafkaException]]:
-        done = [shard for shard, (answer, _) in self._open.items() if answer.done()]
-        return [(shard, _read(self._open.pop(shard)[0])) for shard in done]
+def read_receipts(
+    settings: Settings, partitions: Iterable[int], settled: bool
+) -> dict[int, Receipt]:
+    """Blocks, and raises UserError. `settled` waits until no transaction could change them."""
+    # Not through the admin client, whose group calls can hang or abort when a broker restarts.
+    isolation = {"isolation.level": "read_committed" if settled else "read_uncommitted"}
+    consumer = kafka_client(Consumer, settings, consumer_config(settings, isolation))
+    try:
+        asked = [TopicPartition(settings.events_topic, number) for number in partitions]
+        committed = consumer.committed(asked, settings.connect_timeout)
+        if error := next((each.error for each in committed if each.error), None):
+            raise KafkaException(error)
+    except KafkaException as failure:
+        reason = kafka_reason(settings, failure)
+        raise UserError(f"cannot read the offsets of {settings.group}: {reason}") from None
+    finally:
+        consumer.close()
+    return {each.partition: Receipt.from_metadata(each.metadata) for each in committed}
 
 
-def _read(answer: Future[Any]) -> Receipt | KafkaException:
-    if error := answer.exception():
-        return KafkaException(*error.args)
-    (committed,) = answer.result().topic_partitions
-    if committed.error:
-        return KafkaException(committed.error)
-    return Receipt.from_metadata(committed.metadata)
+class ReceiptInquiry:
+    """Reads the settled receipts of some shards, on a thread of its own."""
+
+    def __init__(self, settings: Settings, shards: Collection["Shard"]) -> None:
+        self.shards = shards
+        self.answer: Future[dict[int, Receipt]] = Future()
+        Thread(target=self._run, args=(settings,), name="receipts", daemon=True).start()
+
+    def _run(self, settings: Settings) -> None:
+        try:
+            numbers = [shard.number for shard in self.shards]
+            self.answer.set_result(read_receipts(settings, numbers, settled=True))
+        except Exception as error:
+            self.answer.set_exception(error)

@@ -21,6 +21,7 @@ _MOST_WAITING_ENTRIES = 5000
 _MOST_WAITING_BYTES = 8 * 2**20
 _IDLE_SAVE_INTERVAL = 5.0
 _REST_PER_SAVE = 10  # a stream of alerts may keep the worker saving a tenth of its time
+_CURRENT_WITHIN = 2.0
 _TIME_MARGIN = 5.0  # an alert raised again can be a little later than it first was
 
 
@@ -118,7 +119,9 @@ class Shard:
         if self._unconfirmed is not None:
             return True
         if self._judging.entries:
-            interval = min(interval, _REST_PER_SAVE * self._save_took)
+            # Behind the log, an alert is late already, and fewer saves catch up sooner.
+            if now - (self.caught_up_at or 0) < _CURRENT_WITHIN:
+                interval = min(interval, _REST_PER_SAVE * self._save_took)
         elif self.offset == self.saved.offset:
             interval = _IDLE_SAVE_INTERVAL  # only to find out whether Redis still has it all
         return now - self._saved_at >= interval
@@ -135,7 +138,7 @@ class Shard:
         self._save_took = self._saved_at - started
         self._metrics.saves.inc()
         self._metrics.saved_rows.inc(save.rows)
-        self._metrics.saved_bytes.inc(save.size)
+        self._metrics.saved_bytes.inc(len(save.command))
 
     def _prepare_save(self) -> Save:
         entries, self._judging.entries = self._judging.entries, []

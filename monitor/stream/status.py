@@ -3,12 +3,10 @@
 import time
 from typing import NamedTuple
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, TopicPartition
-
 from monitor.errors import UserError
 from monitor.settings import Settings
-from monitor.stream.clients import kafka_reason
 from monitor.stream.outbox import Receipt
+from monitor.stream.receipts import read_receipts
 from monitor.stream.topics import connect_admin
 
 SILENT_AFTER = 20.0  # seconds; a worker reports on each of its partitions every 5
@@ -53,16 +51,8 @@ def _name(partitions: list[int], total: int) -> str:
 
 
 def _read_receipts(settings: Settings) -> dict[int, Receipt]:
-    admin, cluster = connect_admin(settings)
+    _, cluster = connect_admin(settings)
     topic = cluster.topics.get(settings.events_topic)
     if topic is None or not topic.partitions:
         raise UserError(f"the topic {settings.events_topic} does not exist: no worker has run")
-    partitions = [TopicPartition(settings.events_topic, number) for number in topic.partitions]
-    request = ConsumerGroupTopicPartitions(settings.group, partitions)
-    answers = admin.list_consumer_group_offsets([request], request_timeout=settings.connect_timeout)
-    try:
-        committed = answers[settings.group].result().topic_partitions
-    except KafkaException as error:
-        reason = kafka_reason(settings, error)
-        raise UserError(f"cannot read the offsets of {settings.group}: {reason}") from None
-    return {each.partition: Receipt.from_metadata(each.metadata) for each in committed}
+    return read_receipts(settings, topic.partitions, settled=False)

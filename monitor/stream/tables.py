@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
+from hiredis import pack_command
 from redis import Redis, ResponseError
 
 from monitor.engine.partition import STATE_FORMAT, TABLES
@@ -44,9 +45,8 @@ class Save(NamedTuple):
 
     position: Position
     entries: Sequence[Entry]
-    arguments: list[Any]
+    command: bytes
     rows: int
-    size: int
 
 
 def key_prefix(settings: Settings, partition: int) -> str:
@@ -58,7 +58,8 @@ def refuse_foreign_state(redis: Redis, settings: Settings, pin: TopicPin, partit
     key = key_prefix(settings, partition) + "meta"
     if redis.type(key) != b"hash":
         return
-    layout, rows_format, pinned = redis.hmget(key, ["layout", "format", "topic"])
+    fields: list[Any] = redis.hmget(key, ["layout", "format", "topic"])
+    layout, rows_format, pinned = fields
     for stored, known in ((layout, LAYOUT), (rows_format, STATE_FORMAT)):
         if stored and stored.isdigit() and int(stored) > known:
             raise UserError(
@@ -93,14 +94,13 @@ class Tables:
         self._keys = [prefix + "meta", prefix + "outbox", *(f"{prefix}table:{t}" for t in TABLES)]
         self._saves = 0
         self._claim = redis.register_script(scripts.CLAIM)
-        self._save = redis.register_script(scripts.SAVE)
         self._trim = redis.register_script(scripts.TRIM)
 
     def claim(self, discard: bool = False) -> Stored:
         """Takes the partition over and reads it. What is torn, or to `discard`, is emptied."""
         refuse_foreign_state(self._redis, self._settings, self.pin, self.partition)
-        arguments = [self.token, LAYOUT, STATE_FORMAT, self.pin.to_text(), int(discard)]
-        found = self._claim(self._keys, arguments)
+        pin = self.pin.to_text()
+        found = self._claim(self._keys, [self.token, LAYOUT, STATE_FORMAT, pin, int(discard)])
         if found == b"newer":
             raise ClaimLost("a newer rollwatch has just claimed it")
         self._saves = 0
@@ -123,24 +123,32 @@ class Tables:
             return self.claim(discard=True)
 
     def prepare(self, position: Position, changes: Changes, entries: Sequence[Entry]) -> Save:
-        groups: list[list[bytes]] = [[msgspec.msgpack.encode(entry) for entry in entries]]
+        parts: list[Any] = [msgspec.msgpack.encode(entry) for entry in entries]
+        lengths = [len(parts)]
         for table in TABLES:
             rows = changes.get(table, {})
-            groups.append([part for row in rows.items() if row[1] is not None for part in row])  # type: ignore[misc]
-            groups.append([name for name, value in rows.items() if value is None])
-        parts = list(chain.from_iterable(groups))
-        header = [self.token, self._saves, LAYOUT, STATE_FORMAT, msgspec.json.encode(position)]
-        return Save(
-            position,
-            entries,
-            arguments=[*header, *map(len, groups), *parts],
-            rows=sum(map(len, changes.values())),
-            size=sum(map(len, parts)),
-        )
+            gone = [name for name, value in rows.items() if value is None]
+            parts += chain.from_iterable(
+                [row for row in rows.items() if row[1] is not None] if gone else rows.items()
+            )
+            parts += gone
+            lengths += (2 * (len(rows) - len(gone)), len(gone))
+        call = ("EVAL", scripts.SAVE, len(self._keys), *self._keys)
+        header = (self.token, self._saves, LAYOUT, STATE_FORMAT, msgspec.json.encode(position))
+        # redis-py would first look at each argument in Python, a tenth of the worker's time.
+        command = pack_command((*call, *header, *lengths, *parts))  # type: ignore[arg-type]
+        return Save(position, entries, command, rows=sum(map(len, changes.values())))
 
     def save(self, save: Save) -> None:
         """Rows, position and new outbox entries, all or none. Raises ClaimLost."""
-        if refusal := self._save(self._keys, save.arguments):
+        pool = self._redis.connection_pool
+        connection = pool.get_connection()
+        try:
+            connection.send_packed_command([save.command])  # type: ignore[no-untyped-call]
+            refusal = connection.read_response()
+        finally:
+            pool.release(connection)
+        if refusal:
             raise ClaimLost(refusal.decode())
         self._saves += 1
 

@@ -185,7 +185,9 @@ class Worker:
         self._custody.tend(list(self._shards))
 
     def close(self) -> None:
+        """Can block for as long as Kafka is down."""
         self._shards.clear()
         self._canaries.close()
         self._intake.close()
         self._membership.close()
+        self._dispatch.close()

@@ -76,10 +76,9 @@ class Process:
     def __enter__(self):
         return self
 
-    def __exit__(self, kind, *exception):
+    def __exit__(self, *exception):
         self.kill()
-        if kind is not None:
-            print(f"--- output of {self.process.args}\n{self.output}")
+        print(f"--- output of {self.process.args}\n{self.output}")  # pytest shows it on failure
         self._log.unlink()
 
 
@@ -91,11 +90,11 @@ class Worker(Process):
         env = env | {"ROLLWATCH_WORKER_LISTEN": self.address}
         super().__init__("worker", *arguments, env=env, command=command)
 
-    def get(self, path):
+    def get(self, path, timeout=PATIENCE):
         """The status and the body; the status is 0 while nothing listens."""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with direct.open(f"http://{self.address}{path}", timeout=PATIENCE) as response:
+            with direct.open(f"http://{self.address}{path}", timeout=timeout) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             with error:
@@ -106,6 +105,10 @@ class Worker(Process):
     def wait_until_ready(self):
         self.wait_until(lambda: self.get("/readyz")[0] == 200, "it was ready")
         return self
+
+    def __exit__(self, *exception):
+        print(f"--- /readyz: {self.get('/readyz', timeout=2)}")
+        super().__exit__(*exception)
 
     def samples(self):
         families = text_string_to_metric_families(self.get("/metrics")[1])

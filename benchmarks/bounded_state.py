@@ -1,0 +1,149 @@
+"""deploy/local/with-services python -m benchmarks.bounded_state [SHAPE ...] [--branches N]
+
+Streams branches through a real worker, and shows whether its memory, Redis's memory and the size
+of a save level off. Nothing is old enough to expire, so the memory budget alone must do it.
+"""
+
+import argparse
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.report import print_row, start_table
+from benchmarks.rig import PATIENCE, Rig, Worker, as_the_sdk_batches
+from benchmarks.workloads import Workload, WrongAlerts
+from monitor.engine.event import ABSENT
+from tests.support.waiting import wait_for
+
+MAX_WORKER_MB = 500
+MAX_GROWTH = 1.25  # from the peak of the first half to the peak of the second
+_PARTS = 10
+_RUNS_IN_A_WINDOW = 1500  # sent at a time, so that a backlog does not stand in for state
+_BUG_EVERY = 1000
+
+
+def _fan_out(workload: Workload, namespace: str, number: int) -> None:
+    """Three branches on keys of their own: one commits, two roll back. Now and then, one leaks."""
+    run = f"task-{number:07}"
+    digests = {branch: workload.digest() for branch in "abc"}
+    for branch in "abc":
+        workload.add(namespace, "fork", run, branch)
+    for branch, digest in digests.items():
+        key = f"{run}/{branch}"
+        workload.add(namespace, "write", run, branch, key=key, digest=digest, before=ABSENT)
+    source = "a" if number % _BUG_EVERY else "b"
+    workload.add(namespace, "read", run, "a", key=f"{run}/{source}", digest=digests[source])
+    for branch in "bc":
+        workload.add(namespace, "undo", run, branch, key=f"{run}/{branch}", digest=ABSENT)
+        workload.add(namespace, "abort", run, branch)
+    workload.add(namespace, "commit", run, "a")
+    if source == "b":
+        workload.expect(namespace, "contaminated_read", run, "b")
+
+
+def _beside_an_open_branch(workload: Workload, number: int) -> None:
+    if number == 0:
+        workload.add("shared", "fork", "daemon", "open")
+    if number % 100 == 0:
+        workload.add("shared", "write", "daemon", "open", key="lease", digest=workload.digest())
+    _fan_out(workload, "shared", number)
+
+
+SHAPES: dict[str, Callable[[Workload, int], None]] = {
+    "short-lived-namespaces": lambda workload, n: _fan_out(workload, f"workspace-{n}", n),
+    "hot-namespace": lambda workload, n: _fan_out(workload, "shared", n),
+    "open-branch": _beside_an_open_branch,
+}
+
+
+class Sample(NamedTuple):
+    worker: float  # MB
+    redis: float  # MB
+    save: float  # kB
+
+
+def _resident_mb(worker: Worker, field: str) -> float:
+    status = Path(f"/proc/{worker.process.pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
+
+
+def _samples(rig: Rig, worker: Worker, shape: str, runs: int) -> Iterator[Sample]:
+    """The peaks of each tenth of the runs, and its mean save."""
+    workload = Workload()
+    redis_at_start = rig.redis.info("memory")["used_memory"]
+    numbers, sent, saves, saved = iter(range(runs)), 0, 0.0, 0.0
+    for _ in range(_PARTS):
+        part, memory, redis = islice(numbers, runs // _PARTS), 0.0, 0.0
+        while window := list(islice(part, _RUNS_IN_A_WINDOW)):
+            for number in window:
+                SHAPES[shape](workload, number)
+            events = workload.events[sent:]
+            records = as_the_sdk_batches(events)
+            # The list keeps its length, from which `seq` is made, and lets go of the events.
+            workload.events[sent:] = [events[0]] * len(events)
+            _wait_until_read(worker, sent)
+            rig.load(records)
+            sent += len(events)
+            memory = max(memory, _resident_mb(worker, "VmRSS"))
+            redis = max(redis, (rig.redis.info("memory")["used_memory"] - redis_at_start) / 1e6)
+        _wait_until_read(worker, sent)
+        before = saves, saved
+        saves = worker.metric("rollwatch_saves_total")
+        saved = worker.metric("rollwatch_saved_bytes_total")
+        yield Sample(memory, redis, (saved - before[1]) / max(saves - before[0], 1) / 1e3)
+    rig.wait_until_saved([worker], sent)
+    workload.verify(rig.remaining_alerts())
+
+
+def _wait_until_read(worker: Worker, events: int) -> None:
+    def is_read() -> bool:
+        assert worker.process.poll() is None, worker.output
+        return bool(worker.metric("rollwatch_events_total") >= events)
+
+    wait_for(is_read, "the worker", PATIENCE)
+
+
+def measure(shape: str, branches: int, variables: dict[str, str]) -> bool:
+    runs = branches // 3 // _PARTS * _PARTS
+    start_table(shape, "branches", "worker, MB", "Redis, MB", "mean save, kB")
+    started, samples = time.monotonic(), []
+    with Rig(**variables) as rig, rig.workers() as (worker,):
+        for sample in _samples(rig, worker, shape, runs):
+            samples.append(sample)
+            so_far = 3 * runs * len(samples) // _PARTS
+            print_row(f"{so_far:,}", *(f"{value:,.0f}" for value in sample))
+        peak = _resident_mb(worker, "VmHWM")
+    half = _PARTS // 2
+    growth = [max(each[half:]) / max(each[:half]) for each in zip(*samples, strict=True)]
+    print_row("second half against first", *(f"{each:.2f}x" for each in growth))
+    is_bounded = peak < MAX_WORKER_MB and max(growth) <= MAX_GROWTH
+    verdict = "levels off" if is_bounded else "DOES NOT LEVEL OFF within the limits"
+    print(f"\n{verdict}; the worker peaked at {peak:.0f} MB; {time.monotonic() - started:.0f} s.")
+    return is_bounded
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.bounded_state")
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of {', '.join(SHAPES)}")
+    parser.add_argument("--branches", type=int, default=1_000_000, help="in each (%(default)s)")
+    parser.add_argument("--memory-budget", help="such as 16MB, which a short run can fill")
+    args = parser.parse_args()
+    if unknown := set(args.shapes) - set(SHAPES):
+        parser.error(f"no such shape: {', '.join(sorted(unknown))}")
+    variables = {"ROLLWATCH_MEMORY_BUDGET": args.memory_budget} if args.memory_budget else {}
+    failed = False
+    for shape in args.shapes or SHAPES:
+        try:
+            failed |= not measure(shape, args.branches, variables)
+        except WrongAlerts as error:
+            print(f"\n**{shape} does not count**: {error}")
+            failed = True
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
