@@ -10,12 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 import faust
+from faust.app.base import BootStrategy
 
 from monitor.stream.intake import Batch
 from monitor.stream.worker import Worker
 
 
-class _WithoutKafka(faust.app.BootStrategy):
+class _WithoutKafka(BootStrategy):
     enable_kafka = False
     enable_web = False
     enable_sensors = False
