@@ -13,6 +13,7 @@ from monitor.engine.rules.logs import waiting_for_run
 from monitor.engine.rules.retries import suspect_retry
 from monitor.engine.scans import rescan
 from monitor.engine.space import Run, Space, within
+from monitor.engine.values import checkpoint_of
 
 MAX_DEPTH: Final = 1000
 
@@ -44,7 +45,10 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
         space.parentless.setdefault((event.run, event.parent or ""), []).append(moment)
     if space.parentless:
         for child_id in space.parentless.pop((event.run, name), ()):
-            _attach(space, space.branches[child_id], branch)
+            child = space.branches[child_id]
+            _attach(space, child, branch)
+            if not forked:  # it cannot have started after its child
+                branch.checkpoint = min(branch.checkpoint, checkpoint_of(space, child))
     if retried is not None:
         suspect_retry(space, branch, retried, ended)
     if not forked and now < head.amnesia_until:

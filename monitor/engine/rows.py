@@ -139,6 +139,7 @@ class Head(Struct, array_like=True, omit_defaults=True, gc=False):
     mark_proof: tuple[Exhibit, ...] = ()  # outlives the rows that it was cut from
     mark_branch: int = 0
     regressed: bool = False
+    miscounted_at: int = 0  # when a branch last turned out to have lost events
 
 
 ROW_TYPES: Final[dict[str, type[Row]]] = {

@@ -1,7 +1,7 @@
 """What a read or a scan saw, handed to the rules that care."""
 
 from monitor.engine.event import Event
-from monitor.engine.rows import LOST, SURVIVED, Branch, Step
+from monitor.engine.rows import COMMITTED, LOST, SURVIVED, Branch, Step
 from monitor.engine.rules.erasures import suspect_exposure
 from monitor.engine.rules.reads import depend
 from monitor.engine.space import Space
@@ -28,8 +28,10 @@ def observe(
 
 
 def own_value(space: Space, branch: Branch, name: str) -> Step | None:
+    """The latest write of the branch, or of a descendant that has committed into it."""
     for write_id in reversed((space.windows.get(branch.id) or {}).get(name, ())):
         write = space.steps[write_id]
-        if not write.retracted_by and space.branches[write.branch].state != LOST:
+        merged = space.branches[write.branch].state in (COMMITTED, SURVIVED)
+        if not write.retracted_by and (write.branch == branch.id or merged):
             return write
     return None

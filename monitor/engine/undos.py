@@ -8,6 +8,7 @@ from monitor.engine.rows import (
     LOST,
     OPEN,
     SURVIVED,
+    WRITE,
     Branch,
     Step,
 )
@@ -65,14 +66,16 @@ def _undo(space: Space, key: Key, branch: Branch, event: Event) -> None:
     if retracted or digest is None:
         target = step_down(space, key)
     if digest is not None and target is not None and target.digest != digest:
-        target = _named_by_undo(space, key, target, digest)
+        target = _named_by_undo(space, key, branch, target, digest)
     if target is None or target.id != key.held or retracted or branch.drifted:
         roll_back(space, key, branch, event, moment, target)
     else:
         note_blind(space, event)
 
 
-def _named_by_undo(space: Space, key: Key, expected: Step, digest: str) -> Step | None:
+def _named_by_undo(
+    space: Space, key: Key, branch: Branch, expected: Step, digest: str
+) -> Step | None:
     """The value that an undo's digest stands for, when it is not the one underneath."""
     twins = list(islice(with_digest(space, key, digest), LOOK_BACK))
     for twin in twins:
@@ -90,5 +93,13 @@ def _named_by_undo(space: Space, key: Key, expected: Step, digest: str) -> Step 
     named = unknown[0] if unknown else original(space, key)
     if named.digest is not None:
         return None
-    learn(space, key, named, digest)
+    if not _may_be_halfway(space, key, branch):
+        learn(space, key, named, digest)
     return named
+
+
+def _may_be_halfway(space: Space, key: Key, branch: Branch) -> bool:
+    """Undoing writes one by one shows the earlier ones, whose digests may never have been told."""
+    recent = (space.steps[each] for each in key.steps[-LOOK_BACK:] if each > branch.id)
+    taken_out = [step for step in recent if step.kind == WRITE and step.retracted_by]
+    return any(write.digest is None for write in taken_out[:-1])

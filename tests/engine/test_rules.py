@@ -58,6 +58,11 @@ STORIES = {
         "S fork; T fork parent=S; T write k t; T commit; U fork parent=S; U read k; U commit",
         [],
     ),
+    "a snapshot does not show an open child's write": (
+        "L write k x before=o; P fork; L undo k o; L abort; C fork parent=P; C write k y;"
+        "P read prefix=k snapshot; C undo k o; C abort; P commit",
+        ["residue_read L P"],
+    ),
     # Erasures
     "an outsider's write is erased": (
         "A fork; - write k o; A restore; A abort",
@@ -133,6 +138,10 @@ STORIES = {
         "A write k a journal_key=j; A undo k; A abort",
         ["unstable_journal_key A"],
     ),
+    "writes with no digest are undone one by one": (
+        "- write k; A write k; A write k; A write k v3; A undo k v2; A undo k v1; A undo k o; A abort",
+        [],
+    ),
     # Effects, logs, generations and retries
     "a restore compensates nothing": (
         "A write pay x irreversible; A restore; A abort",
@@ -186,6 +195,19 @@ STORIES = {
     "an ancestor's gap covers its children": (
         "P fork; A fork parent=P; A write k a; A commit; P abort count=2",
         ["evidence_gap P"],
+    ),
+    "an unreported write may be a child's lost event": (
+        "P fork; C fork parent=P; C write k v1 before=o; C write k v3 before=v2; C commit count=4;"
+        "P restore; P abort",
+        ["evidence_gap C", "evidence_gap P", "unreported_write - C"],
+    ),
+    "a wrong value may be a sibling's lost write": (
+        "A fork; B fork; A write k v1 before=o; B commit count=2; A undo k v2; A abort",
+        ["evidence_gap A", "evidence_gap B"],
+    ),
+    "a parent with no fork started before its child": (
+        "C fork parent=P; C write k x before=o; C commit; P restore; P abort",
+        [],
     ),
     "a wrong before": (
         "A write k a; B write k b before=x; A commit; B commit",

@@ -8,7 +8,7 @@ from monitor.engine.event import ABSENT, Event
 from monitor.engine.evidence import Proof
 from monitor.engine.findings import Inquiry, file, judges
 from monitor.engine.rows import ADOPTED, LOST, ORIGINAL, SEEN, WRITE, Branch, Finding, Step
-from monitor.engine.rules.gaps import gap_verdict
+from monitor.engine.rules.gaps import gap_verdict, may_be_a_lost_write
 from monitor.engine.space import Key, Space, generation_of
 from monitor.engine.values import (
     LOOK_BACK,
@@ -72,7 +72,9 @@ def _judge_erasure(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     eraser = space.branch(finding.branch)
     if space.has_gap(eraser) or space.has_gap(space.branch(write.branch)):
         return inquiry.dismiss()
-    if rollback.id < space.head.horizon or is_doubtful(space, key, write):
+    values = (write, space.steps[rollback.holds])
+    unwritten = any(may_be_a_lost_write(space, value, eraser) for value in values)
+    if unwritten or rollback.id < space.head.horizon or is_doubtful(space, key, write):
         reason = "it may have erased a survivor's write, but events are missing"
         return gap_verdict(eraser, reason, rollback.id, rollback.event)
     return _verdict(space, write, rollback, None)
@@ -170,7 +172,7 @@ def _erases_alone(space: Space, eraser: Branch, event: Event, write: Step) -> bo
         return event.digest is not None
     tag = generation_of(write)
     if event.generation is None or tag is None or tag == event.generation:
-        return checkpoint_of(space, eraser) < write.id
+        return (checkpoint_of(space, eraser) if eraser.first.op == "fork" else eraser.id) < write.id
     return tag > event.generation
 
 

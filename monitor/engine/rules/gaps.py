@@ -5,7 +5,7 @@ from itertools import chain
 from monitor.engine.event import Event
 from monitor.engine.evidence import Proof
 from monitor.engine.findings import wake
-from monitor.engine.rows import OPEN, OUTSIDER, Branch, Step
+from monitor.engine.rows import ADOPTED, OPEN, OUTSIDER, WRONG, Branch, Step
 from monitor.engine.space import Key, Space
 from monitor.engine.values import undecided_write
 from monitor.engine.verdict import Verdict, showing
@@ -30,7 +30,13 @@ def report_gap(space: Space, branch: Branch, reason: str, event: Event | None = 
 def check_count(space: Space, branch: Branch, outcome: Event) -> None:
     arrived = branch.sent - 1
     if outcome.count is not None and outcome.count != arrived:
+        space.head.miscounted_at = space.next_moment()
         report_gap(space, branch, f"it sent {outcome.count} events and {arrived} arrived")
+
+
+def may_be_a_lost_write(space: Space, value: Step, branch: Branch) -> bool:
+    """A value that no event wrote, while some branch lost events during this one's life."""
+    return value.kind in (ADOPTED, WRONG) and space.head.miscounted_at > branch.id
 
 
 def report_conflict(space: Space, branch: Branch, outcome: Event) -> None:

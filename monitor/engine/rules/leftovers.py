@@ -10,7 +10,7 @@ from monitor.engine.event import ABSENT
 from monitor.engine.evidence import Proof
 from monitor.engine.findings import Inquiry, file, judges
 from monitor.engine.rows import LOST, OPEN, SEEN, WRITE, WRONG, Branch, Finding, Step
-from monitor.engine.rules.gaps import gap_verdict
+from monitor.engine.rules.gaps import gap_verdict, may_be_a_lost_write
 from monitor.engine.space import Space
 from monitor.engine.text import quoted
 from monitor.engine.values import candidates, is_doubtful, step_at
@@ -56,7 +56,8 @@ def _judge_leftover(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     if inquiry.is_rightful(key, value.digest, finding.moment) is not False:
         return None
     # What an undo read back may be rightful, if a branch that was forgotten had covered it.
-    if is_doubtful(space, key, value) or (value.undone and space.now < space.head.amnesia_until):
+    forgotten = value.undone and space.now < space.head.amnesia_until
+    if forgotten or is_doubtful(space, key, value) or may_be_a_lost_write(space, value, writer):
         reason = "it may have left a write behind, but events are missing"
         return gap_verdict(writer, reason, value.id, value.event)
 
