@@ -28,6 +28,9 @@ from tests.web.support import (
 
 expect.set_options(timeout=PATIENCE * 1000)
 
+# Pages poll five times as often, so that the tests wait less.
+HASTE = "{ const real = setTimeout; window.setTimeout = (f, ms) => real(f, ms / 5); }"
+
 # For each timeline: whether the arrow touches both marked steps, and whether any text spills.
 MEASURE = """() => [...document.querySelectorAll(".card")].flatMap((card) => {
   const box = (selector) => card.querySelector(selector)?.getBoundingClientRect();
@@ -74,6 +77,7 @@ def page(browser):
     """A test fails if the page has a script error, or breaks its own policy."""
     context = browser.new_context(viewport=DESKTOP)
     context.set_default_timeout(PATIENCE * 1000)
+    context.add_init_script(HASTE)
     page = context.new_page()
     page.requested, complaints = [], []
     page.on("request", lambda request: page.requested.append(request.url))

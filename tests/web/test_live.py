@@ -36,7 +36,8 @@ def test_posted_events_become_an_incident_that_survives_a_restart(pipeline_env):
         wait_for_words(server, http, "The monitor is not watching")
         assert http.post("/v1/events", content=HISTORY).status_code == 200
         assert "no all-clear" in http.get("/").text
-        with Worker(pipeline_env):
+        with Worker(pipeline_env) as worker:
+            worker.wait_until_ready()
             wait_for_words(server, http, f"/incidents/{alert.incident}")
             wait_for_words(server, http, "healthy and caught up")
         assert server.stop() == 0
