@@ -83,7 +83,12 @@ def _build_app(worker: Worker) -> _App:
 
     @app.timer(0.25, traced=False)  # type: ignore[untyped-decorator]
     async def rounds() -> None:
-        for action in (worker.check_kafka, worker.send_canaries, worker.health.refresh):
+        for action in (
+            worker.check_kafka,
+            worker.check_alerts_topic,
+            worker.send_canaries,
+            worker.health.refresh,
+        ):
             app.step(action)
 
     return app

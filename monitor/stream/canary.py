@@ -1,6 +1,7 @@
 """A made-up rollback bug, sent through a partition to show that real ones would be caught."""
 
 import math
+import time
 from contextlib import suppress
 from itertools import count
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from monitor.engine.alert import Alert
 from monitor.engine.event import Event
+from monitor.engine.history import judge
 from monitor.events.avro import encode_events
 from monitor.settings import Settings
 from monitor.stream.clients import kafka_client, producer_config
@@ -49,6 +51,10 @@ def harmless(alert: Alert) -> Alert:
         invalidate_count=0,
         summary="A self-test of rollwatch. Read with isolation.level=read_committed to hide these.",
     )
+
+
+def sample_alert() -> Alert:
+    return harmless(next(judge(canary_events(canary_namespace(0, 1), "sample"), time.time())))
 
 
 class CanarySender:

@@ -40,6 +40,7 @@ class Dispatch:
         self._job: Future[list[Entry]] | None = None
         self._parcels: dict[Shard, Parcel] = {}
         self._inquiry: ReceiptInquiry | None = None
+        self._must_recover = self._is_recovering = False
         self._new_owner = False
         self._connected = False
         self._failures = 0
@@ -52,18 +53,26 @@ class Dispatch:
     def close(self) -> None:
         self._thread.shutdown()
 
+    def note_outage(self) -> None:
+        self._must_recover = True
+
     def report_soon(self) -> None:
         self._report_at = 0.0
 
     def tend(self, shards: Collection[Shard], problem: Callable[[Shard], str | None]) -> None:
         if self._job is not None and self._job.done():
-            self._finish(self._job)
+            self._finish(self._job, is_idle=not shards)
         if self._inquiry is not None and self._inquiry.answer.done():
             self._take_receipts(self._inquiry)
         now = time.monotonic()
         if now < self._idle_until:
             return
-        if self._inquiry is None:
+        if self._must_recover:
+            if self._job is None and (member := self._membership.proof()) is not None:
+                self._must_recover, self._is_recovering = False, True
+                self._job = self._thread.submit(self._publisher.recover, member)
+            return
+        if self._inquiry is None and not self._is_recovering:
             self._ask_for_receipts(shards)
         if self._job is None:
             self._start([shard for shard in shards if shard.receipt is not None], problem, now)
@@ -81,6 +90,7 @@ class Dispatch:
         except UserError as error:
             self._idle_until = time.monotonic() + _RETRY_AFTER
             self._troubles.report("reading offsets", str(error), lasts=15)
+            self._must_recover = True  # a transaction of our own may be in the way
             return
         self._troubles.clear("reading offsets")
         self._new_owner = True
@@ -107,17 +117,19 @@ class Dispatch:
         self._job = self._thread.submit(self._publisher.publish, parcels, member, self._new_owner)
         self._new_owner = False
 
-    def _finish(self, job: Future[list[Entry]]) -> None:
+    def _finish(self, job: Future[list[Entry]], is_idle: bool) -> None:
         parcels, self._parcels, self._job = self._parcels, {}, None
+        was_recovering, self._is_recovering = self._is_recovering, False
         try:
             published = job.result()
         except PublishingFailed as error:
             for shard in parcels:
                 shard.receipt = None
+            self._must_recover |= was_recovering or not error.is_rebalance
             self._note_failure(error)
             return
         self._connected = True
-        if parcels:
+        if parcels or is_idle:
             self._failures = 0
             self._troubles.clear("publishing")
         for shard, parcel in parcels.items():

@@ -5,7 +5,7 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Any
 
-from confluent_kafka import KafkaException, TopicPartition
+from confluent_kafka import IsolationLevel, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from monitor.stream.clock import Outages
@@ -17,11 +17,17 @@ _MOST_ANSWERS = 1000
 class LogEnd:
     """Never blocks. Times are monotonic."""
 
-    def __init__(self, admin: AdminClient, topic: str, partition: int) -> None:
+    def __init__(
+        self,
+        admin: AdminClient,
+        topic: str,
+        partition: int,
+        isolation: IsolationLevel = IsolationLevel.READ_UNCOMMITTED,
+    ) -> None:
         self.offset = 0
         self.outages = Outages()
         self.error: KafkaException | None = None
-        self._admin = admin
+        self._admin, self._isolation = admin, isolation
         latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
         self._question = {TopicPartition(topic, partition): latest}
         self._request: Future[Any] | None = None
@@ -42,7 +48,9 @@ class LogEnd:
         if self._request is None and now - self._asked_at >= unless_within:
             self._asked_at = now
             self._urgent_until = now + 0.02 if urgent else 0.0
-            requests = self._admin.list_offsets(self._question, request_timeout=PROBE_TIMEOUT)
+            requests = self._admin.list_offsets(
+                self._question, isolation_level=self._isolation, request_timeout=PROBE_TIMEOUT
+            )
             (self._request,) = requests.values()
 
     def collect(self) -> None:
@@ -67,3 +75,23 @@ class LogEnd:
         while self._answers and self._answers[0][0] <= offset:
             moment = self._answers.popleft()[1]
         return moment
+
+
+class Blockage:
+    """Whether an open transaction, anyone's, has long held back a topic's committed readers."""
+
+    def __init__(self, admin: AdminClient, topic: str, partition: int) -> None:
+        self._end = LogEnd(admin, topic, partition)
+        self._readable = LogEnd(admin, topic, partition, IsolationLevel.READ_COMMITTED)
+        self._moved = (0, time.monotonic())
+
+    def has_lasted(self, seconds: float) -> bool:
+        """Never blocks; call it often."""
+        end, readable, now = self._end, self._readable, time.monotonic()
+        for each in (end, readable):
+            each.collect()
+            each.ask(unless_within=5)
+        is_unknown = end.error or readable.error
+        if is_unknown or readable.offset >= end.offset or readable.offset != self._moved[0]:
+            self._moved = (readable.offset, now)
+        return now - self._moved[1] > seconds

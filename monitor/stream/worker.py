@@ -15,7 +15,7 @@ from monitor.stream.custody import Custody
 from monitor.stream.dispatch import Dispatch
 from monitor.stream.health import Health
 from monitor.stream.intake import Batch, Intake
-from monitor.stream.log_end import PROBE_TIMEOUT, LogEnd
+from monitor.stream.log_end import PROBE_TIMEOUT, Blockage, LogEnd
 from monitor.stream.membership import Membership
 from monitor.stream.metrics import Metrics
 from monitor.stream.pin import TopicWatch
@@ -27,6 +27,7 @@ from monitor.stream.troubles import Troubles
 log = logging.getLogger("rollwatch")
 
 _SHRINK_TO = 0.9  # of the budget, so that shrinking is not needed again at once
+_LONGEST_TRANSACTION = 40.0  # Kafka aborts a dead worker's within 20 s
 _LAST_PUBLICATION = 5.0  # seconds that a stopping worker waits for its outbox
 
 
@@ -36,7 +37,7 @@ class Worker:
     def __init__(self, settings: Settings) -> None:
         settings.need_kafka()
         redis = connect_redis(settings)
-        ensure_topics(settings)
+        alert_partitions = range(ensure_topics(settings)[settings.alerts_topic])
         admin, _ = connect_admin(settings)
         self.topic = TopicWatch(admin, settings)
         pin = self.topic.pin
@@ -51,6 +52,7 @@ class Worker:
         self._settings, self._admin = settings, admin
         self._troubles = troubles = Troubles()
         self._ends = [LogEnd(admin, settings.events_topic, n) for n in range(pin.partitions)]
+        self._blockages = [Blockage(admin, settings.alerts_topic, n) for n in alert_partitions]
         self._intake = Intake(settings)
         self._canaries = CanarySender(settings)
         custody = Custody(settings, metrics, troubles, redis, pin, self._ends, self._intake.stop)
@@ -157,13 +159,24 @@ class Worker:
             # The others' partitions too: one may come here after an outage that we must know of.
             end.ask(unless_within=1.0 if number in self._shards else 3.0)
         relevant = [self._ends[number] for number in self._shards] or self._ends
-        if error := next((end.error for end in relevant if end.error), None):
-            reason = kafka_reason(self._settings, error)
+        error = next((end.error for end in relevant if end.error), None)
+        if (error is not None) != ("Kafka" in self._troubles):
+            self._dispatch.note_outage()  # at its start and at its end
+        if error is None:
+            self._troubles.clear("Kafka")
+        else:
+            problem = f"at {self._settings.kafka}: {kafka_reason(self._settings, error)}"
+            self._troubles.report("Kafka", f"cannot reach Kafka {problem}")
+
+    def check_alerts_topic(self) -> None:
+        if sum(each.has_lasted(_LONGEST_TRANSACTION) for each in self._blockages):
             self._troubles.report(
-                "Kafka", f"cannot reach Kafka at {self._settings.kafka}: {reason}"
+                "the alerts topic",
+                f"an open transaction hides new alerts on {self._settings.alerts_topic} from its "
+                "readers; see kafka-transactions.sh find-hanging",
             )
         else:
-            self._troubles.clear("Kafka")
+            self._troubles.clear("the alerts topic")
 
     def send_canaries(self) -> None:
         now = time.monotonic()

@@ -1,7 +1,8 @@
 """`python -m tests.stream.sabotage FAULT worker`: the real worker, with one fault put in.
 
 FAULT is `engine`, `blind`, or SIGNAL:POINT:N. With `KILL:after_save:2`, the worker sends itself
-SIGKILL the second time that it passes the point with alerts in hand.
+SIGKILL the second time that it passes the point with alerts in hand. A fourth part is the
+process id of the test's own broker, to signal instead.
 """
 
 import os
@@ -12,7 +13,7 @@ from confluent_kafka import Producer
 
 from monitor.cli.main import main
 from monitor.engine.engine import Engine
-from monitor.stream import publisher
+from monitor.stream import publisher, transactions
 from monitor.stream.tables import Tables
 
 POINTS = (
@@ -40,7 +41,7 @@ def blind_engine():
     Engine.feed = lambda *arguments: []
 
 
-def plant_signal(name, chosen_point, times):
+def plant_signal(name, chosen_point, times, victim=None):
     left = int(times)
 
     def passing(point, has_alerts):
@@ -49,7 +50,7 @@ def plant_signal(name, chosen_point, times):
             left -= 1
             if left == 0:
                 print("sabotaged", flush=True)
-                os.kill(os.getpid(), signal.Signals[f"SIG{name}"])
+                os.kill(int(victim or os.getpid()), signal.Signals[f"SIG{name}"])
 
     save, publish = Tables.save, publisher.Publisher.publish
 
@@ -69,7 +70,6 @@ def plant_signal(name, chosen_point, times):
         has_alerts = False
 
         def send_offsets_to_transaction(self, *arguments):
-            self.flush(10)
             passing("after_produce", self.has_alerts)
             super().send_offsets_to_transaction(*arguments)
             passing("after_offsets", self.has_alerts)
@@ -80,7 +80,7 @@ def plant_signal(name, chosen_point, times):
 
     Tables.save = sabotaged_save
     publisher.Publisher.publish = sabotaged_publish
-    publisher.Producer = SabotagedProducer
+    transactions.Producer = SabotagedProducer
 
 
 if __name__ == "__main__":

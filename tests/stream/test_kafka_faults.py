@@ -22,6 +22,9 @@ from tests.support.processes import run_rollwatch
 from tests.support.servers import KafkaServer, free_port
 from tests.support.waiting import wait_for
 
+# A broker that has crashed may come back only once its old session is over.
+QUICK_RETURN = {"broker.session.timeout.ms": "4000", "broker.heartbeat.interval.ms": "500"}
+
 
 def finish(futures):
     return [future.result() for future in futures.values()]
@@ -30,8 +33,7 @@ def finish(futures):
 @pytest.mark.parametrize("outage", ["crash", pytest.param("hang", marks=pytest.mark.chaos)])
 def test_kafka_down_for_longer_than_the_branch_timeout_sets_off_no_timeouts(new_pipeline, outage):
     branch_timeout = 15
-    quick_return = {"broker.session.timeout.ms": "4000", "broker.heartbeat.interval.ms": "500"}
-    with KafkaServer(quick_return) as kafka:
+    with KafkaServer(QUICK_RETURN) as kafka:
         pipeline = new_pipeline(kafka=kafka.bootstrap, branch_timeout=branch_timeout)
         events = fleet(seed=30)
         before, after = pieces(events, 2)
@@ -60,6 +62,26 @@ def test_kafka_down_for_longer_than_the_branch_timeout_sets_off_no_timeouts(new_
 
         kafka.stop()
         assert worker.stop() == 0
+        pipeline.close()
+
+
+@pytest.mark.chaos
+def test_kafka_crashing_at_each_step_of_a_transaction(new_pipeline):
+    with KafkaServer(QUICK_RETURN) as kafka:
+        pipeline = new_pipeline(kafka=kafka.bootstrap)
+        events = []
+        for seed, point in enumerate(["after_produce", "after_offsets", "after_commit"] * 2):
+            worker = pipeline.worker(sabotage=f"KILL:{point}:1:{kafka.process.pid}")
+            events += (more := fleet(seed, copies=1))
+            pipeline.send(more)
+            worker.wait_for_output("sabotaged")
+            kafka.stop()
+            worker.wait_for_output("given up")
+            kafka.start()
+
+            assert pipeline.settled_ids() == check_ids(events)
+            worker.wait_until_ready()
+            worker.stop()
         pipeline.close()
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from confluent_kafka import ConsumerGroupTopicPartitions
+from confluent_kafka import ConsumerGroupTopicPartitions, Producer
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from monitor.engine.event import Event
@@ -112,6 +112,22 @@ def test_an_alerts_topic_that_takes_nothing_is_noticed_before_any_alert(new_pipe
     limit_records_to("1048588")
 
     assert [alert.rule for alert in pipeline.settle()] == ["orphaned_effect"]
+    worker.wait_until_ready()
+
+
+@pytest.mark.chaos
+def test_a_transaction_that_hides_the_alerts_topic_is_noticed(pipeline):
+    worker = pipeline.worker()
+    options = {"transactional.id": pipeline.settings.group, "transaction.timeout.ms": 300_000}
+    stranger = Producer({"bootstrap.servers": pipeline.settings.kafka, **options})
+    stranger.init_transactions(60)
+    stranger.begin_transaction()
+    stranger.produce(pipeline.settings.alerts_topic, b"never committed")
+    stranger.flush(60)
+
+    wait_for(lambda: "hides new alerts" in worker.get("/readyz")[1], "/readyz to fail")
+    wait_for(lambda: "hides" in str(pipeline_status(pipeline.settings).problems), "the status")
+    stranger.abort_transaction(60)
     worker.wait_until_ready()
 
 
