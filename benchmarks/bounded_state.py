@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from benchmarks.report import print_row, start_table
@@ -20,7 +21,7 @@ from monitor.engine.event import ABSENT
 from tests.support.waiting import wait_for
 
 MAX_WORKER_MB = 500
-MAX_GROWTH = 1.25  # from the peak of the first half to the peak of the second
+MAX_GROWTH = 1.25  # from the first half of a run to the second
 _PARTS = 10
 _RUNS_IN_A_WINDOW = 1500  # sent at a time, so that a backlog does not stand in for state
 _BUG_EVERY = 1000
@@ -118,7 +119,10 @@ def measure(shape: str, branches: int, variables: dict[str, str]) -> bool:
             print_row(f"{so_far:,}", *(f"{value:,.0f}" for value in sample))
         peak = _resident_mb(worker, "VmHWM")
     half = _PARTS // 2
-    growth = [max(each[half:]) / max(each[:half]) for each in zip(*samples, strict=True)]
+    memory, redis, saves = zip(*samples, strict=True)
+    growth = [max(each[half:]) / max(each[:half]) for each in (memory, redis)]
+    # A save's size also depends on how the machine paces the worker, so a peak says little.
+    growth.append(median(saves[half:]) / median(saves[1:half]))
     print_row("second half against first", *(f"{each:.2f}x" for each in growth))
     is_bounded = peak < MAX_WORKER_MB and max(growth) <= MAX_GROWTH
     verdict = "levels off" if is_bounded else "DOES NOT LEVEL OFF within the limits"

@@ -5,6 +5,7 @@ import asyncio
 import gc
 import logging
 import os
+import sys
 from contextlib import suppress
 from threading import Thread
 
@@ -44,9 +45,10 @@ def run(args: argparse.Namespace) -> int:
         # Faust takes most of a second to import, which --help and a bad address need not wait.
         from monitor.stream.app import run_until_stopped
 
-        # The state is large and long-lived; at the usual thresholds, collecting halves the speed.
+        # The state is large, long-lived and free of cycles: looking through it only stalls alerts.
         gc.freeze()
-        gc.set_threshold(200_000, 10, 10)
+        gc.set_threshold(5000, 5000, 10)
+        sys.setswitchinterval(0.001)  # the publisher waits this long for the GIL after each call
         asyncio.run(run_until_stopped(worker))
         worker.finish()
     finally:

@@ -18,6 +18,7 @@ from monitor.stream.troubles import Troubles
 log = logging.getLogger("rollwatch")
 
 _RETRY_AFTER = 1.0  # also time enough to hear that a partition has gone to another worker
+_SAVING_PER_TURN = 0.005
 
 
 class Custody:
@@ -49,9 +50,11 @@ class Custody:
             self._load_next(assigned, now)
             for shard in [shard for shard in self.shards.values() if shard.needs_trim]:
                 shard.trim()
-            for shard in list(self.shards.values()):
-                if save_all or was_stalled or shard.is_save_due(now):
+            if save_all or was_stalled:
+                for shard in list(self.shards.values()):
                     self._save(shard)
+            else:
+                self._save_those_due()
         except RedisError as error:
             # After a failover, a new connection to the same address may reach the primary.
             self._redis.connection_pool.disconnect()
@@ -77,6 +80,14 @@ class Custody:
         self.shards[number] = shard
         took = time.monotonic() - now
         log.info("partition %d: taken over at offset %d in %.3f s", number, shard.offset, took)
+
+    def _save_those_due(self) -> None:
+        """Alerts first. The others take turns, so that together they never hold one up."""
+        now = time.monotonic()
+        for due, number in sorted((shard.save_due(now), n) for n, shard in self.shards.items()):
+            if due > now or (due and time.monotonic() - now > _SAVING_PER_TURN):
+                return
+            self._save(self.shards[number])
 
     def _save(self, shard: Shard) -> None:
         try:

@@ -32,7 +32,7 @@ class Intake:
         self._consumer = kafka_client(Consumer, settings, config)
         self._reading: set[int] = set()
         self._batch_size = 16
-        self.is_flowing = False
+        self._is_flowing = False
 
     def read_only(self, offsets: Mapping[int, int]) -> None:
         """Reads these partitions and no others. Those not being read start at their offsets."""
@@ -55,13 +55,13 @@ class Intake:
     def fetch(self, timeout: float) -> Batch:
         """Blocks for at most `timeout`."""
         consumer = self._consumer
-        if self.is_flowing:
+        if self._is_flowing:
             messages = consumer.consume(self._batch_size, min(timeout, _GATHER))
         elif (first := consumer.poll(timeout)) is not None:
             messages = [first, *consumer.consume(self._batch_size, 0)]
         else:
             messages = []
-        self.is_flowing = len(messages) > 1
+        self._is_flowing = len(messages) > 1
         batch = Batch(defaultdict(list), [])
         records = batch.records
         for message in messages:

@@ -20,7 +20,7 @@ log = logging.getLogger("rollwatch")
 _MOST_WAITING_ENTRIES = 5000
 _MOST_WAITING_BYTES = 8 * 2**20
 _IDLE_SAVE_INTERVAL = 5.0
-_REST_PER_SAVE = 10  # a stream of alerts may keep the worker saving a tenth of its time
+_SHORTEST_SAVE_INTERVAL = 0.03
 _CURRENT_WITHIN = 2.0
 _TIME_MARGIN = 5.0  # an alert raised again can be a little later than it first was
 
@@ -48,7 +48,6 @@ class Shard:
         self.needs_trim = False
         self._old_ground = (0, 0.0)  # in a rebuild, the offset and time once reached
         self._unconfirmed: Save | None = None
-        self._save_took = 0.0
         self._cursors = (f"{tables.token}-{number}" for number in count())
 
     def _load(self, stored: Stored, outages: Outages) -> None:
@@ -114,28 +113,28 @@ class Shard:
             sum(len(entry.value) for entry in waiting) < _MOST_WAITING_BYTES
         )
 
-    def is_save_due(self, now: float) -> bool:
-        interval = self._settings.save_interval
+    def save_due(self, now: float) -> float:
+        """When to save next. 0 is at once, ahead of anything that is merely due."""
         if self._unconfirmed is not None:
-            return True
+            return 0
         if self._judging.entries:
             # Behind the log, an alert is late already, and fewer saves catch up sooner.
-            if now - (self.caught_up_at or 0) < _CURRENT_WITHIN:
-                interval = min(interval, _REST_PER_SAVE * self._save_took)
+            is_current = now - (self.caught_up_at or 0) < _CURRENT_WITHIN
+            if is_current and now - self._saved_at >= _SHORTEST_SAVE_INTERVAL:
+                return 0
         elif self.offset == self.saved.offset:
-            interval = _IDLE_SAVE_INTERVAL  # only to find out whether Redis still has it all
-        return now - self._saved_at >= interval
+            # Only to find out whether Redis still has it all.
+            return self._saved_at + _IDLE_SAVE_INTERVAL
+        return self._saved_at + self._settings.save_interval
 
     def save(self) -> None:
         """Raises ClaimLost, or RedisError, after which it can be called again."""
-        started = time.monotonic()
         save = self._unconfirmed = self._unconfirmed or self._prepare_save()
         self._tables.save(save)
         self._unconfirmed = None
         self.saved = save.position
         self.outbox += save.entries
         self._saved_at = time.monotonic()
-        self._save_took = self._saved_at - started
         self._metrics.saves.inc()
         self._metrics.saved_rows.inc(save.rows)
         self._metrics.saved_bytes.inc(len(save.command))

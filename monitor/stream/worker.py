@@ -142,7 +142,7 @@ class Worker:
         if not shard.has_started:
             return
         if end.has_answers:
-            if shard.offset < end.offset and not self._intake.is_flowing:
+            if shard.offset < end.offset:
                 shard.offset = max(shard.offset, self._intake.position(shard.number))
             if (moment := end.caught_up_at(shard.offset)) is not None:
                 if shard.caught_up_at is None:

@@ -22,7 +22,7 @@ def send_until_sabotaged(pipeline, worker, events):
     return rest
 
 
-@pytest.mark.parametrize("point", quick_only(POINTS, "after_save", "after_offsets", "after_commit"))
+@pytest.mark.parametrize("point", quick_only(POINTS, "after_save", "after_commit"))
 def test_sigkill_at_each_step_of_saving_and_publishing(pipeline, point):
     events = fleet(seed=10)
     doomed = pipeline.worker(sabotage=f"KILL:{point}:1")

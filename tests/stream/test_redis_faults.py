@@ -112,7 +112,7 @@ TEARS = {
     "a key of the wrong type": lambda p: p.redis.set(biggest_table(p), "text"),
     "rows overwritten": overwrite_rows,
 }
-QUICK_TEARS = [("a table gone", "running"), ("rows overwritten", "stopped")]
+QUICK_TEARS = [("a table gone", "running")]
 
 
 @pytest.mark.parametrize(

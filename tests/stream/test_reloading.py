@@ -1,5 +1,6 @@
 """Whatever is saved, and whenever, a worker that loads it says what `check` says."""
 
+import gc
 import random
 import time
 from datetime import UTC, datetime, timedelta
@@ -64,6 +65,20 @@ def test_a_save_costs_what_changed_and_not_the_size_of_a_branch(new_pipeline):
         return registry.get_sample_value("rollwatch_saved_bytes_total") - before
 
     assert bytes_saved_by(history) > 20 * bytes_saved_by([last])
+
+
+def test_a_partition_that_is_given_up_is_freed_without_the_garbage_collector(new_pipeline):
+    pipeline = new_pipeline(reorder_wait=0, **SETTINGS)
+    records = records_of(pipeline, all_cases())
+    gc.collect()
+    gc.disable()
+    try:
+        shard = take_over(pipeline)
+        judge(shard, records, then_wait=0.001)
+        del shard
+        assert gc.collect() < len(cases())
+    finally:
+        gc.enable()
 
 
 def test_a_mute_ends_by_the_brokers_time_even_after_an_outage(new_pipeline, tmp_path):

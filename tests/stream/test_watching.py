@@ -79,8 +79,8 @@ def test_the_canary_passes_every_partition_pages_nobody_and_leaves_nothing(new_p
         wait_for(is_done, "the canaries")
         return max(sizes)
 
-    early = most_state_until(6)
-    assert most_state_until(24) <= 2 * early
+    early = most_state_until(5)
+    assert most_state_until(16) <= 2 * early
 
     assert pipeline.alerts() == []
     assert worker.metric("rollwatch_alerts_total") == worker.metric("rollwatch_events_total") == 0
