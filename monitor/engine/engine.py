@@ -10,7 +10,7 @@ from monitor.engine import late as lateness
 from monitor.engine.access import on_read, on_write
 from monitor.engine.alert import Alert, BranchName
 from monitor.engine.budget import shrink_spaces
-from monitor.engine.event import Event
+from monitor.engine.event import Event, share_names
 from monitor.engine.fates import hear, on_abort, on_commit, on_fork, start
 from monitor.engine.findings import review
 from monitor.engine.forgetting import discard, give_up, is_empty, sweep, weigh
@@ -64,6 +64,8 @@ def _apply(space: Space, event: Event, now: float) -> None:
                 branch.heard = now
                 space.dirty.add(branch_id)
         branch.sent += 1
+        if event.op != "read":
+            share_names(event, space.name, branch.first)
     if not space.late or lateness.admit(space, branch, event):
         _HANDLERS[event.op](space, branch, event)
 

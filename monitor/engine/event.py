@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 Op = Literal["fork", "read", "write", "advance", "undo", "restore", "replay", "commit", "abort"]
 
@@ -34,3 +35,10 @@ class Event(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
     irreversible: bool = False
     ts: float | None = None  # epoch seconds
     labels: dict[str, str] | None = None
+
+
+def share_names(event: Event, namespace: str, sibling: Event) -> None:
+    """Swap in equal strings that are already in memory: a fifth of an event that is kept."""
+    force_setattr(event, "namespace", namespace)
+    force_setattr(event, "run", sibling.run)
+    force_setattr(event, "branch", sibling.branch)

@@ -26,7 +26,7 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
     branch = Branch(moment, event, birth, now, UNPLACED if space.late else moment)
     run = space.runs.get(event.run)
     if run is None:
-        run = space.runs[event.run] = Run({}, set(), [], set())
+        run = space.runs[event.run] = Run({}, set(), [])
     forked = event.op == "fork"
     parent = space.named(event.run, event.parent) if forked and event.parent is not None else None
     retried = space.named(event.run, event.retry_of) if forked and event.retry_of else None

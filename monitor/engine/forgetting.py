@@ -13,10 +13,11 @@ from monitor.engine.values import LOOK_BACK, below, candidates, step_at
 
 # Bytes of one row with its share of the indexes, as measured with tracemalloc.
 _SPACE_BYTES = 4200
-_BRANCH_BYTES = 1700
-_STEP_BYTES = 520
-_KEY_BYTES = 200
-_FINDING_BYTES = 1000
+_RUN_BYTES = 450
+_BRANCH_BYTES = 900
+_STEP_BYTES = 500
+_KEY_BYTES = 60
+_FINDING_BYTES = 1200
 _SENT_BYTES = 900
 
 
@@ -25,6 +26,7 @@ def weigh(space: Space) -> int:
     findings = len(space.findings) + len(space.scans)
     return (
         _SPACE_BYTES
+        + len(space.runs) * _RUN_BYTES
         + branches * _BRANCH_BYTES
         + steps * _STEP_BYTES
         + len(space.keys) * _KEY_BYTES

@@ -12,7 +12,8 @@ def reindex(space: Space) -> None:
     for finding in (*space.findings.values(), *space.scans.values()):
         space.filed[identity(finding)] = finding.id
         if finding.kind == "barrier" and finding.due:
-            space.runs[space.branches[finding.branch].first.run].crossers.add(finding.branch)
+            run = space.branches[finding.branch].first.run
+            space.crossers.setdefault(run, set()).add(finding.branch)
         for branch_id in finding.waits:
             space.waiters.setdefault(branch_id, set()).add(finding.id)
     space.logs = {slot.key: slot.id for slot in space.slots.values()}
@@ -25,7 +26,7 @@ def _index_branches(space: Space) -> None:
         first = branch.first
         run = runs.get(first.run)
         if run is None:
-            run = runs[first.run] = Run({}, set(), [], set())
+            run = runs[first.run] = Run({}, set(), [])
         if not branch.renamed:
             run.names[first.branch or ""] = branch_id
         if branch.state == OPEN:

@@ -17,7 +17,7 @@ class Ledgers:
         self._span = span
         self._known = known
         self._all = {
-            name: Ledger(chunks, span) for name, chunks in storage.by_namespace(rows, Chunk)
+            name: Ledger(list(chunks), span) for name, chunks in storage.by_namespace(rows, Chunk)
         }
         self._size = sum(_LEDGER_BYTES + ledger.size for ledger in self._all.values())
         self._sizes: dict[str, int] = {}  # of those in use, when they were last counted

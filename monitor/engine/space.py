@@ -51,7 +51,6 @@ class Run(Struct, gc=False):
     names: dict[str, int]
     open: set[int]
     commits: list[int]  # branch ids, in commit order
-    crossers: set[int]  # losers that advanced a log, and wait for the run to have a winner
     replayer: int = 0
 
 
@@ -97,6 +96,8 @@ class Space:
         self.waiters: dict[int, set[int]] = {}
         self.filed: dict[tuple[object, ...], int] = {}
         self.logs: dict[str, int] = {}
+        # By run, the losers that advanced a log and wait for the run to have a winner.
+        self.crossers: dict[str | None, set[int]] = {}
         self.log_names: PrefixIndex | None = None
         self.alerted: dict[tuple[str, int, int, bool], int] = {}
         # Built by the first scan or restore that needs them.

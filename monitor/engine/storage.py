@@ -6,15 +6,16 @@ A row's name is its namespace, a NUL and its id in eight bytes. Its value is Mes
 from collections.abc import Iterator, Mapping
 from heapq import heapify
 from itertools import groupby, takewhile
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from struct import Struct as Layout
-from typing import Any, Final, TypeVar
+from typing import Any, Final, TypeVar, cast
 
 from msgspec import msgpack
 
 from monitor.engine.engine import Engine
+from monitor.engine.event import share_names
 from monitor.engine.indexes import reindex
-from monitor.engine.rows import OPEN, ROW_TYPES, Head
+from monitor.engine.rows import OPEN, ROW_TYPES, WRITE, Head, Step
 from monitor.engine.space import Space
 
 Rows = Mapping[str, Mapping[bytes, bytes]]
@@ -23,7 +24,6 @@ Changes = dict[str, dict[bytes, bytes | None]]
 ENGINE_TABLES: Final = ("namespaces", *ROW_TYPES)
 
 encode = msgpack.Encoder().encode
-_ID = attrgetter("id")
 _NAMESPACE = itemgetter(slice(-9))
 _id_bytes = Layout(">Q").pack
 T = TypeVar("T")
@@ -33,11 +33,13 @@ def name_prefix(namespace: str) -> bytes:
     return namespace.encode() + b"\0"
 
 
-def by_namespace(table: Mapping[bytes, bytes], row_type: type[T]) -> Iterator[tuple[str, list[T]]]:
+def by_namespace(
+    table: Mapping[bytes, bytes], row_type: type[T]
+) -> Iterator[tuple[str, Iterator[T]]]:
     """Rows come oldest first. Decoding them in that order also lays them out well in memory."""
     decode = msgpack.Decoder(row_type).decode
     for namespace, names in groupby(sorted(table), _NAMESPACE):
-        yield namespace.decode(), list(map(decode, map(table.__getitem__, names)))
+        yield namespace.decode(), map(decode, map(table.__getitem__, names))
 
 
 def save(space: Space, changes: Changes) -> None:
@@ -70,12 +72,32 @@ def erase(space: Space, changes: Changes) -> None:
             changes[table][prefix + row_id.to_bytes(8)] = None
 
 
+def _load_steps(space: Space, found: Iterator[Step]) -> None:
+    """Decoding makes copies of what was shared; dropped at once, their memory is used again."""
+    steps, branches, name = space.steps, space.branches, space.name
+    for step in found:
+        step_id, event = step.id, step.event
+        steps[step_id] = step
+        if step.holds == step_id:
+            step.holds = step_id
+        if step.kind == WRITE:
+            step.age, step.seq, step.key = step_id, event.seq, event.key or ""
+            if event.digest is not None:
+                step.digest = event.digest
+        if step.branch:
+            share_names(event, name, branches[step.branch].first)
+
+
 def load(engine: Engine, rows: Rows) -> None:
     for name, (head,) in by_namespace(rows.get("namespaces", {}), Head):
         engine.spaces[name] = engine.new_space(name, head)
     for table, row_type in ROW_TYPES.items():
         for name, found in by_namespace(rows.get(table, {}), row_type):
-            setattr(engine.spaces[name], table, dict(zip(map(_ID, found), found, strict=True)))
+            space = engine.spaces[name]
+            if table == "steps":
+                _load_steps(space, cast(Iterator[Step], found))
+            else:
+                setattr(space, table, {row.id: row for row in found})
     timers, timeout = engine.timers, engine.timing.branch_timeout
     for name, space in engine.spaces.items():
         reindex(space)

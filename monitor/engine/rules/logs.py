@@ -74,11 +74,11 @@ def on_replay(space: Space, branch: Branch, event: Event) -> None:
 
 def waiting_for_run(space: Space, ended: Branch) -> list[int]:
     """Losers whose breach this end may make due, though they never knew of the branch."""
-    run = space.runs[ended.first.run]
-    if not run.crossers or not run.commits or (run.open and not space.impatient):
+    name = ended.first.run
+    run = space.runs[name]
+    if name not in space.crossers or not run.commits or (run.open and not space.impatient):
         return []
-    crossers, run.crossers = list(run.crossers), set()
-    return crossers
+    return list(space.crossers.pop(name))
 
 
 @judges("barrier")
@@ -102,7 +102,7 @@ def _judge_barrier(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         if (run.open or not winner) and not inquiry.presume:
             inquiry.waits.extend(each for each in above if each in run.open)
             inquiry.waits.append(loser.id)
-            run.crossers.add(loser.id)
+            space.crossers.setdefault(advance.run, set()).add(loser.id)
             inquiry.could_presume = True
             return None
 
