@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -44,8 +44,10 @@ def as_the_sdk_batches(events: Sequence[Event]) -> list[Record]:
 
 class Worker(processes.Worker):
     def __exit__(self, *exception: object) -> None:
-        """Leaves its group, so that the next need not wait, and shows its log only on failure."""
-        with nullcontext() if exception[0] else redirect_stdout(None):
+        """Leaves its group, so that the next need not wait, and shows its log's end on failure."""
+        if exception[0]:
+            print(self.output[-3000:])
+        with redirect_stdout(None):
             self.stop()
             super().__exit__(*exception)
 

@@ -23,25 +23,26 @@ COMMANDS = {
 }
 
 
-def build_parser(command: str | None) -> argparse.ArgumentParser:
-    """Only `command` gets its options, so that none pays for another's imports."""
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """Only the chosen command is imported, so that none pays for another's imports."""
     parser = argparse.ArgumentParser(
         prog="rollwatch", description="Catches rollbacks that only look clean."
     )
     parser.add_argument("--version", action="version", version=f"rollwatch {version('rollwatch')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, purpose in COMMANDS.items():
-        subparser = commands.add_parser(name, help=purpose, description=purpose)
-        if name == command:
-            module = import_module(f"monitor.cli.{name}")
-            module.add_arguments(subparser)
-            subparser.set_defaults(run=module.run)
-    return parser
+    parsers = {
+        name: commands.add_parser(name, help=purpose, description=purpose)
+        for name, purpose in COMMANDS.items()
+    }
+    name = parser.parse_args(words[:1]).command
+    module = import_module(f"monitor.cli.{name}")
+    module.add_arguments(parsers[name])
+    parsers[name].set_defaults(command=name, run=module.run)
+    return parsers[name].parse_intermixed_args(words[1:])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    args = build_parser(words[0] if words else None).parse_args(words)
+    args = parse(sys.argv[1:] if argv is None else argv)
     try:
         return int(args.run(args))
     except KeyboardInterrupt:

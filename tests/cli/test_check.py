@@ -222,3 +222,8 @@ def test_a_long_file_shows_progress_only_on_a_terminal(check, file_of):
     assert "read 50,000 events" in shown
     assert "judged 50,000 of 60,000 events" in shown
     assert check(path).err == "Judged 60,000 events and 0 branches: no alerts.\n"
+
+
+def test_a_flag_may_stand_between_files(check):
+    result = check(PRUNED, "--format", "json", CASES / "undo-skipped.jsonl")
+    assert [alert["rule"] for alert in result.alerts] == ["orphaned_effect", "incomplete_undo"]

@@ -6,7 +6,7 @@ import subprocess
 
 import yaml
 
-from monitor.cli.main import build_parser
+from monitor.cli.main import parse
 from monitor.config.sources import KAFKA_OPTION_PREFIX, variable
 from monitor.outputs.relay.config import read_destinations
 from monitor.settings import OPTIONS, load_settings
@@ -41,7 +41,7 @@ def test_every_command_flag_variable_and_setting_is_real():
     commands = []
     for container in files.containers():
         commands.append(command := container.arguments[0])
-        args = build_parser(command).parse_args(container.arguments)
+        args = parse(container.arguments)
         for name in container.variables:
             assert name in known or name.startswith(KAFKA_OPTION_PREFIX)
         config = {"ROLLWATCH_CONFIG": str(container.config)}
