@@ -33,7 +33,7 @@ Exhibit = tuple[int, Event]
 """An event and the moment at which it was judged."""
 
 
-class Row(Struct, array_like=True, omit_defaults=True, gc=False):
+class Row(Struct, array_like=True, gc=False):
     id: int
 
 
@@ -123,7 +123,7 @@ class Sent(Row):
     evidence: tuple[Exhibit, ...] = ()  # kept only where a retry would need it
 
 
-class Head(Struct, array_like=True, omit_defaults=True, gc=False):
+class Head(Struct, array_like=True, gc=False):
     """What belongs to the namespace as a whole."""
 
     heard: float

@@ -15,7 +15,7 @@ from msgspec import msgpack
 from monitor.engine.engine import Engine
 from monitor.engine.event import share_names
 from monitor.engine.indexes import reindex
-from monitor.engine.rows import OPEN, ROW_TYPES, WRITE, Head, Step
+from monitor.engine.rows import NO_EVENT, OPEN, ORIGINAL, ROW_TYPES, WRITE, Head, Step
 from monitor.engine.space import Space
 
 Rows = Mapping[str, Mapping[bytes, bytes]]
@@ -80,7 +80,9 @@ def _load_steps(space: Space, found: Iterator[Step]) -> None:
         steps[step_id] = step
         if step.holds == step_id:
             step.holds = step_id
-        if step.kind == WRITE:
+        if step.kind == ORIGINAL:
+            step.event = NO_EVENT
+        elif step.kind == WRITE:
             step.age, step.seq, step.key = step_id, event.seq, event.key or ""
             if event.digest is not None:
                 step.digest = event.digest
