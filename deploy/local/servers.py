@@ -147,6 +147,7 @@ class KafkaServer(Server):
         super().__init__()
         self.bootstrap = f"{HOST}:{self.port}"
         self.format_options = format_options
+        self.cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **(listeners or {})}
         self.addresses = {name: f"{HOST}:{free_port()}" for name in protocols}
         self.addresses["PLAINTEXT"] = self.bootstrap
@@ -179,7 +180,8 @@ class KafkaServer(Server):
         # The quick compiler alone starts sooner; a benchmark may want the other one too.
         tuning = os.environ.get("KAFKA_JVM_OPTIONS", "-Xmx512m -XX:TieredStopAtLevel=1").split()
         java = find_program("java")
-        return [java, "-XX:+UseSerialGC", *tuning, "-cp", f"{kafka_jars()}/*", *arguments]
+        tuning += ["-XX:+UseSerialGC", f"-Djava.io.tmpdir={self.folder}"]
+        return [java, *tuning, "-cp", f"{kafka_jars()}/*", *arguments]
 
     def command(self) -> list[str]:
         file = self.folder / "server.properties"
@@ -189,8 +191,7 @@ class KafkaServer(Server):
         return self._java("kafka.Kafka", str(file))
 
     def _format_storage(self, file: Path) -> None:
-        cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        options = [f"--cluster-id={cluster_id}", "-c", str(file), *self.format_options]
+        options = [f"--cluster-id={self.cluster_id}", "-c", str(file), *self.format_options]
         result = subprocess.run(
             self._java("kafka.tools.StorageTool", "format", *options),
             stdin=subprocess.DEVNULL,

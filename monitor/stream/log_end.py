@@ -5,13 +5,21 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Any
 
-from confluent_kafka import IsolationLevel, KafkaException, TopicPartition
+from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from monitor.stream.clock import Outages
 
 PROBE_TIMEOUT = 4.0
 _MOST_ANSWERS = 1000
+
+
+def offset_from(request: Future[Any]) -> int:
+    """Blocks. Raises KafkaException, also where the client reports a timeout as offset -1001."""
+    offset: int = request.result().offset
+    if offset < 0:
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "the broker did not answer"))
+    return offset
 
 
 class LogEnd:
@@ -58,7 +66,7 @@ class LogEnd:
             return
         request, self._request = self._request, None
         try:
-            self.offset, self.error = request.result().offset, None
+            self.offset, self.error = offset_from(request), None
         except KafkaException as error:
             self.error = error
             self.outages.note_failure()

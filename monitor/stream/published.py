@@ -7,6 +7,7 @@ from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 
 from monitor.errors import UserError
 from monitor.settings import Settings
+from monitor.stream.log_end import offset_from
 from monitor.stream.reader import AlertReader
 from monitor.stream.topics import connect_admin
 
@@ -38,7 +39,7 @@ def _wait_for_open_transactions(settings: Settings) -> None:
         answers = admin.list_offsets(
             question, isolation_level=level, request_timeout=settings.connect_timeout
         )
-        return {each.partition: answer.result().offset for each, answer in answers.items()}
+        return {each.partition: offset_from(answer) for each, answer in answers.items()}
 
     written, deadline = ends(IsolationLevel.READ_UNCOMMITTED), time.monotonic() + _LONGEST_WAIT
     while time.monotonic() < deadline:

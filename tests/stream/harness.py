@@ -2,9 +2,16 @@
 
 import itertools
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
 from redis import Redis
 
 from monitor.events.avro import decode_alert, decode_dead_letter, encode_events
@@ -133,8 +140,12 @@ class _TopicReader:
         self._records = []
         self._end = 0
 
+    def _watermarks(self):
+        with suppress(KafkaException):  # as while a leader moves
+            return self.consumer.get_watermark_offsets(self._partition, 5)
+
     def read(self):
-        _, end = self.consumer.get_watermark_offsets(self._partition, PATIENCE)
+        _, end = wait_for(self._watermarks, "Kafka to answer")
 
         def has_reached_end():
             for message in self.consumer.consume(1000, 0.02):

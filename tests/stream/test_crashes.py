@@ -49,7 +49,7 @@ def test_a_frozen_worker_that_wakes_publishes_nothing_twice(pipeline, point):
 
     sleeper.process.send_signal(signal.SIGCONT)
     pipeline.send(rest)
-    sleeper.wait_for_output("given up")
+    sleeper.wait_until(lambda: sleeper.output.count("taken over") > 2, "it had a partition again")
     wait_for(lambda: successor.metric("rollwatch_partitions") == 1, "the sleeper's return")
     sleeper.wait_until_ready()
 
