@@ -8,10 +8,18 @@ from typing import Any
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
+from monitor.settings import Settings
+from monitor.stream.clients import client_config, kafka_client
 from monitor.stream.clock import Outages
 
 PROBE_TIMEOUT = 4.0
 _MOST_ANSWERS = 1000
+
+
+def probing_client(settings: Settings) -> AdminClient:
+    # Left alone, it would go on asking a dead leader for a quarter of an hour.
+    config = client_config(settings, {}, {"metadata.max.age.ms": 3000})
+    return kafka_client(AdminClient, settings, config)
 
 
 def offset_from(request: Future[Any]) -> int:

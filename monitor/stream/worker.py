@@ -15,13 +15,13 @@ from monitor.stream.custody import Custody
 from monitor.stream.dispatch import Dispatch
 from monitor.stream.health import Health
 from monitor.stream.intake import Batch, Intake
-from monitor.stream.log_end import PROBE_TIMEOUT, Blockage, LogEnd
+from monitor.stream.log_end import PROBE_TIMEOUT, Blockage, LogEnd, probing_client
 from monitor.stream.membership import Membership
 from monitor.stream.metrics import Metrics
 from monitor.stream.pin import TopicWatch
 from monitor.stream.shard import Shard
 from monitor.stream.tables import refuse_foreign_state, refuse_unsafe_redis
-from monitor.stream.topics import connect_admin, ensure_topics
+from monitor.stream.topics import ensure_topics
 from monitor.stream.troubles import Troubles
 
 log = logging.getLogger("rollwatch")
@@ -38,7 +38,7 @@ class Worker:
         settings.need_kafka()
         redis = connect_redis(settings)
         alert_partitions = range(ensure_topics(settings)[settings.alerts_topic])
-        admin, _ = connect_admin(settings)
+        admin = probing_client(settings)
         self.topic = TopicWatch(admin, settings)
         pin = self.topic.pin
         try:
