@@ -99,6 +99,7 @@ def load_history(files: EventFiles, paths: list[str]) -> list[Event]:
         say("Reading events from the terminal; end them with Ctrl-D.")
     events = files.without_unordered(list(with_progress(files.read(paths), "read")))
     gc.freeze()  # or each full collection would walk the whole list again
+    gc.set_threshold(5000, 5000, 10)  # the engine's state has no cycles to find
     return events
 
 

@@ -140,6 +140,13 @@ class Engine:
             space.impatient = space.final = False
         return alerts
 
+    def clear(self) -> None:
+        """Forget every namespace, without a word. The counts of what was judged stay."""
+        for space in list(self.spaces.values()):
+            self.close_space(space)
+        self.timers.clear()
+        self.settle_accounts()
+
     def preview(self, events: Iterable[Event], now: float) -> list[Alert]:
         """What feeding these would raise, without waiting for ancestors. Changes nothing."""
         alerts: list[Alert] = []

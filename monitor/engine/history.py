@@ -1,6 +1,7 @@
 """Judging a recorded history, where all events are there to be sorted."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from operator import attrgetter
 
 from monitor.engine.alert import Alert
@@ -9,6 +10,7 @@ from monitor.engine.event import Event
 from monitor.engine.repeats import fingerprint
 
 _SEQ = attrgetter("seq")
+_NAMESPACE = attrgetter("namespace")
 
 
 def in_order(events: Iterable[Event]) -> Iterator[Event]:
@@ -50,7 +52,9 @@ def judge(
     """
     engine = engine or Engine()
     feed = engine.feed
-    for event in watch(in_order(events)):
-        if alerts := feed(event, now):
-            yield from alerts
-    yield from engine.finish(now)
+    for _, history in groupby(watch(in_order(events)), _NAMESPACE):
+        for event in history:
+            if alerts := feed(event, now):
+                yield from alerts
+        yield from engine.finish(now)
+        engine.clear()  # so that a file costs the memory of its largest namespace, not of all
