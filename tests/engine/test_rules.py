@@ -139,7 +139,8 @@ STORIES = {
         ["unstable_journal_key A"],
     ),
     "writes with no digest are undone one by one": (
-        "- write k; A write k; A write k; A write k v3; A undo k v2; A undo k v1; A undo k o; A abort",
+        "- write k; A write k; A write k; A write k v3; A undo k v2; A undo k v1;"
+        "A undo k o; A abort",
         [],
     ),
     # Effects, logs, generations and retries
