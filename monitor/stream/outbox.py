@@ -62,6 +62,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
     # For `pipeline_status`.
     reported_at: float = 0.0
     problem: str | None = None
+    alerts_topic: str | None = None
 
     def to_metadata(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -190,4 +190,5 @@ class Shard:
             time=log_time,
             reported_at=time.time(),
             problem=problem,
+            alerts_topic=self._settings.alerts_topic,
         )

@@ -34,6 +34,9 @@ def pipeline_status(settings: Settings) -> PipelineStatus:
             affected.setdefault("no worker has reported yet", []).append(partition)
         elif time.time() - receipt.reported_at > SILENT_AFTER:
             affected.setdefault("the worker has stopped reporting", []).append(partition)
+        elif receipt.alerts_topic not in (None, settings.alerts_topic):
+            elsewhere = f"alerts go to {receipt.alerts_topic}, not to {settings.alerts_topic}"
+            affected.setdefault(elsewhere, []).append(partition)
         elif receipt.problem:
             affected.setdefault(receipt.problem, []).append(partition)
     total = len(receipts)

@@ -1,5 +1,6 @@
 """Health, metrics, the canary and the status: green only while a bug would be caught."""
 
+import dataclasses
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -148,6 +149,10 @@ def test_the_status_follows_the_workers(pipeline, ending):
     assert status() == (2, 0, ["every partition: no worker has reported yet"])
     worker = pipeline.worker()
     wait_for(lambda: status() == (2, 2, []), "a good status")
+    mistaken = pipeline_status(dataclasses.replace(pipeline.settings, alerts_topic="other"))
+    assert mistaken.problems == [
+        f"every partition: alerts go to {pipeline.settings.alerts_topic}, not to other"
+    ]
 
     getattr(worker, ending)()
 
