@@ -184,8 +184,7 @@ class Engine:
 
     def lose_events(self, namespace: str, reason: str, now: float, always: bool) -> list[Alert]:
         """Events were never judged. With no branch open, that is said only if `always`."""
-        space = self.spaces.get(namespace) or self.open_space(namespace, now)
-        self.touch(space, now)
+        space = self._enter(namespace, now)
         space.head.doubt = space.next_moment()
         space.head.amnesia_until = now + self.timing.branch_timeout
         opened = [branch for branch in space.branches.values() if branch.state == OPEN]
@@ -211,13 +210,11 @@ class Engine:
 
     def set_aside(self, event: Event, reason: str, now: float) -> list[Alert]:
         """An event that cannot be judged, and most likely repeats one that was."""
-        space = self.spaces.get(event.namespace) or self.open_space(event.namespace, now)
-        self.touch(space, now)
+        space = self._enter(event.namespace, now)
         branch = space.named(event.run, event.branch)
-        if branch is not None and branch.state < SURVIVED:
-            report_gap(space, branch, reason, event)
-        else:
-            report_gap(space, OUTSIDER, reason, event)
+        if branch is None or branch.state >= SURVIVED:
+            branch = OUTSIDER
+        report_gap(space, branch, reason, event)
         if event.op in ("write", "undo", "restore"):
             space.head.doubt = space.next_moment()
         return publish(space, self.policy)
@@ -235,6 +232,11 @@ class Engine:
     def touch(self, space: Space, now: float) -> None:
         space.now, space.late = now, False
         self._touched.add(space)
+
+    def _enter(self, namespace: str, now: float) -> Space:
+        space = self.spaces.get(namespace) or self.open_space(namespace, now)
+        self.touch(space, now)
+        return space
 
     def settle_accounts(self) -> None:
         for space in self._touched:

@@ -62,11 +62,10 @@ def _undo(space: Space, key: Key, branch: Branch, event: Event) -> None:
                 space.dirty.add(write_id)
                 retracted = True
         writes.clear()
-    target: Step | None = steps[key.held]
-    if retracted or digest is None:
-        target = step_down(space, key)
-    if digest is not None and target is not None and target.digest != digest:
-        target = _named_by_undo(space, key, branch, target, digest)
+    expected = step_down(space, key) if retracted or digest is None else steps[key.held]
+    target: Step | None = expected
+    if digest is not None and expected.digest != digest:
+        target = _named_by_undo(space, key, branch, expected, digest)
     if target is None or target.id != key.held or retracted or branch.drifted:
         roll_back(space, key, branch, event, moment, target)
     else:
