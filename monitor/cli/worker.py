@@ -46,8 +46,9 @@ def run(args: argparse.Namespace) -> int:
         from monitor.stream.app import run_until_stopped
 
         # The state is large, long-lived and free of cycles: looking through it only stalls alerts.
+        # The app collects what its libraries leave, on a timer.
         gc.freeze()
-        gc.set_threshold(5000, 5000, 10)
+        gc.disable()
         sys.setswitchinterval(0.001)  # the publisher waits this long for the GIL after each call
         asyncio.run(run_until_stopped(worker))
         worker.finish()

@@ -58,7 +58,7 @@ class Partition:
         self._faults: list[str] = []
 
     def arrive(self, events: list[Event], now: float) -> None:
-        """Take one record's events, which are all of one namespace."""
+        """Take events that were appended at one time, of any namespaces. The list is kept."""
         if now > self.now:
             self.advance(now)
         if events:
@@ -134,7 +134,7 @@ class Partition:
         return {table: rows for table, rows in changes.items() if rows}
 
     def _release(self, until: float) -> None:
-        """Judge the records due by then, each at the time that it was due. This is the hot loop."""
+        """Judge the events due by then, each at the time that it was due. This is the hot loop."""
         reorderer, engine, in_use = self._reorderer, self._engine, self._ledgers.in_use
         queue, stragglers, feed = reorderer.queue, reorderer.stragglers, engine.feed
         now = latest = -inf

@@ -19,38 +19,38 @@ class Loss(Struct):
     reason: str
 
 
-Record = tuple[float, list[Event], set[int] | Loss | None]
-"""When a Kafka record is due, its events, and the places of the stragglers among them."""
+Arrival = tuple[float, list[Event], set[int] | Loss | None]
+"""Events that came together: when they are due, and the places of the stragglers among them."""
 
 _ROW_EVENTS: Final = 256
 _EARLY_ROW: Final = b"early"
-_PLACES: Final = 1 << 24  # more events than one record can carry
-_decode_row = msgpack.Decoder(list[Record]).decode
+_PLACES: Final = 1 << 24  # more events than can come together
+_decode_row = msgpack.Decoder(list[Arrival]).decode
 
 
 class Reorderer:
     """Only a straggler, which arrives after a higher `seq`, can have to go before it is due.
 
     So only stragglers are sorted, and while there are none, `queue` can be popped directly.
-    Records are numbered as they arrive, and a stored row is named by the number of its first.
-    A straggler's ticket is its record's number and its place there.
+    Arrivals are numbered, and a stored row is named by the number of its first.
+    A straggler's ticket is its arrival's number and its place there.
     """
 
     def __init__(self, rows: Mapping[bytes, bytes], released: int) -> None:
-        self.queue: deque[Record] = deque()
+        self.queue: deque[Arrival] = deque()
         self.count = 0
         self.stragglers: dict[str, list[tuple[int, int, Event]]] = {}
         self._arrived = self._saved = released
         self._tops: dict[str, int] = {}
-        self._rows: deque[tuple[bytes, int]] = deque()  # with the number after its last record
+        self._rows: deque[tuple[bytes, int]] = deque()  # with the number after its last arrival
         self._saved_early = _EARLY_ROW in rows
         self._early = msgpack.decode(rows[_EARLY_ROW], type=list[int]) if self._saved_early else []
         gone = set(self._early)
         for name in sorted(rows.keys() - {_EARLY_ROW}):
-            first, records = int.from_bytes(name), _decode_row(rows[name])
-            self._saved = first + len(records)
+            first, arrivals = int.from_bytes(name), _decode_row(rows[name])
+            self._saved = first + len(arrivals)
             self._rows.append((name, self._saved))
-            for due, events, note in records[max(released - first, 0) :]:
+            for due, events, note in arrivals[max(released - first, 0) :]:
                 if isinstance(note, set):
                     self._note_stragglers(events, note, gone)
                 self._restore((due, events, note))
@@ -60,19 +60,17 @@ class Reorderer:
         return self._arrived - len(self.queue)
 
     def hold(self, events: list[Event], due: float) -> None:
-        namespace, places = events[0].namespace, None
-        top = self._tops.get(namespace)
-        for event in events:
+        tops, places = self._tops, set()
+        for place, event in enumerate(events):
             seq = event.seq
             if seq is not None:
-                if top is not None and seq < top:
-                    places, top = _stragglers(events, self._tops.get(namespace))
-                    self._note_stragglers(events, places, ())
-                    break
-                top = seq
-        if top is not None:
-            self._tops[namespace] = top
-        self.queue.append((due, events, places))
+                if seq < tops.get(event.namespace, seq):
+                    places.add(place)
+                else:
+                    tops[event.namespace] = seq
+        if places:
+            self._note_stragglers(events, places, ())
+        self.queue.append((due, events, places or None))
         self._arrived += 1
         self.count += len(events)
 
@@ -80,22 +78,21 @@ class Reorderer:
         self._restore((due, [], loss))
 
     def with_stragglers(self, events: list[Event], places: set[int] | None) -> list[Event]:
-        """The events of the record just popped, each after the held ones with a lower `seq`."""
-        namespace, not_due = events[0].namespace, self.released * _PLACES
-        heap = self.stragglers.get(namespace, [])
+        """The events just popped, each after the held ones of its namespace with a lower `seq`."""
+        stragglers, not_due = self.stragglers, self.released * _PLACES
         ready = []
         for place, event in enumerate(events):
-            if event.seq is not None:
+            if event.seq is not None and (heap := stragglers.get(event.namespace)):
                 turn = (event.seq, not_due - _PLACES + place)
                 while heap and heap[0][:2] <= turn:
                     _, ticket, straggler = heappop(heap)
                     ready.append(straggler)
                     if ticket >= not_due:
                         self._early.append(ticket)
+                if not heap:
+                    del stragglers[event.namespace]
             if not places or place not in places:
                 ready.append(event)
-        if not heap:
-            self.stragglers.pop(namespace, None)
         return ready
 
     def save(self, changes: dict[bytes, bytes | None]) -> None:
@@ -110,19 +107,19 @@ class Reorderer:
         unsaved = list(islice(reversed(self.queue), self._arrived - first))[::-1]
         per_row = max(_ROW_EVENTS * len(self.queue) // (self.count or 1), 1)
         for start in range(0, len(unsaved), per_row):
-            records, name = unsaved[start : start + per_row], (first + start).to_bytes(8)
-            changes[name] = encode(records)
-            self._rows.append((name, first + start + len(records)))
+            arrivals, name = unsaved[start : start + per_row], (first + start).to_bytes(8)
+            changes[name] = encode(arrivals)
+            self._rows.append((name, first + start + len(arrivals)))
         self._saved = self._arrived
-        if len(self._tops) > 2 * len(self.queue):
-            held = {events[0].namespace for _, events, _ in self.queue if events}
+        if len(self._tops) > 2 * self.count:
+            held = {event.namespace for _, events, _ in self.queue for event in events}
             self._tops = {name: top for name, top in self._tops.items() if name in held}
 
-    def _restore(self, record: Record) -> None:
-        self.queue.append(record)
+    def _restore(self, arrival: Arrival) -> None:
+        self.queue.append(arrival)
         self._arrived += 1
-        self.count += len(record[1])
-        for event in record[1]:
+        self.count += len(arrival[1])
+        for event in arrival[1]:
             if event.seq is not None:
                 top = self._tops.get(event.namespace, event.seq)
                 self._tops[event.namespace] = max(top, event.seq)
@@ -133,14 +130,3 @@ class Reorderer:
             if ticket not in gone:
                 heap = self.stragglers.setdefault(event.namespace, [])
                 heappush(heap, (event.seq or 0, ticket, event))
-
-
-def _stragglers(events: list[Event], top: int | None) -> tuple[set[int], int | None]:
-    places = set()
-    for place, event in enumerate(events):
-        if event.seq is not None:
-            if top is not None and event.seq < top:
-                places.add(place)
-            else:
-                top = event.seq
-    return places, top

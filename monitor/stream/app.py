@@ -5,6 +5,7 @@ they commit past a record on which an agent failed.
 """
 
 import asyncio
+import gc
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from faust.app.base import BootStrategy
 
 from monitor.stream.intake import Batch
 from monitor.stream.worker import Worker
+
+_COLLECT_EVERY = 300.0
 
 
 class _WithoutKafka(BootStrategy):
@@ -90,6 +93,10 @@ def _build_app(worker: Worker) -> _App:
             worker.health.refresh,
         ):
             app.step(action)
+
+    @app.timer(_COLLECT_EVERY, traced=False)  # type: ignore[untyped-decorator]
+    async def collect_garbage() -> None:
+        gc.collect()
 
     return app
 

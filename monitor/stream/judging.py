@@ -4,11 +4,13 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 from msgspec.structs import replace
 
 from monitor.engine.alert import Alert
+from monitor.engine.event import Event
 from monitor.engine.partition import Partition
 from monitor.engine.policy import Policy
 from monitor.engine.text import printable
@@ -65,35 +67,40 @@ class Judging:
     def judge(self, records: Sequence[Message], confirm_topic: Callable[[], object]) -> int:
         """Returns the number of events. `confirm_topic` is called before a record is blamed
         for its partition, and raises if it is the topic that has changed."""
-        arrive, known = self.partition.arrive, self._known
-        last_stamp, now, total = None, 0.0, 0
+        known, total = self._known, 0
         is_confirmed: object = False
-        for record in records:
-            stamp = record.timestamp()
-            if stamp != last_stamp:
-                last_stamp, now = stamp, self._time_of(*stamp)
-            try:
-                events = decode_events(record.value())
-            except BadRecord as reason:
-                self._refuse(record, str(reason), _namespace_in_key(record))
-                continue
-            namespace = events[0].namespace
-            if namespace not in known:
-                if (home := partition_for(namespace, self._partitions)) != self._number:
+        for stamp, appended_together in groupby(records, Message.timestamp):
+            now = self._time_of(*stamp)
+            arrived: list[Event] = []
+            for record in appended_together:
+                try:
+                    events = decode_events(record.value())
+                except BadRecord as error:
+                    reason, namespace = str(error), _namespace_in_key(record)
+                else:
+                    namespace = events[0].namespace
+                    if namespace in known or self._belongs_here(namespace):
+                        arrived += events
+                        if namespace != self._canary.namespace:
+                            total += len(events)
+                        continue
                     is_confirmed = is_confirmed or confirm_topic()
-                    self._refuse(record, _misplaced(home), namespace)
-                    continue
-                if namespace == self._canary.namespace:
-                    arrive(events, now)
-                    continue
-                if len(known) >= _MOST_KNOWN_NAMESPACES:
-                    known.clear()
-                known.add(namespace)
-            arrive(events, now)
-            total += len(events)
+                    reason = _misplaced(partition_for(namespace, self._partitions))
+                self.partition.arrive(arrived, now)
+                arrived = []
+                self._refuse(record, reason, namespace)
+            self.partition.arrive(arrived, now)
         self._metrics.events.inc(total)
         self.collect()
         return total
+
+    def _belongs_here(self, namespace: str) -> bool:
+        if partition_for(namespace, self._partitions) != self._number:
+            return False
+        if len(self._known) >= _MOST_KNOWN_NAMESPACES:
+            self._known.clear()
+        self._known.add(namespace)
+        return True
 
     def _time_of(self, kind: int, milliseconds: int) -> float:
         if kind == TIMESTAMP_LOG_APPEND_TIME:

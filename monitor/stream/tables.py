@@ -2,11 +2,9 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
-from hiredis import pack_command
 from redis import Redis, ResponseError
 
 from monitor.engine.partition import STATE_FORMAT, TABLES
@@ -18,6 +16,10 @@ from monitor.stream.pin import TopicPin
 
 LAYOUT = 1
 """The version of the meta row and the outbox. STATE_FORMAT is that of the engine's rows."""
+
+# Redis's protocol. Packing a save with redis-py or hiredis takes a tenth of the worker's time.
+_BULK = b"$%d\r\n%b\r\n"
+_PAIR = 2 * _BULK
 
 Rows = dict[str, dict[bytes, bytes]]
 Changes = Mapping[str, Mapping[bytes, bytes | None]]
@@ -123,20 +125,20 @@ class Tables:
             return self.claim(discard=True)
 
     def prepare(self, position: Position, changes: Changes, entries: Sequence[Entry]) -> Save:
-        parts: list[Any] = [msgspec.msgpack.encode(entry) for entry in entries]
+        parts = [_BULK % (len(each), each) for each in map(msgspec.msgpack.encode, entries)]
         lengths = [len(parts)]
         for table in TABLES:
-            rows = changes.get(table, {})
-            gone = [name for name, value in rows.items() if value is None]
-            parts += chain.from_iterable(
-                [row for row in rows.items() if row[1] is not None] if gone else rows.items()
-            )
-            parts += gone
-            lengths += (2 * (len(rows) - len(gone)), len(gone))
+            rows = changes.get(table, {}).items()
+            pairs = [_PAIR % (len(k), k, len(row), row) for k, row in rows if row is not None]
+            gone = [_BULK % (len(k), k) for k, row in rows if row is None]
+            parts += pairs + gone
+            lengths += (2 * len(pairs), len(gone))
         call = ("EVAL", scripts.SAVE, len(self._keys), *self._keys)
-        header = (self.token, self._saves, LAYOUT, STATE_FORMAT, msgspec.json.encode(position))
-        # redis-py would first look at each argument in Python, a tenth of the worker's time.
-        command = pack_command((*call, *header, *lengths, *parts))  # type: ignore[arg-type]
+        place = msgspec.json.encode(position).decode()
+        header = (self.token, self._saves, LAYOUT, STATE_FORMAT, place, *lengths)
+        words = [str(word).encode() for word in (*call, *header)]
+        start = b"*%d\r\n" % (len(words) + sum(lengths))
+        command = b"".join([start, *(_BULK % (len(word), word) for word in words), *parts])
         return Save(position, entries, command, rows=sum(map(len, changes.values())))
 
     def save(self, save: Save) -> None:
