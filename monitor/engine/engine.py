@@ -1,7 +1,6 @@
 """The engine: events in order and the time go in, alerts come out."""
 
 from collections.abc import Callable, Iterable
-from heapq import heapify, heappop
 from typing import Final
 
 from msgspec import msgpack
@@ -9,11 +8,11 @@ from msgspec import msgpack
 from monitor.engine import late as lateness
 from monitor.engine.access import on_read, on_write
 from monitor.engine.alert import Alert, BranchName
-from monitor.engine.budget import shrink_spaces
 from monitor.engine.event import Event, share_names
 from monitor.engine.fates import hear, on_abort, on_commit, on_fork, start
 from monitor.engine.findings import review
-from monitor.engine.forgetting import discard, give_up, is_empty, sweep, weigh
+from monitor.engine.forgetting.budget import shrink_spaces
+from monitor.engine.forgetting.weights import weigh
 from monitor.engine.policy import Policy
 from monitor.engine.publish import publish
 from monitor.engine.restores import on_restore
@@ -22,6 +21,7 @@ from monitor.engine.rules.gaps import fall_silent, report_gap
 from monitor.engine.rules.logs import on_advance, on_replay
 from monitor.engine.sandbox import sandbox
 from monitor.engine.space import Space, Stats, Timer, within
+from monitor.engine.timers import drop_idle_timers, plan_sweep, run_next_timer
 from monitor.engine.timing import Timing
 from monitor.engine.undos import on_undo
 
@@ -36,9 +36,7 @@ _HANDLERS: Final[dict[str, Callable[[Space, Branch, Event], None]]] = {
     "commit": on_commit,
     "abort": on_abort,
 }
-_SWEEP: Final = 0
 _SAMPLE_EVERY: Final = 32
-_SHORTEST_SWEEP_INTERVAL: Final = 0.1
 
 
 def _apply(space: Space, event: Event, now: float) -> None:
@@ -104,27 +102,8 @@ class Engine:
     def tick(self, now: float) -> list[Alert]:
         """Run the timers, each at its own time, so that a backlog is judged as if live."""
         alerts: list[Alert] = []
-        timers = self.timers
-        while timers and timers[0][0] <= now:
-            alerts += self.run_next_timer()
-        return alerts
-
-    def run_next_timer(self) -> list[Alert]:
-        timers, alerts = self.timers, []
-        due, name, _ = timers[0]
-        space = self.spaces.get(name)
-        self.busy = name
-        ripe = set()
-        while timers and timers[0][:2] == (due, name):
-            ripe.add(heappop(timers)[2])
-        if space is not None:
-            space.now, space.late = max(due, space.now), False
-            for row_id in sorted(ripe):
-                self._ring(space, row_id, due)
-            alerts = publish(space, self.policy)
-            if _SWEEP in ripe and space.head.sweep_due == due:
-                alerts += self._sweep(space)
-        self.busy = None
+        while self.timers and self.timers[0][0] <= now:
+            alerts += run_next_timer(self)
         return alerts
 
     def finish(self, now: float) -> list[Alert]:
@@ -253,7 +232,7 @@ class Engine:
         space = self.spaces[name] = self.new_space(
             name, Head(now, amnesia_until=self.amnesia_until)
         )
-        self._plan_sweep(space, now + self.timing.retention)
+        plan_sweep(space, now + self.timing.retention)
         return space
 
     def close_space(self, space: Space) -> None:
@@ -265,51 +244,7 @@ class Engine:
         head, size = space.head, len(msgpack.encode(event))
         head.text_size = (3 * head.text_size + size) // 4 if head.text_size else size
         if head.sweep_due > now + self.timing.retention:
-            self._plan_sweep(space, now + self.timing.retention)
+            plan_sweep(space, now + self.timing.retention)
         if len(self.timers) > self._timer_limit:
-            # Most branches end long before their timeout.
-            self.timers[:] = [timer for timer in self.timers if self._is_wanted(timer)]
-            heapify(self.timers)
+            drop_idle_timers(self)
             self._timer_limit = 4096 + 2 * len(self.timers)
-
-    def _is_wanted(self, timer: Timer) -> bool:
-        due, name, row_id = timer
-        space = self.spaces.get(name)
-        if space is None:
-            return False
-        if row_id == _SWEEP:
-            return due == space.head.sweep_due
-        return space.branch(row_id).state == OPEN or row_id in space.findings
-
-    def _ring(self, space: Space, row_id: int, due: float) -> None:
-        branch, finding = space.branches.get(row_id), space.findings.get(row_id)
-        if finding is not None and finding.due == due:
-            self._touched.add(space)
-            review(space, finding)
-        elif branch is not None and branch.state == OPEN and not branch.silent:
-            timeout = branch.heard + self.timing.branch_timeout
-            if timeout > due:
-                space.remind(timeout, row_id)
-            else:
-                self._touched.add(space)
-                fall_silent(space, branch)
-
-    def _sweep(self, space: Space) -> list[Alert]:
-        now, timing = space.now, self.timing
-        self._touched.add(space)
-        long_ago = now - max(timing.residue_retention, timing.branch_timeout, timing.retention)
-        doomed = give_up(space, long_ago, "it was undecided for longer than the monitor remembers")
-        alerts = publish(space, self.policy)
-        discard(space, doomed)
-        forgotten = sweep(space, now - timing.retention, long_ago, True)
-        idle = now - space.head.heard
-        if is_empty(space) and space.head.heard <= long_ago:
-            self.close_space(space)
-        else:
-            # A namespace that has gone quiet is looked at less and less often.
-            self._plan_sweep(space, now + max(timing.retention / 2, 0 if forgotten else idle))
-        return alerts
-
-    def _plan_sweep(self, space: Space, due: float) -> None:
-        space.head.sweep_due = max(due, space.now + _SHORTEST_SWEEP_INTERVAL)
-        space.remind(space.head.sweep_due, _SWEEP)

@@ -36,6 +36,7 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
     space.branches[moment] = branch
     run.names[name] = moment
     run.open.add(moment)
+    run.size += 1
     space.stats.branches += 1
     space.stats.open_branches += 1
     space.remind(now + space.timing.branch_timeout, moment)

@@ -1,4 +1,4 @@
-"""Builds a namespace's indexes from its rows, after a load or a sweep."""
+"""Builds a namespace's indexes from its rows, after a load or a `discard`."""
 
 from monitor.engine.findings import identity
 from monitor.engine.rows import COMMITTED, OPEN, ORIGINAL, ROLLBACK, WRONG
@@ -27,6 +27,7 @@ def _index_branches(space: Space) -> None:
         run = runs.get(first.run)
         if run is None:
             run = runs[first.run] = Run({}, set(), [])
+        run.size += 1
         if not branch.renamed:
             run.names[first.branch or ""] = branch_id
         if branch.state == OPEN:

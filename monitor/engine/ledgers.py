@@ -5,7 +5,7 @@ from math import inf, nextafter
 from typing import Final
 
 from monitor.engine import storage
-from monitor.engine.budget import quantile
+from monitor.engine.forgetting.budget import quantile
 from monitor.engine.repeats import Chunk, Ledger
 
 _LEDGER_BYTES: Final = 800

@@ -1,5 +1,6 @@
 """One partition of the log: events as they arrive go in, alerts and changed rows come out."""
 
+from collections.abc import Iterator
 from math import inf
 from traceback import format_exc
 from typing import Final
@@ -10,12 +11,14 @@ from monitor.engine import storage
 from monitor.engine.alert import Alert
 from monitor.engine.engine import Engine
 from monitor.engine.event import Event
+from monitor.engine.forgetting.budget import forget_settled
 from monitor.engine.ledgers import Ledgers
 from monitor.engine.policy import Policy
 from monitor.engine.reorder import Loss, Reorderer
 from monitor.engine.repeats import FORGOTTEN, LATE, REPEAT
 from monitor.engine.space import Space
 from monitor.engine.storage import Changes, Rows
+from monitor.engine.timers import run_next_timer
 from monitor.engine.timing import Timing
 
 STATE_FORMAT: Final = 1
@@ -103,12 +106,24 @@ class Partition:
         while self.held * _HELD_EVENT_BYTES > max_bytes * _HELD_SHARE:
             # What arrives out of order after this is reported as late.
             self._release(self._reorderer.queue[0][0])
-        self._ledgers.shrink(max_bytes * _LEDGER_SHARE)
-        room = max_bytes - self._ledgers.size - self.held * _HELD_EVENT_BYTES
+        room = self._make_room(max_bytes)
         try:
-            self._alerts += self._engine.shrink(max(room, max_bytes // 4), self.now)
+            self._alerts += self._engine.shrink(room, self.now)
         except Exception:
             self._fail(self._engine.busy, self.now)
+
+    def shrink_gradually(self, max_bytes: int) -> Iterator[None]:
+        """Forgets only settled history, a slice at a time. Any other call can come in between."""
+        room = self._make_room(max_bytes)
+        try:
+            yield from forget_settled(self._engine, room, self.now)
+        except Exception:
+            self._fail(self._engine.busy, self.now)
+
+    def _make_room(self, max_bytes: int) -> int:
+        """Returns the engine's share."""
+        self._ledgers.shrink(max_bytes * _LEDGER_SHARE)
+        return max(max_bytes - self._ledgers.size - self.held * _HELD_EVENT_BYTES, max_bytes // 4)
 
     def take_alerts(self) -> list[Alert]:
         alerts, self._alerts = self._alerts, []
@@ -186,7 +201,7 @@ class Partition:
         timers = self._engine.timers
         while timers and timers[0][0] <= now:
             try:
-                self._alerts += self._engine.run_next_timer()
+                self._alerts += run_next_timer(self._engine)
             except Exception:
                 self._fail(self._engine.busy, now)
 

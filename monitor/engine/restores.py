@@ -52,7 +52,7 @@ def _tagged_above(space: Space, generation: int, prefix: str) -> list[str]:
         values = (space.steps[key.held] for key in space.keys.values())
         space.tagged = sorted((tag, v.id) for v in values if (tag := generation_of(v)) is not None)
     start = bisect_left(space.tagged, (generation + 1, 0))
-    above = {(tag, i): space.steps[i].key for tag, i in space.tagged[start:]}
+    above = {(tag, i): space.steps[i].key for tag, i in space.tagged[start:] if i in space.steps}
     space.tagged[start:] = held = [e for e, name in above.items() if space.keys[name].held == e[1]]
     return [above[entry] for entry in held if above[entry].startswith(prefix)]
 

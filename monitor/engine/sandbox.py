@@ -82,7 +82,7 @@ def sandbox(space: Space) -> Space:
             setattr(twin, name, Overlay(value, _CLONERS.get(name, copy)))
     for name in ("head", "key_names", "log_names", "tagged"):
         setattr(twin, name, copy(getattr(space, name)))
-    twin.timers, twin.verdicts, twin.gone, twin.dirty, twin.stats = [], [], [], set(), Stats()
+    twin.timers, twin.verdicts, twin.gone, twin.dirty, twin.stats = [], [], {}, set(), Stats()
     twin.alerted = {}  # an act is refused even if its alert has gone out before
     twin.impatient = twin.cautious = True
     return twin

@@ -48,7 +48,7 @@ def _unsettled_under(space: Space, reader: Branch, prefix: str) -> set[str]:
             space.note_unsettled(key, space.steps[key.held])
     groups = space.unsettled
     if _fewer_keys_than(space, prefix, len(groups)):
-        return set(space.key_index().under(prefix))
+        return set(space.keys_under(prefix))
     found: set[str] = set()
     writers = list(groups)
     for writer_id in writers:
@@ -58,7 +58,7 @@ def _unsettled_under(space: Space, reader: Branch, prefix: str) -> set[str]:
         elif writer_id and (within(reader, writer_id) or is_judging(reader, writer)):
             continue
         elif _fewer_keys_than(space, prefix, len(groups[writer_id])):
-            return set(space.key_index().under(prefix))
+            return set(space.keys_under(prefix))
         elif names := {name for name in groups[writer_id] if _is_in_group(space, name, writer_id)}:
             groups[writer_id] = names
             found.update(name for name in names if name.startswith(prefix))
@@ -74,7 +74,9 @@ def _fewer_keys_than(space: Space, prefix: str, count: int) -> bool:
 
 
 def _is_in_group(space: Space, name: str, writer_id: int) -> bool:
-    key = space.keys[name]
+    key = space.keys.get(name)
+    if key is None:
+        return False
     held = space.steps[key.held]
     if writer_id:
         return held.branch == writer_id

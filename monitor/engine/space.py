@@ -52,6 +52,7 @@ class Run(Struct, gc=False):
     open: set[int]
     commits: list[int]  # branch ids, in commit order
     replayer: int = 0
+    size: int = 0  # its branches, those whose names were taken included
 
 
 class Space:
@@ -81,7 +82,7 @@ class Space:
 
         self.saved = 0  # rows up to this id are in storage
         self.dirty: set[int] = set()
-        self.gone: list[tuple[str, int]] = []
+        self.gone: dict[str, list[int]] = {}  # by table
         self.weight = 0
         self.clear_indexes()
 
@@ -100,11 +101,21 @@ class Space:
         self.crossers: dict[str | None, set[int]] = {}
         self.log_names: PrefixIndex | None = None
         self.alerted: dict[tuple[str, int, int, bool], int] = {}
-        # Built by the first scan or restore that needs them.
+        self._drop_lazy_indexes()
+
+    def _drop_lazy_indexes(self) -> None:
+        """The first scan or restore that needs one builds it. They may name what is forgotten."""
         self.key_names: PrefixIndex | None = None
         # By writer, the keys that may hold its open or lost write; under 0, those that were erased.
         self.unsettled: dict[int, set[str]] | None = None
         self.tagged: list[tuple[int, int]] | None = None
+
+    def compact(self) -> None:
+        """After a sweep. A dict keeps the room of what was deleted from it, and a copy does not."""
+        self.branches, self.steps = self.branches.copy(), self.steps.copy()
+        self.keys, self.runs = self.keys.copy(), self.runs.copy()
+        self.windows = self.windows.copy()
+        self._drop_lazy_indexes()
 
     def next_moment(self) -> int:
         head = self.head
@@ -115,10 +126,15 @@ class Space:
         heappush(self.timers, (due, self.name, row_id))
 
     def delete(self, table: str, row: Row) -> None:
-        del getattr(self, table)[row.id]
-        self.dirty.discard(row.id)
-        if row.id <= self.saved:
-            self.gone.append((table, row.id))
+        self.delete_all(table, [row.id])
+
+    def delete_all(self, table: str, ids: list[int]) -> None:
+        rows = getattr(self, table)
+        for row_id in ids:
+            del rows[row_id]
+        self.dirty.difference_update(ids)
+        if self.saved:
+            self.gone.setdefault(table, []).extend(filter(self.saved.__ge__, ids))
 
     def branch(self, branch_id: int) -> Branch:
         return self.branches.get(branch_id, OUTSIDER)
@@ -156,6 +172,9 @@ class Space:
         if self.key_names is None:
             self.key_names = PrefixIndex(self.keys)
         return self.key_names
+
+    def keys_under(self, prefix: str) -> list[str]:
+        return list(filter(self.keys.__contains__, dict.fromkeys(self.key_index().under(prefix))))
 
     def note_unsettled(self, key: Key, value: Step) -> None:
         if self.unsettled is not None:

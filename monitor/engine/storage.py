@@ -46,15 +46,14 @@ def save(space: Space, changes: Changes) -> None:
     """Add the rows that are new or have changed since the last save."""
     prefix, saved, dirty = name_prefix(space.name), space.saved, space.dirty
     changes["namespaces"][prefix + bytes(8)] = encode(space.head)
-    for table, row_id in space.gone:
-        changes[table][prefix + row_id.to_bytes(8)] = None
+    for table, ids in space.gone.items():
+        changes[table].update(dict.fromkeys(_names(prefix, ids)))
     old = [row_id for row_id in dirty if row_id <= saved]
     for table in ROW_TYPES:
         rows: dict[int, Any] = getattr(space, table)
         if rows:
             ids = [*takewhile(saved.__lt__, reversed(rows)), *filter(rows.__contains__, old)]
-            names = map(prefix.__add__, map(_id_bytes, ids))
-            changes[table].update(zip(names, map(encode, map(rows.__getitem__, ids)), strict=True))
+            changes[table].update({prefix + _id_bytes(each): encode(rows[each]) for each in ids})
     space.saved = space.head.moment
     dirty.clear()
     space.gone.clear()
@@ -66,10 +65,13 @@ def erase(space: Space, changes: Changes) -> None:
         return
     prefix = name_prefix(space.name)
     changes["namespaces"][prefix + bytes(8)] = None
-    kept = [(table, row_id) for table in ROW_TYPES for row_id in getattr(space, table)]
-    for table, row_id in (*space.gone, *kept):
-        if row_id <= space.saved:
-            changes[table][prefix + row_id.to_bytes(8)] = None
+    for table in ROW_TYPES:
+        ids = [*space.gone.get(table, ()), *filter(space.saved.__ge__, getattr(space, table))]
+        changes[table].update(dict.fromkeys(_names(prefix, ids)))
+
+
+def _names(prefix: bytes, ids: list[int]) -> list[bytes]:
+    return [prefix + _id_bytes(each) for each in ids]
 
 
 def _load_steps(space: Space, found: Iterator[Step]) -> None:

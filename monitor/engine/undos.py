@@ -42,7 +42,7 @@ def on_undo(space: Space, branch: Branch, event: Event) -> None:
         names = sorted(n for n in space.windows.get(branch.id) or () if n.startswith(prefix))
     else:
         note_blind(space, event)
-        names = space.key_index().under(prefix)
+        names = space.keys_under(prefix)
     for name in names:
         _undo(space, space.keys[name], branch, event)
     if branch.state != OPEN:

@@ -138,7 +138,7 @@ def changed_since(space: Space, moment: int, prefix: str) -> list[str]:
     """Keys under the prefix, among them all that have changed. Takes the shorter way."""
     recent = space.head.moment - moment
     if recent > LOOK_BACK and space.key_index().count(prefix) < recent:
-        return space.key_index().under(prefix)
+        return space.keys_under(prefix)
     names = set()
     for step in newest_first(space):
         if step.id <= moment:

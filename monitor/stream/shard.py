@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
 from confluent_kafka import Message
@@ -101,6 +101,10 @@ class Shard:
 
     def shrink(self, max_bytes: int) -> None:
         self.partition.shrink(max_bytes)
+        self._judging.collect()
+
+    def shrink_gradually(self, max_bytes: int) -> Iterator[None]:
+        yield from self.partition.shrink_gradually(max_bytes)
         self._judging.collect()
 
     def count(self) -> None:

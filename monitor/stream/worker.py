@@ -8,7 +8,7 @@ from redis import RedisError
 
 from monitor.errors import UserError
 from monitor.settings import Settings
-from monitor.stream.budget import fair_limit
+from monitor.stream.budget import MemoryBudget
 from monitor.stream.canary import CanarySender
 from monitor.stream.clients import connect_redis, kafka_reason
 from monitor.stream.custody import Custody
@@ -26,7 +26,6 @@ from monitor.stream.troubles import Troubles
 
 log = logging.getLogger("rollwatch")
 
-_SHRINK_TO = 0.9  # of the budget, so that shrinking is not needed again at once
 _LONGEST_TRANSACTION = 40.0  # Kafka aborts a dead worker's within 20 s
 _LAST_PUBLICATION = 5.0  # seconds that a stopping worker waits for its outbox
 
@@ -54,6 +53,7 @@ class Worker:
         self._ends = [LogEnd(admin, settings.events_topic, n) for n in range(pin.partitions)]
         self._blockages = [Blockage(admin, settings.alerts_topic, n) for n in alert_partitions]
         self._intake = Intake(settings)
+        self._budget = MemoryBudget(settings.memory_budget)
         self._canaries = CanarySender(settings)
         custody = Custody(settings, metrics, troubles, redis, pin, self._ends, self._intake.stop)
         self._custody, self._shards = custody, custody.shards
@@ -83,6 +83,7 @@ class Worker:
                 records += len(received)
                 events += self._shards[number].judge(received, self.topic.confirm)
             self._intake.note_yield(records, events)
+            self._budget.note_intake(events)
         for partition, error in batch.errors:
             if error.code() == KafkaError._AUTO_OFFSET_RESET and partition in self._shards:
                 self._skip_lost_records(self._shards[partition])
@@ -112,15 +113,6 @@ class Worker:
             reason = f"Kafka lost records before offset {shard.offset} {where}"
             shard.skip_lost_records(min(shard.offset, end), reason)
 
-    def _keep_to_budget(self) -> None:
-        budget = self._settings.memory_budget
-        weights = {shard: shard.partition.weight for shard in self._shards.values()}
-        if sum(weights.values()) > budget:
-            limit = fair_limit(weights.values(), int(budget * _SHRINK_TO))
-            for shard, weight in weights.items():
-                if weight > limit:
-                    shard.shrink(limit)
-
     def tend(self) -> None:
         """What follows each batch, or each wait for one."""
         if error := self._membership.poll():
@@ -131,7 +123,7 @@ class Worker:
             return
         for shard in self._shards.values():
             self._follow_silence(shard)
-        self._keep_to_budget()
+        self._budget.tend(self._shards.values())
         self._custody.tend(assigned)
         self._dispatch.tend(self._shards.values(), self.health.problem_of)
 

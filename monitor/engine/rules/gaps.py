@@ -55,7 +55,7 @@ def fall_silent(space: Space, branch: Branch) -> None:
         return
     branch.silent = True
     space.dirty.add(branch.id)
-    for name in (space.windows.get(branch.id) or ()) if branch.wrote else ():
+    for name in sorted(space.windows.get(branch.id) or ()) if branch.wrote else ():
         if last := _last_own_step(space, branch, name):
             prove = showing(last.id, last.event, branch)
             space.verdicts.append(Verdict("abandoned_branch", branch, name, prove))

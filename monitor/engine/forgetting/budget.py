@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from math import inf
 from typing import TYPE_CHECKING, Final
 
 from monitor.engine.alert import Alert
-from monitor.engine.forgetting import discard, give_up, is_empty, sweep
+from monitor.engine.forgetting.sweep import sweep
+from monitor.engine.forgetting.undecided import discard, give_up
+from monitor.engine.forgetting.weights import is_empty
 from monitor.engine.publish import publish
 from monitor.engine.rows import SURVIVED
 from monitor.engine.space import Space
@@ -22,21 +24,27 @@ _PRECIOUS_GOAL: Final = 0.8
 _STRIDE: Final = 32
 
 
-def shrink_spaces(engine: Engine, max_bytes: int, now: float) -> list[Alert]:
-    alerts: list[Alert] = []
+def forget_settled(engine: Engine, max_bytes: int, now: float) -> Iterator[None]:
+    """Forgets the oldest settled history, a slice at a time. Events can be fed in between."""
     for share in (0.6, 0.6, 1.0):
         cutoff = quantile(_ages(engine), share)
         for space in list(engine.spaces.values()):
             # One long branch must not make a busy namespace push out all the others.
-            _sweep(engine, space, now, cutoff, -inf, space.weight < max_bytes / 8)
+            yield from _slices(engine, space, now, cutoff, -inf, space.weight < max_bytes / 8)
         if engine.weight <= max_bytes * _SETTLED_GOAL:
-            break
+            return
+
+
+def shrink_spaces(engine: Engine, max_bytes: int, now: float) -> list[Alert]:
+    """At once, and whatever it takes."""
+    alerts: list[Alert] = []
+    _run(forget_settled(engine, max_bytes, now))
     for residue_share in (0.0, 0.5, 1.0):
         if engine.weight <= max_bytes * _PRECIOUS_GOAL:
             return alerts
         residue_cutoff = quantile(_ages(engine), residue_share) if residue_share else -inf
         for space in list(engine.spaces.values()):
-            _sweep(engine, space, now, now, residue_cutoff, False)
+            _run(_slices(engine, space, now, now, residue_cutoff, False))
     if engine.weight <= max_bytes:
         return alerts
     for share in (0.3, 0.5, 1.0):
@@ -49,7 +57,7 @@ def shrink_spaces(engine: Engine, max_bytes: int, now: float) -> list[Alert]:
             doomed = give_up(space, cutoff, "the memory budget made the monitor forget part of it")
             alerts += publish(space, engine.policy)
             discard(space, doomed)
-            _sweep(engine, space, now, now, now, False)
+            _run(_slices(engine, space, now, now, now, False))
         if engine.weight <= max_bytes * _PRECIOUS_GOAL:
             break
     return alerts
@@ -74,16 +82,26 @@ def _ages(engine: Engine) -> Iterable[tuple[float, int]]:
         yield from ((time, space.weight // len(times)) for time in times)
 
 
-def _sweep(
+def _run(slices: Iterator[None]) -> None:
+    for _ in slices:
+        pass
+
+
+def _slices(
     engine: Engine, space: Space, now: float, cutoff: float, residue_cutoff: float, spare: bool
-) -> None:
-    engine.busy = space.name
-    space.now = now
-    forgotten = sweep(space, cutoff, residue_cutoff, spare)
-    engine.stats.evictions += forgotten
-    if space.head.heard <= cutoff and is_empty(space):
-        engine.amnesia_until = max(engine.amnesia_until, space.head.amnesia_until)
-        engine.close_space(space)
-    elif forgotten:
-        engine.touch(space, now)
-    engine.busy = None
+) -> Iterator[None]:
+    space.now = max(space.now, now)
+    slices = sweep(space, cutoff, residue_cutoff, spare)
+    while engine.spaces.get(space.name) is space:
+        engine.busy = space.name
+        forgotten = next(slices, None)
+        engine.busy = None
+        if forgotten is None:
+            if space.head.heard <= cutoff and is_empty(space):
+                engine.amnesia_until = max(engine.amnesia_until, space.head.amnesia_until)
+                engine.close_space(space)
+            return
+        if forgotten:
+            engine.stats.evictions += forgotten
+            engine.touch(space, space.now)
+        yield

@@ -1,0 +1,1 @@
+"""What the engine forgets, and when, without inventing damage."""

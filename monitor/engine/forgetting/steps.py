@@ -1,0 +1,112 @@
+"""Which old steps a key still needs. Steps refer only to steps of their own key."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from monitor.engine.rows import LOST, ROLLBACK, SURVIVED, Finding, Step
+from monitor.engine.space import Key, Space
+from monitor.engine.values import LOOK_BACK, below, candidates, step_at
+
+
+def forget_steps(
+    space: Space, key: Key, cut: int, residue_cutoff: float, findings: Sequence[Finding]
+) -> None:
+    """Forget what it can of the steps up to the moment `cut`. `findings` are about this key."""
+    ids, fetch, branches = key.steps, space.steps.__getitem__, space.branches
+    count = bisect_right(ids, cut)
+    old, newer = list(map(fetch, ids[:count])), list(map(fetch, ids[count:]))
+    roots = [step for step in old if step.branch and branches[step.branch].state < SURVIVED]
+    kept: set[int] = set()
+    if newer or roots or findings or _holds_residue(space, key, residue_cutoff):
+        if count == 1:
+            return
+        roots += (old[0], old[-1], *candidates(space, key, cut))
+        roots += [step for step in newer if step.holds <= cut or 0 < step.under <= cut]
+        for finding in findings:
+            roots.append(fetch(finding.step))
+            if finding.moment:
+                roots.append(step_at(space, key, finding.moment))
+                roots += islice(candidates(space, key, finding.moment), LOOK_BACK)
+        kept = _with_references(space, roots, cut)
+    if gone := [step for step in old if step.id not in kept]:
+        if len(ids) > 1:
+            space.head.horizon = max(space.head.horizon, old[-1].id)
+        _delete(space, key, gone, [step for step in old if step.id in kept] + newer)
+
+
+def _holds_residue(space: Space, key: Key, residue_cutoff: float) -> bool:
+    writer = space.branch(space.steps[key.held].branch)
+    return writer.state == LOST and space.steps[key.steps[-1]].time > residue_cutoff
+
+
+def _with_references(space: Space, roots: list[Step], cut: int) -> set[int]:
+    steps, branches = space.steps, space.branches
+    kept: set[int] = set()
+    while roots:
+        step = roots.pop()
+        step_id = step.id
+        if step_id in kept:
+            continue
+        kept.add(step_id)
+        if step.kind == ROLLBACK:
+            roots.append(steps[step.holds])
+        if step.erasers or step.revived_by:
+            roots += (steps[each] for each in (*step.erasers, step.revived_by) if each)
+        # An undo can still step down through a write, unless it has survived.
+        if step.branch and step.under in steps:
+            if step.kind == ROLLBACK:
+                roots.append(steps[step.under])
+            elif step.retracted_by or branches[step.branch].state != SURVIVED:
+                roots.append(_relink(space, step, cut))
+    return kept
+
+
+def _relink(space: Space, write: Step, cut: int) -> Step:
+    """Skip the old writes underneath that an undo would pass over, or that only pile up."""
+    key = space.keys[write.key]
+    old_loser = write.id <= cut and space.branch(write.branch).state == LOST
+    residue = old_loser and not write.retracted_by
+    under = below(space, key, write)
+    while under.id <= cut and (state := space.branch(under.branch).state) >= SURVIVED:
+        if not (under.undone and under.retracted_by) and not (residue and state == LOST):
+            break
+        under = below(space, key, under)
+    if under.id != write.under:
+        write.under = under.id
+        space.dirty.add(write.id)
+    return under
+
+
+def _delete(space: Space, key: Key, gone: list[Step], left: list[Step]) -> None:
+    steps, windows, name = space.steps, space.windows, key.name
+    space.delete_all("steps", [step.id for step in gone])
+    still_there = _owners(space, left) if left else ()
+    for owner in _owners(space, gone):
+        window = windows[owner]
+        if owner in still_there:
+            window[name] = list(filter(steps.__contains__, window[name]))
+        elif len(window) > 1:
+            del window[name]
+        else:
+            del windows[owner]
+    if not left:
+        del space.keys[name]
+        return
+    key.steps = list(filter(steps.__contains__, key.steps))
+    key.standing = list(filter(steps.__contains__, key.standing))
+    key.scarred = key.scarred and any(step.erasers for step in left)
+    key.live = key.by_digest = None
+    original = left[0]
+    if original.digest is not None and any(
+        step.kind != ROLLBACK and space.branch(step.branch).state == SURVIVED for step in gone
+    ):
+        original.digest = None  # a survivor replaced it, and that is forgotten
+        space.dirty.add(original.id)
+
+
+def _owners(space: Space, steps: Iterable[Step]) -> set[int]:
+    """The branches that have one of these steps in their window."""
+    owners = {step.branch for step in steps}
+    owners.discard(0)
+    return owners.union(*[space.branches[each].ancestors for each in owners])

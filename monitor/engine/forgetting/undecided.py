@@ -1,0 +1,55 @@
+"""Giving up on branches whose fate is not known, which is always reported."""
+
+from monitor.engine.fates import survive
+from monitor.engine.findings import wake
+from monitor.engine.indexes import reindex
+from monitor.engine.rows import COMMITTED, OPEN, ROLLBACK, SEEN, SURVIVED
+from monitor.engine.rules.gaps import gap_verdict
+from monitor.engine.space import Space
+
+
+def give_up(space: Space, cutoff: float, reason: str) -> list[int]:
+    """Report undecided branches last heard of by `cutoff`. Publish, then `discard` the result."""
+    old = [b for b in space.branches.values() if b.state < SURVIVED and b.heard <= cutoff]
+    doomed = {each.id: each for b in old if b.state == OPEN for each in space.subtree(b)}
+    for branch in old:
+        if branch.state == COMMITTED and branch.id not in doomed:
+            # An old turn of a chat: the chat is told, and its later turns are still judged.
+            line = (space.branches[each] for each in branch.ancestors)
+            chat = next((each for each in line if each.state == OPEN), branch)
+            space.verdicts.append(gap_verdict(chat, reason))
+            wake(space, survive(space, branch))
+    space.verdicts += (gap_verdict(b, reason) for b in doomed.values() if b.state == OPEN)
+    if old:
+        space.head.amnesia_until = space.now + space.timing.branch_timeout
+    return list(doomed)
+
+
+def discard(space: Space, branch_ids: list[int]) -> None:
+    """Remove branches. Their writes become values that nobody is known to have written."""
+    doomed = set(branch_ids)
+    if not doomed:
+        return
+    for finding in list(space.findings.values()):
+        involved = {finding.branch, *finding.waits}
+        if finding.step:
+            involved.add(space.steps[finding.step].branch)
+        if not doomed.isdisjoint(involved):
+            space.delete("findings", finding)
+    for scan in [each for each in space.scans.values() if each.branch in doomed]:
+        space.delete("scans", scan)
+    for slot in [each for each in space.slots.values() if each.branch in doomed]:
+        space.delete("slots", slot)
+    for step in space.steps.values():
+        if step.branch in doomed:
+            step.branch, step.retracted_by = 0, 0
+            step.kind = step.kind if step.kind == ROLLBACK else SEEN
+            space.dirty.add(step.id)
+            first = space.steps[space.keys[step.key].steps[0]]
+            first.doubt = space.head.moment
+            space.dirty.add(first.id)
+    for branch_id in branch_ids:
+        branch = space.branches[branch_id]
+        space.stats.open_branches -= branch.state == OPEN
+        space.delete("branches", branch)
+    reindex(space)

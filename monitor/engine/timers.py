@@ -1,0 +1,93 @@
+"""What happens because time has passed: waits end, branches fall silent, history is forgotten."""
+
+from __future__ import annotations
+
+from heapq import heapify, heappop
+from typing import TYPE_CHECKING, Final
+
+from monitor.engine.alert import Alert
+from monitor.engine.findings import review
+from monitor.engine.forgetting.sweep import sweep
+from monitor.engine.forgetting.undecided import discard, give_up
+from monitor.engine.forgetting.weights import is_empty
+from monitor.engine.publish import publish
+from monitor.engine.rows import OPEN
+from monitor.engine.rules.gaps import fall_silent
+from monitor.engine.space import Space
+
+if TYPE_CHECKING:
+    from monitor.engine.engine import Engine
+
+_SWEEP: Final = 0
+_SHORTEST_SWEEP_INTERVAL: Final = 0.1
+
+
+def run_next_timer(engine: Engine) -> list[Alert]:
+    timers, alerts = engine.timers, []
+    due, name, _ = timers[0]
+    space = engine.spaces.get(name)
+    engine.busy = name
+    ripe = set()
+    while timers and timers[0][:2] == (due, name):
+        ripe.add(heappop(timers)[2])
+    if space is not None:
+        space.now, space.late = max(due, space.now), False
+        for row_id in sorted(ripe):
+            _ring(engine, space, row_id, due)
+        alerts = publish(space, engine.policy)
+        if _SWEEP in ripe and space.head.sweep_due == due:
+            alerts += _sweep(engine, space)
+    engine.busy = None
+    return alerts
+
+
+def plan_sweep(space: Space, due: float) -> None:
+    space.head.sweep_due = max(due, space.now + _SHORTEST_SWEEP_INTERVAL)
+    space.remind(space.head.sweep_due, _SWEEP)
+
+
+def drop_idle_timers(engine: Engine) -> None:
+    """Most branches end long before their timeout."""
+
+    def is_wanted(due: float, name: str, row_id: int) -> bool:
+        space = engine.spaces.get(name)
+        if space is None:
+            return False
+        if row_id == _SWEEP:
+            return due == space.head.sweep_due
+        return space.branch(row_id).state == OPEN or row_id in space.findings
+
+    engine.timers[:] = [timer for timer in engine.timers if is_wanted(*timer)]
+    heapify(engine.timers)
+
+
+def _ring(engine: Engine, space: Space, row_id: int, due: float) -> None:
+    branch, finding = space.branches.get(row_id), space.findings.get(row_id)
+    if finding is not None and finding.due == due:
+        engine.touch(space, space.now)
+        review(space, finding)
+    elif branch is not None and branch.state == OPEN and not branch.silent:
+        timeout = branch.heard + engine.timing.branch_timeout
+        if timeout > due:
+            space.remind(timeout, row_id)
+        else:
+            engine.touch(space, space.now)
+            fall_silent(space, branch)
+
+
+def _sweep(engine: Engine, space: Space) -> list[Alert]:
+    now, timing = space.now, engine.timing
+    engine.touch(space, now)
+    long_ago = now - max(timing.residue_retention, timing.branch_timeout, timing.retention)
+    doomed = give_up(space, long_ago, "it was undecided for longer than the monitor remembers")
+    alerts = publish(space, engine.policy)
+    discard(space, doomed)
+    # In one go: a verdict must not depend on how fast the worker is.
+    forgotten = sum(sweep(space, now - timing.retention, long_ago, True))
+    idle = now - space.head.heard
+    if is_empty(space) and space.head.heard <= long_ago:
+        engine.close_space(space)
+    else:
+        # A namespace that has gone quiet is looked at less and less often.
+        plan_sweep(space, now + max(timing.retention / 2, 0 if forgotten else idle))
+    return alerts
