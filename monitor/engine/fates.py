@@ -45,17 +45,26 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
     elif forked and event.parent not in (None, name):
         space.parentless.setdefault((event.run, event.parent or ""), []).append(moment)
     if space.parentless:
-        for child_id in space.parentless.pop((event.run, name), ()):
-            child = space.branches[child_id]
-            _attach(space, child, branch)
-            if not forked:  # it cannot have started after its child
-                branch.checkpoint = min(branch.checkpoint, checkpoint_of(space, child))
+        _adopt_children(space, branch)
     if retried is not None:
         suspect_retry(space, branch, retried, ended)
     if not forked and now < head.amnesia_until:
         branch.adrift = True
         report_gap(space, branch, "it has no fork, and its earlier events may be among those lost")
     return branch
+
+
+def _adopt_children(space: Space, parent: Branch) -> None:
+    """Those that named it before it started. Its own ancestors wait on, for a namesake."""
+    name = (parent.first.run, parent.first.branch or "")
+    for child in map(space.branches.__getitem__, space.parentless.pop(name, ())):
+        if child.ancestors:
+            continue
+        _attach(space, child, parent)
+        if not child.ancestors:
+            space.parentless.setdefault(name, []).append(child.id)
+        elif parent.first.op != "fork":  # it cannot have started after its child
+            parent.checkpoint = min(parent.checkpoint, checkpoint_of(space, child))
 
 
 def on_fork(space: Space, branch: Branch, event: Event) -> None:
@@ -82,6 +91,8 @@ def _attach(space: Space, child: Branch, parent: Branch) -> None:
         if branch.state == SURVIVED and parent.state != SURVIVED:
             branch.state = COMMITTED  # its parent has turned up only now
             space.committed += 1
+    if child.id in space.windows:  # its writes now count in other windows, and may yet be lost
+        space.visits, space.retracted = {}, {}
     for name, writes in (space.windows.get(child.id) or {}).items():
         for ancestor in line:
             window = space.window_of(ancestor, name)

@@ -12,12 +12,13 @@ from monitor.engine.verdict import Verdict
 class Inquiry:
     """One look at a finding. It notes each fate that was asked for and is not known yet."""
 
-    __slots__ = ("could_presume", "presume", "space", "waits")
+    __slots__ = ("could_presume", "has_rivals", "presume", "space", "waits")
 
     def __init__(self, space: Space, presume: bool) -> None:
         self.space = space
         self.presume = presume
         self.could_presume = False
+        self.has_rivals = False
         self.waits: list[int] = []
 
     def survives(self, branch_id: int) -> bool | None:
@@ -118,6 +119,7 @@ def review(space: Space, finding: Finding) -> None:
         drop(space, finding)
     elif inquiry.waits or inquiry.could_presume:
         _wait(space, finding, tuple(inquiry.waits))
+        finding.has_rivals = inquiry.has_rivals
         space.dirty.add(finding.id)
     else:
         drop(space, finding)

@@ -11,9 +11,12 @@ def reindex(space: Space) -> None:
     _index_steps(space)
     for finding in (*space.findings.values(), *space.scans.values()):
         space.filed[identity(finding)] = finding.id
-        if finding.kind == "barrier" and finding.due:
+        if finding.kind == "barrier":
             run = space.branches[finding.branch].first.run
-            space.crossers.setdefault(run, set()).add(finding.branch)
+            if finding.has_rivals:
+                space.rivalled.setdefault(run, set()).add(finding.id)
+            if finding.due:
+                space.crossers.setdefault(run, set()).add(finding.branch)
         for branch_id in finding.waits:
             space.waiters.setdefault(branch_id, set()).add(finding.id)
     space.logs = {slot.key: slot.id for slot in space.slots.values()}

@@ -2,6 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 
+from monitor.engine import checkpoints
+from monitor.engine.checkpoints import changed_since, note_visit, to_visit
 from monitor.engine.event import Event
 from monitor.engine.rollbacks import roll_back
 from monitor.engine.rows import (
@@ -18,7 +20,6 @@ from monitor.engine.space import Key, Space, generation_of
 from monitor.engine.values import (
     adopt,
     below,
-    changed_since,
     checkpoint_of,
     in_checkpoint,
 )
@@ -27,21 +28,31 @@ from monitor.engine.values import (
 def on_restore(space: Space, branch: Branch, event: Event) -> None:
     note_blind(space, event)
     fork, prefix = checkpoint_of(space, branch), event.prefix or ""
+    forgotten = fork < space.head.horizon
     if event.key is not None:
         names = [event.key] if event.key in space.keys else []
     else:
-        names = changed_since(space, fork, prefix)
+        if forgotten or branch.state != OPEN:
+            names = changed_since(space, fork, prefix)
+        else:
+            names = to_visit(space, "restore", branch, fork, prefix)
         if event.generation is not None:
             names = sorted({*names, *_tagged_above(space, event.generation, prefix)})
-    forgotten = fork < space.head.horizon
     if forgotten:
         report_gap(space, branch, FORGOTTEN_CHECKPOINT, event)
+    astray = []  # keys that a generation leaves with another value than the checkpoint's
     for name in names:
         key = space.keys[name]
         if forgotten:
             adopt(space, key, event, SEEN, None)
-        else:
-            _restore(space, key, branch, event, _restored(space, key, fork, event.generation))
+            continue
+        value = in_checkpoint(space, key, fork)
+        target = _of_generation(space, key, value, fork, event.generation)
+        _restore(space, key, branch, event, target)
+        if target is not value:
+            astray.append(name)
+    if event.key is None and not forgotten:
+        note_visit(space, "restore", branch, fork, prefix, astray)
     if branch.state != OPEN:
         look_for_leftovers(space, names, 0)
 
@@ -57,8 +68,8 @@ def _tagged_above(space: Space, generation: int, prefix: str) -> list[str]:
     return [above[entry] for entry in held if above[entry].startswith(prefix)]
 
 
-def _restored(space: Space, key: Key, fork: int, generation: int | None) -> Step:
-    value = in_checkpoint(space, key, fork)
+def _of_generation(space: Space, key: Key, value: Step, fork: int, generation: int | None) -> Step:
+    """What a restore to that generation puts back, where the checkpoint holds `value`."""
     if generation is None:
         return value
     later = space.steps[key.held]
@@ -73,12 +84,22 @@ def _restored(space: Space, key: Key, fork: int, generation: int | None) -> Step
 
 
 def _restore(space: Space, key: Key, branch: Branch, event: Event, target: Step) -> None:
-    window = (space.windows.get(branch.id) or {}).get(key.name, [])
-    own = [space.steps[each] for each in window[bisect_right(window, target.id) :]]
-    own = [write for write in own if not write.retracted_by]
+    own = _writes_above(space, key, branch, target)
     if own or target.id != key.held:
         moment = space.next_moment()
         for write in own:
             write.retracted_by, write.undone, write.revived_by = moment, False, 0
             space.dirty.add(write.id)
         roll_back(space, key, branch, event, moment, target)
+
+
+def _writes_above(space: Space, key: Key, branch: Branch, target: Step) -> list[Step]:
+    """Those of its subtree that the restore is about to retract."""
+    window = (space.windows.get(branch.id) or {}).get(key.name, [])
+    start = bisect_right(window, target.id)
+    if len(window) - start > checkpoints.RECENT:  # a retry loop must not go over all its tries
+        low, high = space.retracted.get((branch.id, key.name), (0, 0))
+        space.retracted[branch.id, key.name] = (target.id, window[-1])
+        if low <= target.id:
+            start = max(start, bisect_right(window, high))
+    return [write for each in window[start:] if not (write := space.steps[each]).retracted_by]

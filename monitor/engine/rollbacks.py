@@ -81,6 +81,7 @@ def _put_back(space: Space, key: Key, step: Step, target: Step) -> None:
     if target.retracted_by:
         target.retracted_by = 0
         for branch_id in (writer.id, *writer.ancestors):
+            space.retracted.pop((branch_id, key.name), None)
             _insert(space.window_of(branch_id, key.name), target.id)
     elif not target.erased:
         return

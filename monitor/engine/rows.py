@@ -101,6 +101,7 @@ class Finding(Row):
     uncommitted: bool = False
     after_abort: bool = False
     stale: bool = False
+    has_rivals: bool = False  # on a barrier: some open branch of the run may yet send the replay
 
 
 class Slot(Row):

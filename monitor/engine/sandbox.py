@@ -83,6 +83,7 @@ def sandbox(space: Space) -> Space:
     for name in ("head", "key_names", "log_names", "tagged"):
         setattr(twin, name, copy(getattr(space, name)))
     twin.timers, twin.verdicts, twin.gone, twin.dirty, twin.stats = [], [], {}, set(), Stats()
+    twin.visits, twin.step_ids, twin.retracted = {}, [], {}
     twin.alerted = {}  # an act is refused even if its alert has gone out before
     twin.impatient = twin.cautious = True
     return twin

@@ -2,15 +2,16 @@
 
 from itertools import takewhile
 
+from monitor.engine.checkpoints import note_visit, to_visit
 from monitor.engine.event import Event
 from monitor.engine.findings import identity
-from monitor.engine.rows import COMMITTED, LOST, OPEN, Branch, Finding
+from monitor.engine.rows import COMMITTED, LOST, OPEN, SURVIVED, Branch, Finding
 from monitor.engine.rules.erasures import may_lack_a_write
 from monitor.engine.rules.gaps import report_gap
 from monitor.engine.rules.reads import depend, is_judging
 from monitor.engine.sight import FORGOTTEN_CHECKPOINT, observe, own_value
 from monitor.engine.space import Space, within
-from monitor.engine.values import LOOK_BACK, changed_since, checkpoint_of, held_at
+from monitor.engine.values import LOOK_BACK, checkpoint_of, held_at
 
 
 def scan(space: Space, branch: Branch, event: Event) -> None:
@@ -24,7 +25,7 @@ def scan(space: Space, branch: Branch, event: Event) -> None:
         return
     names = _unsettled_under(space, branch, prefix)
     if pinned:
-        names = {*names, *changed_since(space, moment, prefix)}
+        names |= _unsettled_then(space, branch, moment, prefix)
     at = space.next_moment()
     for name in sorted(names):
         key = space.keys[name]
@@ -38,6 +39,18 @@ def scan(space: Space, branch: Branch, event: Event) -> None:
         note = Finding(at, "scan", branch.id, 0, since, at, event)
         if space.filed.setdefault(identity(note), at) == at:
             space.scans[at] = note
+
+
+def _unsettled_then(space: Space, reader: Branch, checkpoint: int, prefix: str) -> set[str]:
+    """Keys that have changed since the checkpoint, and were worth a look at that moment."""
+    changed = map(space.keys.__getitem__, to_visit(space, "read", reader, checkpoint, prefix))
+    names = [
+        key.name
+        for key in changed
+        if key.scarred or space.branch(held_at(space, key, checkpoint).branch).state != SURVIVED
+    ]
+    note_visit(space, "read", reader, checkpoint, prefix, names)
+    return set(names)
 
 
 def _unsettled_under(space: Space, reader: Branch, prefix: str) -> set[str]:

@@ -1,5 +1,8 @@
 """What a read or a scan saw, handed to the rules that care."""
 
+from bisect import bisect_right
+from itertools import chain
+
 from monitor.engine.event import Event
 from monitor.engine.rows import COMMITTED, LOST, SURVIVED, Branch, Step
 from monitor.engine.rules.erasures import suspect_exposure
@@ -29,8 +32,11 @@ def observe(
 
 def own_value(space: Space, branch: Branch, name: str) -> Step | None:
     """The latest write of the branch, or of a descendant that has committed into it."""
-    for write_id in reversed((space.windows.get(branch.id) or {}).get(name, ())):
-        write = space.steps[write_id]
+    window = (space.windows.get(branch.id) or {}).get(name, [])
+    low, high = space.retracted.get((branch.id, name), (0, 0))
+    above, below = range(bisect_right(window, high), len(window)), range(bisect_right(window, low))
+    for place in chain(reversed(above), reversed(below)):
+        write = space.steps[window[place]]
         merged = space.branches[write.branch].state in (COMMITTED, SURVIVED)
         if not write.retracted_by and (write.branch == branch.id or merged):
             return write

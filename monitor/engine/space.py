@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from heapq import heappush
 from typing import TYPE_CHECKING
@@ -55,6 +55,15 @@ class Run(Struct, gc=False):
     size: int = 0  # its branches, those whose names were taken included
 
 
+class Visit(Struct, gc=False):
+    """A restore, an undo or a snapshot scan of a prefix."""
+
+    branch: int
+    checkpoint: int
+    ended: int
+    unsettled: Sequence[str]
+
+
 class Space:
     """Whoever changes a row that already exists adds its id to `dirty`."""
 
@@ -99,6 +108,8 @@ class Space:
         self.logs: dict[str, int] = {}
         # By run, the losers that advanced a log and wait for the run to have a winner.
         self.crossers: dict[str | None, set[int]] = {}
+        # By run, the barrier findings that wait for all of its open branches.
+        self.rivalled: dict[str | None, set[int]] = {}
         self.log_names: PrefixIndex | None = None
         self.alerted: dict[tuple[str, int, int, bool], int] = {}
         self._drop_lazy_indexes()
@@ -109,6 +120,11 @@ class Space:
         # By writer, the keys that may hold its open or lost write; under 0, those that were erased.
         self.unsettled: dict[int, set[str]] | None = None
         self.tagged: list[tuple[int, int]] | None = None
+        self.step_ids: list[int] = []
+        # The last, by op, prefix and branch; under branch 0, the last of any branch.
+        self.visits: dict[tuple[str, str, int], Visit] = {}
+        # By branch and key, the span of its window in which restores have retracted every write.
+        self.retracted: dict[tuple[int, str], tuple[int, int]] = {}
 
     def compact(self) -> None:
         """After a sweep. A dict keeps the room of what was deleted from it, and a copy does not."""

@@ -1,7 +1,9 @@
 """Which value an undo puts back."""
 
+from collections.abc import Iterable
 from itertools import islice
 
+from monitor.engine.checkpoints import changed_since, note_visit
 from monitor.engine.event import Event
 from monitor.engine.rollbacks import roll_back, step_down
 from monitor.engine.rows import (
@@ -39,7 +41,7 @@ def on_undo(space: Space, branch: Branch, event: Event) -> None:
         names = [name]
     elif event.digest is None:
         note_blind(space, event)
-        names = sorted(n for n in space.windows.get(branch.id) or () if n.startswith(prefix))
+        names = _own_keys(space, branch, prefix)
     else:
         note_blind(space, event)
         names = space.keys_under(prefix)
@@ -47,6 +49,19 @@ def on_undo(space: Space, branch: Branch, event: Event) -> None:
         _undo(space, space.keys[name], branch, event)
     if branch.state != OPEN:
         look_for_leftovers(space, names, 0)
+
+
+def _own_keys(space: Space, branch: Branch, prefix: str) -> list[str]:
+    """The keys under the prefix on which the subtree may have something left to undo."""
+    window = space.windows.get(branch.id) or {}
+    if branch.state != OPEN or branch.drifted:
+        return sorted(name for name in window if name.startswith(prefix))
+    names: Iterable[str] = window
+    last = space.visits.get(("undo", prefix, branch.id))
+    if last is not None and space.head.moment - last.ended < len(window):
+        names = changed_since(space, last.ended, prefix)
+    note_visit(space, "undo", branch, branch.id, prefix, ())
+    return sorted(name for name in names if name.startswith(prefix) and window.get(name))
 
 
 def _undo(space: Space, key: Key, branch: Branch, event: Event) -> None:

@@ -134,20 +134,6 @@ def moment_of(space: Space, seq: int) -> int:
     return 0
 
 
-def changed_since(space: Space, moment: int, prefix: str) -> list[str]:
-    """Keys under the prefix, among them all that have changed. Takes the shorter way."""
-    recent = space.head.moment - moment
-    if recent > LOOK_BACK and space.key_index().count(prefix) < recent:
-        return space.keys_under(prefix)
-    names = set()
-    for step in newest_first(space):
-        if step.id <= moment:
-            break
-        if step.key.startswith(prefix):
-            names.add(step.key)
-    return sorted(names)
-
-
 def is_doubtful(space: Space, key: Key, value: Step) -> bool:
     """Whether events that were never judged may have changed the key since this value."""
     return value.id <= max(space.head.doubt, original(space, key).doubt)

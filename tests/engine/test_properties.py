@@ -7,7 +7,7 @@ import pytest
 from monitor.engine.engine import Engine
 from tests.engine.driving import Driver
 from tests.engine.executions import Execution
-from tests.engine.histories import EXPECTED, NOW, alerts_of, case, damage, proves_itself
+from tests.engine.histories import EXPECTED, NOW, alerts_of, case, damage, history, proves_itself
 from tests.engine.noise import noise
 
 SEEDS = range(250)
@@ -117,3 +117,23 @@ def test_nearly_all_evidence_of_senseless_histories_proves_itself():
     found = [alert for seed in range(1500) for alert in damage(alerts_of(noise(seed)))]
     assert all(1 <= len(alert.evidence) <= 20 for alert in found)
     assert sum(map(proves_itself, found)) > 0.997 * len(found) > 3000
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "D fork; C fork parent=B; C fork parent=D; s/D write k x; B restore",
+        "B fork parent=E; E fork parent=B; E commit; E fork; B write k b",
+        "B write k x; A write k a; A fork parent=B; A restore; B undo prefix=k",
+        "D write k z; B undo j ''; C write k c; D fork parent=B; B restore; D undo prefix= digest=",
+    ],
+)
+def test_a_reload_changes_no_alert_of_a_tangled_tree(text):
+    steady, reloading = Driver(), Driver()
+    for event in history(text):
+        steady.judge([event])
+        reloading.judge([event])
+        reloading.reload()
+    steady.wait(4000)
+    reloading.wait(4000)
+    assert reloading.alerts == steady.alerts

@@ -58,5 +58,6 @@ def _leave_run(space: Space, branch: Branch) -> None:
     if not run.size:
         del space.runs[first.run]
         space.crossers.pop(first.run, None)
+        space.rivalled.pop(first.run, None)
     elif not branch.renamed:
         del run.names[first.branch or ""]

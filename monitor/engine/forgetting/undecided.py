@@ -30,11 +30,14 @@ def discard(space: Space, branch_ids: list[int]) -> None:
     doomed = set(branch_ids)
     if not doomed:
         return
+    rivals = (space.branches[each] for each in doomed)
+    cut_short = {rival.first.run for rival in rivals if rival.state == OPEN and not rival.silent}
     for finding in list(space.findings.values()):
         involved = {finding.branch, *finding.waits}
         if finding.step:
             involved.add(space.steps[finding.step].branch)
-        if not doomed.isdisjoint(involved):
+        rivalled = finding.has_rivals and space.branches[finding.branch].first.run in cut_short
+        if rivalled or not doomed.isdisjoint(involved):
             space.delete("findings", finding)
     for scan in [each for each in space.scans.values() if each.branch in doomed]:
         space.delete("scans", scan)

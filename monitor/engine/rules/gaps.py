@@ -1,10 +1,11 @@
 """No proof either way: evidence_gap, conflicting_outcome, abandoned_branch, unreported_write."""
 
-from itertools import chain
+from itertools import chain, takewhile
 
 from monitor.engine.event import Event
 from monitor.engine.evidence import Proof
 from monitor.engine.findings import wake
+from monitor.engine.rivals import without_rivals
 from monitor.engine.rows import ADOPTED, OPEN, OUTSIDER, WRONG, Branch, Step
 from monitor.engine.space import Key, Space
 from monitor.engine.values import undecided_write
@@ -59,19 +60,17 @@ def fall_silent(space: Space, branch: Branch) -> None:
         if last := _last_own_step(space, branch, name):
             prove = showing(last.id, last.event, branch)
             space.verdicts.append(Verdict("abandoned_branch", branch, name, prove))
-    wake(space, [branch.id])
+    wake(space, [branch.id, *without_rivals(space, branch.first.run)])
 
 
 def _last_own_step(space: Space, branch: Branch, name: str) -> Step | None:
     """Its latest write on the key or, failing that, its latest rollback."""
-    pending, history = space.windows[branch.id][name], space.keys[name].steps
-    for step_id in chain(reversed(pending), reversed(history)):
-        step = space.steps[step_id]
-        if step.branch == branch.id:
-            return step
-        if step_id < branch.id:
-            break
-    return None
+    window = map(space.steps.__getitem__, reversed(space.windows[branch.id][name]))
+    # A window can still list what an ancestor or a descendant has undone.
+    pending = (write for write in window if not (write.undone and write.retracted_by))
+    history = takewhile(branch.id.__lt__, reversed(space.keys[name].steps))
+    steps = chain(pending, map(space.steps.__getitem__, history))
+    return next((step for step in steps if step.branch == branch.id), None)
 
 
 def check_unreported(space: Space, key: Key, noticer: Branch, event: Event, digest: str) -> None:

@@ -4,8 +4,9 @@ from itertools import islice
 
 from monitor.engine.event import Event
 from monitor.engine.evidence import Proof
-from monitor.engine.findings import Inquiry, drop, file, identity, judges
+from monitor.engine.findings import Inquiry, drop, file, identity, judges, wake
 from monitor.engine.prefixes import PrefixIndex
+from monitor.engine.rivals import take_rivalled, without_rivals
 from monitor.engine.rows import LOST, Branch, Finding, Slot
 from monitor.engine.rules.effects import report_zombie
 from monitor.engine.space import Space, within
@@ -66,6 +67,7 @@ def _report_truncation(
 def on_replay(space: Space, branch: Branch, event: Event) -> None:
     branch.replayed_at = space.next_moment()
     space.runs[event.run].replayer = branch.id
+    wake(space, take_rivalled(space, event.run))
     if event.digest is None or event.digest != event.expected:
         detail = "failed" if event.digest is None else "ended in another state than expected"
         prove = showing(branch.replayed_at, event, branch)
@@ -76,9 +78,10 @@ def waiting_for_run(space: Space, ended: Branch) -> list[int]:
     """Losers whose breach this end may make due, though they never knew of the branch."""
     name = ended.first.run
     run = space.runs[name]
-    if name not in space.crossers or not run.commits or (run.open and not space.impatient):
-        return []
-    return list(space.crossers.pop(name))
+    losers = without_rivals(space, name)
+    if name in space.crossers and run.commits and (space.impatient or not run.open):
+        losers += space.crossers.pop(name)
+    return losers
 
 
 @judges("barrier")
@@ -95,9 +98,11 @@ def _judge_barrier(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     winner = next((branch for branch in recent if branch.state != LOST), None)
     if not space.final:
         above = {*loser.ancestors, *(winner.ancestors if winner else ())}
-        rivals = (each for each in run.open if each not in above)
-        if rival := next((each for each in rivals if not space.branches[each].silent), 0):
-            inquiry.waits.append(rival)  # it may still send the replay
+        if any(each not in above and not space.branches[each].silent for each in run.open):
+            # Waiting for one rival after another would cost all the losers at each end.
+            inquiry.waits.append(loser.id)
+            inquiry.has_rivals = True
+            space.rivalled.setdefault(advance.run, set()).add(finding.id)
             return None
         if (run.open or not winner) and not inquiry.presume:
             inquiry.waits.extend(each for each in above if each in run.open)
