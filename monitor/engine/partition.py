@@ -25,7 +25,6 @@ STATE_FORMAT: Final = 1
 TABLES: Final = ("clock", "held", "seen", *storage.ENGINE_TABLES)
 EVERY_NAMESPACE: Final = "*"
 
-_HELD_EVENT_BYTES: Final = 700
 _LEDGER_SHARE: Final = 0.15
 _HELD_SHARE: Final = 0.5
 _TOO_OLD: Final = "events came that are too old to be put in order, or to be told from repeats"
@@ -61,7 +60,7 @@ class Partition:
         self._faults: list[str] = []
 
     def arrive(self, events: list[Event], now: float) -> None:
-        """Take events that were appended at one time, of any namespaces. The list is kept."""
+        """Take events that were appended at one time, of any namespaces."""
         if now > self.now:
             self.advance(now)
         if events:
@@ -92,20 +91,21 @@ class Partition:
 
     @property
     def next_due(self) -> float | None:
-        firsts = [each[0][0] for each in (self._reorderer.queue, self._engine.timers) if each]
-        return min(firsts, default=None)
+        queue, timers = self._reorderer.queue, self._engine.timers
+        due = min(queue[0].due if queue else inf, timers[0][0] if timers else inf)
+        return None if due == inf else due
 
     @property
     def weight(self) -> int:
         """An estimate of the bytes held."""
-        return self._engine.weight + self._ledgers.size + self.held * _HELD_EVENT_BYTES
+        return self._engine.weight + self._ledgers.size + self._reorderer.size
 
     def shrink(self, max_bytes: int) -> None:
         if self.weight <= max_bytes:
             return
-        while self.held * _HELD_EVENT_BYTES > max_bytes * _HELD_SHARE:
+        while self._reorderer.size > max_bytes * _HELD_SHARE:
             # What arrives out of order after this is reported as late.
-            self._release(self._reorderer.queue[0][0])
+            self._release(self._reorderer.queue[0].due)
         room = self._make_room(max_bytes)
         try:
             self._alerts += self._engine.shrink(room, self.now)
@@ -123,7 +123,7 @@ class Partition:
     def _make_room(self, max_bytes: int) -> int:
         """Returns the engine's share."""
         self._ledgers.shrink(max_bytes * _LEDGER_SHARE)
-        return max(max_bytes - self._ledgers.size - self.held * _HELD_EVENT_BYTES, max_bytes // 4)
+        return max(max_bytes - self._ledgers.size - self._reorderer.size, max_bytes // 4)
 
     def take_alerts(self) -> list[Alert]:
         alerts, self._alerts = self._alerts, []
@@ -151,19 +151,14 @@ class Partition:
     def _release(self, until: float) -> None:
         """Judge the events due by then, each at the time that it was due. This is the hot loop."""
         reorderer, engine, in_use = self._reorderer, self._engine, self._ledgers.in_use
-        queue, stragglers, feed = reorderer.queue, reorderer.stragglers, engine.feed
-        now = latest = -inf
-        while queue and queue[0][0] <= until:
-            due, events, note = queue.popleft()
-            if due != latest:
-                latest, now = due, min(due, self.now)
-                self._tick(now)
-            reorderer.count -= len(events)
-            if note is not None or stragglers:
-                if isinstance(note, Loss):
-                    self._alerts += engine.lose_events(note.namespace, note.reason, now, True)
-                    continue
-                events = reorderer.with_stragglers(events, note)
+        queue, feed = reorderer.queue, engine.feed
+        while queue and queue[0].due <= until:
+            now = min(queue[0].due, self.now)
+            self._tick(now)
+            events = reorderer.release()
+            if isinstance(events, Loss):
+                self._alerts += engine.lose_events(events.namespace, events.reason, now, True)
+                continue
             for event in events:
                 name, seq = event.namespace, event.seq
                 try:
