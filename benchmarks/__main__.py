@@ -1,4 +1,4 @@
-"""deploy/local/with-services python -m benchmarks [ROW ...] [--events N]"""
+"""deploy/local/with-services python -m benchmarks [ROW ...] [--events N] [--rounds N]"""
 
 import argparse
 import gc
@@ -39,14 +39,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(known)}")
     parser.add_argument("--events", type=int, default=300_000, help="in each run (%(default)s)")
+    parser.add_argument("--rounds", type=int, default=3, help="of each run (%(default)s)")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(known):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
+    if args.events < 1000 or args.rounds < 1:
+        parser.error("it takes at least 1,000 events and one round")
     print(f"Measured on {hardware()}.")
+    gc.disable()  # a pause to look through a workload would count as an alert's delay
     started, summary, failed = time.monotonic(), [], False
     for name in args.rows or ROWS:
         try:
-            summary += known[name](args.events)
+            summary += known[name](args.events, args.rounds)
         except (WrongAlerts, UserError) as error:
             print(f"\n**{name} does not count**: {error}")
             failed = True

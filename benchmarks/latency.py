@@ -8,29 +8,33 @@ from benchmarks.report import Results, Target, print_row, start_table
 from benchmarks.rig import Record, Rig, one_a_record, worker_cost
 from benchmarks.workloads import FLEETS, Workload, verdict_of
 
-_TICK = 0.005
+_TICK = 0.02  # as long as the SDK lingers
+_LONGER = 3  # than the other runs, so that the worker fills its memory budget and has to forget
 _LAST_ALERT_WAIT = 60.0
 
 
-def latency(size: int) -> Results:
-    title = "Deciding event to alert, beyond `reorder_wait`, one event a record"
-    start_table(title, "workload", "events a second", "alerts", "median", "p99")
+def latency(size: int, _rounds: int) -> Results:
+    size *= _LONGER
+    title = f"Deciding event to alert, beyond `reorder_wait`, {size:,} events, one a record"
+    columns = ("full load, a second", "sent, a second", "rows forgotten", "alerts", "median", "p99")
+    start_table(title, "workload", *columns)
     worst = []
     for name, make in FLEETS.items():
         workload = make(size)
         records = one_a_record(workload.events)
-        (cpu,), _ = worker_cost(workload, records)
-        rate = len(records) / cpu / 2
-        delays = sorted(_delays(workload, records, rate))
+        (cpu,), redis = worker_cost(workload, records)
+        full = len(records) / (cpu + redis)  # the worker waits for its saves
+        delays, forgotten = _delays(workload, records, full / 2)
         median, p99 = (1000 * delays[ceil(share * len(delays)) - 1] for share in (0.5, 0.99))
-        print_row(name, f"{rate:,.0f}", str(len(delays)), f"{median:.0f} ms", f"{p99:.0f} ms")
+        counts = (f"{count:,.0f}" for count in (full, full / 2, forgotten, len(delays)))
+        print_row(name, *counts, f"{median:.0f} ms", f"{p99:.0f} ms")
         worst.append(p99)
     yield Target("p99 to an alert, beyond `reorder_wait`", 500, 100, "{:.0f} ms").row(worst)
 
 
-def _delays(workload: Workload, records: list[Record], rate: float) -> list[float]:
+def _delays(workload: Workload, records: list[Record], rate: float) -> tuple[list[float], float]:
     """Timed from when each event was due, so that a producer that stalls hides nothing."""
-    with Rig() as rig, rig.workers(), ThreadPoolExecutor(1) as pool:
+    with Rig() as rig, rig.workers() as (worker,), ThreadPoolExecutor(1) as pool:
         started = time.monotonic()
         producing = pool.submit(_produce_steadily, rig, records, rate, started)
         deadline = started + len(records) / rate + _LAST_ALERT_WAIT
@@ -39,8 +43,9 @@ def _delays(workload: Workload, records: list[Record], rate: float) -> list[floa
             arrivals += [(alert, time.monotonic()) for alert in rig.poll_alerts()]
         producing.result()
         workload.verify([*(alert for alert, _ in arrivals), *rig.remaining_alerts()])
-    earliest = started + rig.settings.timing.reorder_wait
-    return [at - earliest - workload.expected[verdict_of(alert)] / rate for alert, at in arrivals]
+        forgotten = worker.metric("rollwatch_evictions_total")
+    earliest, places = started + rig.settings.timing.reorder_wait, workload.expected
+    return sorted(at - earliest - places[verdict_of(a)] / rate for a, at in arrivals), forgotten
 
 
 def _produce_steadily(rig: Rig, records: list[Record], rate: float, started: float) -> None:

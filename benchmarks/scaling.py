@@ -6,13 +6,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from statistics import fmean
+from typing import Any
 
 import msgspec
 
 from benchmarks.report import TIMES, Results, Target, print_row, start_table
-from benchmarks.rig import Rig, as_the_sdk_batches, cpu_seconds, one_a_record, worker_cost
+from benchmarks.rig import Record, Rig, as_the_sdk_batches, cpu_seconds, one_a_record, worker_cost
 from benchmarks.workloads import (
     FLEETS,
     SHAPES,
@@ -48,64 +51,75 @@ def _file_of(workload: Workload) -> Iterator[str]:
         yield file.name
 
 
-def _least_cpu(command: Sequence[str], runs: int) -> tuple[float, bytes]:
+def _cpu(command: Sequence[str]) -> tuple[float, bytes]:
     def spent() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
-    costs = []
-    for _ in range(runs):
-        before = spent()
-        result = subprocess.run(command, capture_output=True, timeout=600)
-        costs.append(spent() - before)
-        if result.returncode not in (0, 1) or b"Traceback" in result.stderr:
-            raise RuntimeError(result.stderr.decode()[-3000:])
-    return min(costs), result.stdout
+    before = spent()
+    result = subprocess.run(command, capture_output=True, timeout=600)
+    if result.returncode not in (0, 1) or b"Traceback" in result.stderr:
+        raise RuntimeError(result.stderr.decode()[-3000:])
+    return spent() - before, result.stdout
 
 
-def _check_cpu(workload: Workload, runs: int) -> float:
-    with _file_of(workload) as path:
-        cpu, output = _least_cpu([*_CHECK, path], runs)
+def _in_turns(rounds: int, *runs: Callable[[], float]) -> list[float]:
+    """The mean of each. The least would favour a short run, which a fast moment can cover."""
+    results = [[run() for run in runs] for _ in range(rounds)]
+    return [fmean(each) for each in zip(*results, strict=True)]
+
+
+def _loads_cpu(path: str) -> float:
+    return _cpu([*_LOADS, path])[0]
+
+
+def _check_cpu(workload: Workload, path: str) -> float:
+    cpu, output = _cpu([*_CHECK, path])
     workload.verify(_decode_alerts(output))
     return cpu
 
 
-def check(size: int) -> Results:
+def check(size: int, rounds: int) -> Results:
     start_table(f"CPU seconds, {size:,} lines", "workload", "`json.loads`", "`check`", "ratio")
     ratios = []
     for name, make in FLEETS.items():
         workload = make(size)
         with _file_of(workload) as path:
-            plain, _ = _least_cpu([*_LOADS, path], runs=3)
-        ours = _check_cpu(workload, runs=3)
+            runs = partial(_loads_cpu, path), partial(_check_cpu, workload, path)
+            plain, ours = _in_turns(rounds, *runs)
         ratios.append(ours / plain)
         print_row(name, f"{plain:.2f}", f"{ours:.2f}", TIMES.format(ratios[-1]))
     yield Target("CPU of `check` against `json.loads`", 8, 3, TIMES).row(ratios)
 
 
-def _judging_cpu(workload: Workload) -> float:
+def _judging_cpu(workload: Workload, path: str) -> float:
     """Of `check` without its start-up, which would flatter the ratio of a large run to a small."""
-    with _file_of(workload) as path:
-        command = [sys.executable, "-c", _TIMED_CHECK, "check", "--format", "json", path]
-        outputs = [subprocess.run(command, capture_output=True, check=True) for _ in range(3)]
-    workload.verify(_decode_alerts(outputs[0].stdout))
-    return min(float(output.stderr.split()[-1]) for output in outputs)
+    command = [sys.executable, "-c", _TIMED_CHECK, "check", "--format", "json", path]
+    output = subprocess.run(command, capture_output=True, check=True)
+    workload.verify(_decode_alerts(output.stdout))
+    return float(output.stderr.split()[-1])
 
 
-def _worker_cpu(workload: Workload) -> float:
-    return worker_cost(workload, as_the_sdk_batches(workload.events)).workers[0]
+def _worker_cpu(workload: Workload, records: Sequence[Record]) -> float:
+    return worker_cost(workload, records).workers[0]
 
 
-def growth(size: int) -> Results:
+def _worker_run(workload: Workload) -> Callable[[], float]:
+    return partial(_worker_cpu, workload, as_the_sdk_batches(workload.events))
+
+
+def growth(size: int, rounds: int) -> Results:
     title = f"CPU seconds for {size // 10:,} and {size:,} events"
     start_table(title, "shape", "`check`", "ratio", "worker", "ratio")
     ratios: dict[str, list[float]] = {"`check`": [], "worker": []}
-    idling = _worker_cpu(hot_key(0))  # what any run spends on waiting and on being measured
+    # What any run spends on waiting and on being measured.
+    (idling,) = _in_turns(rounds, _worker_run(hot_key(0)))
     for name, make in SHAPES.items():
         small, large = make(size // 10), make(size)
-        costs = {
-            "`check`": [_judging_cpu(each) for each in (small, large)],
-            "worker": [_worker_cpu(each) - idling for each in (small, large)],
-        }
+        with _file_of(small) as small_path, _file_of(large) as large_path:
+            runs = map(partial, [_judging_cpu] * 2, (small, large), (small_path, large_path))
+            checks = _in_turns(3 * rounds, *runs)  # they are short
+        workers = _in_turns(rounds, _worker_run(small), _worker_run(large))
+        costs = {"`check`": checks, "worker": [cpu - idling for cpu in workers]}
         cells = []
         for who, (less, more) in costs.items():
             ratios[who].append(more / less * 10 * len(small.events) / len(large.events))
@@ -115,7 +129,7 @@ def growth(size: int) -> Results:
         yield Target(f"CPU for ten times the events, {who}", 12, 10, TIMES).row(measured)
 
 
-def takeover(size: int) -> Results:
+def takeover(size: int, rounds: int) -> Results:
     branches = size // 3
     title = f"Taking over a partition with {branches:,} open branches"
     start_table(title, "rows", "size", "reading them", "taking over", "ratio")
@@ -125,13 +139,14 @@ def takeover(size: int) -> Results:
             rig.judge(workers, workload, as_the_sdk_batches(workload.events))
         keys = [f"{key_prefix(rig.settings, 0)}table:{table}" for table in TABLES]
         reads, takes = [], []
-        for run in range(3):
+        for run in range(2 * rounds):
+            tables: list[Any] = []  # freeing the last read is no part of this one
             started = time.perf_counter()
             tables = [rig.redis.hgetall(key) for key in keys]
             reads.append(time.perf_counter() - started)
             takes.append(_take_over(rig, workload, run))
     megabytes = sum(len(k) + len(v) for table in tables for k, v in table.items()) / 2**20
-    read, take = min(reads), min(takes)
+    read, take = fmean(reads), fmean(takes)
     stored = f"{sum(map(len, tables)):,}", f"{megabytes:.1f} MB"
     print_row(*stored, f"{read:.2f} s", f"{take:.2f} s", TIMES.format(take / read))
     yield Target("taking over, against reading the rows", 5, 2, TIMES).row([take / read])

@@ -219,6 +219,20 @@ def scans_and_restores(size: int) -> Workload:
     return history.with_one_bug("files/0")
 
 
+def old_checkpoints(size: int) -> Workload:
+    """All branches fork first. Then each scans its snapshot, writes, and restores everything."""
+    history = _OneNamespace()
+    runs = list(map(str, range(size // 5)))
+    for run in runs:
+        history.step("fork", run, "a")
+    for run in runs:
+        history.step("read", run, "a", prefix="files/", snapshot=True)
+        history.store[f"files/{run}"] = history.write(run, "a", f"files/{run}")
+        history.step("restore", run, "a")
+        history.step("abort", run, "a")
+    return history.with_one_bug("files/0")
+
+
 def long_chat(size: int) -> Workload:
     """One branch stays open while its turns rewrite one key. Every fifth turn is rewound."""
     history = _OneNamespace()
@@ -245,5 +259,6 @@ SHAPES: dict[str, Callable[[int], Workload]] = {
     "one hot key": hot_key,
     "all branches open at once": all_open_at_once,
     "scans and restores": scans_and_restores,
+    "scans and restores of old checkpoints": old_checkpoints,
     "a long chat": long_chat,
 }

@@ -163,7 +163,7 @@ def _live(space: Space, key: Key) -> list[int]:
     return key.live
 
 
-def _counts_at(value: Step, moment: int) -> bool:
+def counts_at(value: Step, moment: int) -> bool:
     # A write that its own branch took back is not owed to anyone, even if the branch commits.
     return not value.retracted_by or value.retracted_by > moment
 
@@ -176,7 +176,7 @@ def candidates(space: Space, key: Key, moment: int) -> Iterator[Step]:
         state = space.branch(value.branch).state
         if state == LOST:
             del live[index]
-        elif _counts_at(value, moment):
+        elif counts_at(value, moment):
             yield value
             if state == SURVIVED:
                 return
@@ -191,7 +191,7 @@ def successors(space: Space, key: Key, value: Step, moment: int) -> Iterator[Ste
         if space.branch(later.branch).state == LOST:
             del live[index]
             continue
-        if _counts_at(later, moment):
+        if counts_at(later, moment):
             yield later
         index += 1
 

@@ -68,6 +68,8 @@ class Publisher:
 
         def send() -> list[Entry]:
             entries = [each for parcel in parcels for each in parcel.entries if self._is_new(each)]
+            if not entries and self._settings.canary_interval:
+                self._rehearsals.connect()  # can take half a second, so while no alert waits
             # The alerts topic must acknowledge a canary; the abort then hides it from readers.
             if canaries := [(each, ANY_PARTITION) for each in entries if each.kind == "canary"]:
                 self._rehearsals.run(canaries, (), None, commit=False)

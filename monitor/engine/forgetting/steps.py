@@ -1,12 +1,14 @@
 """Which old steps a key still needs. Steps refer only to steps of their own key."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 
-from monitor.engine.rows import LOST, ROLLBACK, SURVIVED, Finding, Step
+from monitor.engine.rows import LOST, ROLLBACK, SURVIVED, WRONG, Finding, Step
 from monitor.engine.space import Key, Space
-from monitor.engine.values import LOOK_BACK, below, candidates, step_at
+from monitor.engine.values import below, counts_at, step_at
+
+_ID = attrgetter("id")
 
 
 def forget_steps(
@@ -21,13 +23,11 @@ def forget_steps(
     if newer or roots or findings or _holds_residue(space, key, residue_cutoff):
         if count == 1:
             return
-        roots += (old[0], old[-1], *candidates(space, key, cut))
+        moments = {cut, *(finding.moment for finding in findings if finding.moment)}
+        roots += (old[0], *(fetch(finding.step) for finding in findings))
+        roots += [step_at(space, key, moment) for moment in moments if moment <= cut]
+        roots += _last_survivors(space, old, moments)
         roots += [step for step in newer if step.holds <= cut or 0 < step.under <= cut]
-        for finding in findings:
-            roots.append(fetch(finding.step))
-            if finding.moment:
-                roots.append(step_at(space, key, finding.moment))
-                roots += islice(candidates(space, key, finding.moment), LOOK_BACK)
         kept = _with_references(space, roots, cut)
     if gone := [step for step in old if step.id not in kept]:
         if len(ids) > 1:
@@ -38,6 +38,16 @@ def forget_steps(
 def _holds_residue(space: Space, key: Key, residue_cutoff: float) -> bool:
     writer = space.branch(space.steps[key.held].branch)
     return writer.state == LOST and space.steps[key.steps[-1]].time > residue_cutoff
+
+
+def _last_survivors(space: Space, steps: list[Step], moments: set[int]) -> Iterator[Step]:
+    """For each moment, the write that is rightful if all the undecided ones lose."""
+    writes = [s for s in steps if s.kind < WRONG and space.branch(s.branch).state == SURVIVED]
+    for moment in moments:
+        for index in reversed(range(bisect_right(writes, moment, key=_ID))):
+            if counts_at(writes[index], moment):
+                yield writes[index]
+                break
 
 
 def _with_references(space: Space, roots: list[Step], cut: int) -> set[int]:
