@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from math import ceil
 
 from benchmarks.report import Results, Target, print_row, start_table
-from benchmarks.rig import Record, Rig, one_a_record, worker_cost
+from benchmarks.rig import Record, Rig, one_a_record
 from benchmarks.workloads import FLEETS, Workload, verdict_of
+from monitor.errors import UserError
 
 _TICK = 0.02  # as long as the SDK lingers
 _LONGER = 3  # than the other runs, so that the worker fills its memory budget and has to forget
+_OVERLOAD = 150_000  # events a second
 _LAST_ALERT_WAIT = 60.0
 
 
@@ -22,14 +24,31 @@ def latency(size: int, _rounds: int) -> Results:
     for name, make in FLEETS.items():
         workload = make(size)
         records = one_a_record(workload.events)
-        (cpu,), redis = worker_cost(workload, records)
-        full = len(records) / (cpu + redis)  # the worker waits for its saves
+        full = _full_load(workload, records)
         delays, forgotten = _delays(workload, records, full / 2)
         median, p99 = (1000 * delays[ceil(share * len(delays)) - 1] for share in (0.5, 0.99))
         counts = (f"{count:,.0f}" for count in (full, full / 2, forgotten, len(delays)))
         print_row(name, *counts, f"{median:.0f} ms", f"{p99:.0f} ms")
         worst.append(p99)
     yield Target("p99 to an alert, beyond `reorder_wait`", 500, 100, "{:.0f} ms").row(worst)
+
+
+def _full_load(workload: Workload, records: list[Record]) -> float:
+    """Events a second of an overloaded worker, once it is full and has to forget as it goes."""
+    with Rig() as rig, rig.workers() as (worker,), ThreadPoolExecutor(1) as pool:
+        producing = pool.submit(_produce_steadily, rig, records, _OVERLOAD, time.monotonic())
+        progress: list[tuple[float, float]] = []
+        while (read := worker.metric("rollwatch_events_total")) < len(records):
+            if read > len(records) / 2:
+                progress.append((time.monotonic(), read))
+            time.sleep(0.5)
+        producing.result()
+        rig.wait_until_saved([worker], len(records))
+        workload.verify(rig.remaining_alerts())
+    if len(progress) < 2:
+        raise UserError("it takes more --events to measure full load")
+    (start, first), (end, last) = progress[0], progress[-1]
+    return (last - first) / (end - start)
 
 
 def _delays(workload: Workload, records: list[Record], rate: float) -> tuple[list[float], float]:

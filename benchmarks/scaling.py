@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from statistics import fmean
-from typing import Any
 
 import msgspec
 
@@ -138,18 +138,24 @@ def takeover(size: int, rounds: int) -> Results:
         with rig.workers() as workers:
             rig.judge(workers, workload, as_the_sdk_batches(workload.events))
         keys = [f"{key_prefix(rig.settings, 0)}table:{table}" for table in TABLES]
-        reads, takes = [], []
-        for run in range(2 * rounds):
-            tables: list[Any] = []  # freeing the last read is no part of this one
-            started = time.perf_counter()
-            tables = [rig.redis.hgetall(key) for key in keys]
-            reads.append(time.perf_counter() - started)
-            takes.append(_take_over(rig, workload, run))
-    megabytes = sum(len(k) + len(v) for table in tables for k, v in table.items()) / 2**20
-    read, take = fmean(reads), fmean(takes)
-    stored = f"{sum(map(len, tables)):,}", f"{megabytes:.1f} MB"
+        sizes = [len(k) + len(v) for key in keys for k, v in rig.redis.hgetall(key).items()]
+        runs = count()
+        read, take = _in_turns(
+            3 * rounds,
+            lambda: fmean(_reading_time(rig, keys) for _ in range(3)),
+            lambda: _take_over(rig, workload, next(runs)),
+        )
+    stored = f"{len(sizes):,}", f"{sum(sizes) / 2**20:.1f} MB"
     print_row(*stored, f"{read:.2f} s", f"{take:.2f} s", TIMES.format(take / read))
     yield Target("taking over, against reading the rows", 5, 2, TIMES).row([take / read])
+
+
+def _reading_time(rig: Rig, keys: list[str]) -> float:
+    started = time.perf_counter()
+    tables = [rig.redis.hgetall(key) for key in keys]
+    took = time.perf_counter() - started
+    del tables  # freeing them is no part of reading
+    return took
 
 
 def _take_over(rig: Rig, workload: Workload, run: int) -> float:

@@ -39,7 +39,7 @@ def by_namespace(
     """Rows come oldest first. Decoding them in that order also lays them out well in memory."""
     decode = msgpack.Decoder(row_type).decode
     for namespace, names in groupby(sorted(table), _NAMESPACE):
-        yield namespace.decode(), map(decode, map(table.__getitem__, names))
+        yield namespace.decode(), map(decode, [table[name] for name in names])
 
 
 def save(space: Space, changes: Changes) -> None:

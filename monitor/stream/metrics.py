@@ -18,7 +18,7 @@ class Metrics:
         self.repeated_events = counter("repeated_events", "Events dropped as sent twice")
         self.dead_letters = counter("dead_letters", "Records put on the dead-letter topic")
         self.expired_records = counter("expired_records", "Records that Kafka dropped unread")
-        self.evictions = counter("evictions", "Times that state was forgotten early, for memory")
+        self.evictions = counter("evictions", "Rows that were forgotten early, for memory")
         self.engine_faults = counter("engine_faults", "Exceptions inside the engine")
         self.rebuilds = counter("rebuilds", "Partitions judged again because Redis lost state")
         self.saves = counter("saves", "Saves to Redis")

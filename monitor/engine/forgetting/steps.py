@@ -17,27 +17,32 @@ def forget_steps(
     """Forget what it can of the steps up to the moment `cut`. `findings` are about this key."""
     ids, fetch, branches = key.steps, space.steps.__getitem__, space.branches
     count = bisect_right(ids, cut)
+    if count == len(ids) and not findings and _is_settled(space, key, residue_cutoff):
+        _delete_key(space, key)
+        return
+    if count == 1:
+        return
     old, newer = list(map(fetch, ids[:count])), list(map(fetch, ids[count:]))
-    roots = [step for step in old if step.branch and branches[step.branch].state < SURVIVED]
-    kept: set[int] = set()
-    if newer or roots or findings or _holds_residue(space, key, residue_cutoff):
-        if count == 1:
-            return
-        moments = {cut, *(finding.moment for finding in findings if finding.moment)}
-        roots += (old[0], *(fetch(finding.step) for finding in findings))
-        roots += [step_at(space, key, moment) for moment in moments if moment <= cut]
-        roots += _last_survivors(space, old, moments)
-        roots += [step for step in newer if step.holds <= cut or 0 < step.under <= cut]
-        kept = _with_references(space, roots, cut)
+    moments = {cut, *(finding.moment for finding in findings if finding.moment)}
+    roots = [old[0], *(fetch(finding.step) for finding in findings)]
+    roots += [step for step in old if step.branch and branches[step.branch].state < SURVIVED]
+    roots += [step_at(space, key, moment) for moment in moments if moment <= cut]
+    roots += _last_survivors(space, old, moments)
+    roots += [step for step in newer if step.holds <= cut or 0 < step.under <= cut]
+    kept = _with_references(space, roots, cut)
     if gone := [step for step in old if step.id not in kept]:
-        if len(ids) > 1:
-            space.head.horizon = max(space.head.horizon, old[-1].id)
-        _delete(space, key, gone, [step for step in old if step.id in kept] + newer)
+        space.head.horizon = max(space.head.horizon, old[-1].id)
+        _delete_steps(space, key, gone, [step for step in old if step.id in kept] + newer)
 
 
-def _holds_residue(space: Space, key: Key, residue_cutoff: float) -> bool:
-    writer = space.branch(space.steps[key.held].branch)
-    return writer.state == LOST and space.steps[key.steps[-1]].time > residue_cutoff
+def _is_settled(space: Space, key: Key, residue_cutoff: float) -> bool:
+    """Whether no undecided branch has touched the key, and it holds no recent residue."""
+    steps, branches = space.steps, space.branches
+    for step_id in key.steps:
+        step = steps[step_id]
+        if step.branch and branches[step.branch].state < SURVIVED:
+            return False
+    return step.time <= residue_cutoff or space.branch(steps[key.held].branch).state != LOST
 
 
 def _last_survivors(space: Space, steps: list[Step], moments: set[int]) -> Iterator[Step]:
@@ -88,21 +93,37 @@ def _relink(space: Space, write: Step, cut: int) -> Step:
     return under
 
 
-def _delete(space: Space, key: Key, gone: list[Step], left: list[Step]) -> None:
-    steps, windows, name = space.steps, space.windows, key.name
+def _delete_key(space: Space, key: Key) -> None:
+    """This is what becomes of most keys."""
+    ids, steps, windows = key.steps, space.steps, space.windows
+    if len(ids) > 1:
+        space.head.horizon = max(space.head.horizon, ids[-1])
+    for step_id in ids:
+        if branch_id := steps[step_id].branch:
+            for owner in (branch_id, *space.branches[branch_id].ancestors):
+                if key.name not in windows.get(owner, ()):
+                    break  # an earlier step has cleared this one and those above
+                _leave_window(space, owner, key)
+    space.delete_all("steps", ids)
+    del space.keys[key.name]
+
+
+def _leave_window(space: Space, owner: int, key: Key) -> None:
+    window = space.windows[owner]
+    del window[key.name]
+    if not window:
+        del space.windows[owner]
+
+
+def _delete_steps(space: Space, key: Key, gone: list[Step], left: list[Step]) -> None:
+    steps, still_there = space.steps, _owners(space, left)
     space.delete_all("steps", [step.id for step in gone])
-    still_there = _owners(space, left) if left else ()
     for owner in _owners(space, gone):
-        window = windows[owner]
         if owner in still_there:
-            window[name] = list(filter(steps.__contains__, window[name]))
-        elif len(window) > 1:
-            del window[name]
+            window = space.windows[owner]
+            window[key.name] = list(filter(steps.__contains__, window[key.name]))
         else:
-            del windows[owner]
-    if not left:
-        del space.keys[name]
-        return
+            _leave_window(space, owner, key)
     key.steps = list(filter(steps.__contains__, key.steps))
     key.standing = list(filter(steps.__contains__, key.standing))
     key.scarred = key.scarred and any(step.erasers for step in left)
