@@ -12,6 +12,7 @@ from monitor.engine.rows import Branch
 from monitor.engine.space import Space, Visit
 
 RECENT = 64  # a checkpoint is old after this many moments; tests make it smaller
+_MOST_VISITS = 256  # the memory budget does not count them
 
 
 def changed_since(space: Space, checkpoint: int, prefix: str) -> list[str]:
@@ -50,9 +51,13 @@ def note_visit(
     space: Space, op: str, branch: Branch, checkpoint: int, prefix: str, unsettled: Sequence[str]
 ) -> None:
     """`unsettled` are the keys to look at again, even if nothing more happens to them."""
-    if space.head.moment - checkpoint > RECENT:
-        visit = Visit(branch.id, checkpoint, space.head.moment, unsettled)
-        space.visits[op, prefix, branch.id] = space.visits[op, prefix, 0] = visit
+    if space.head.moment - checkpoint <= RECENT:
+        return
+    visits, visit = space.visits, Visit(branch.id, checkpoint, space.head.moment, unsettled)
+    for name in ((op, prefix, branch.id), (op, prefix, 0)):
+        if visits.pop(name, None) is None and len(visits) >= _MOST_VISITS:
+            del visits[next(iter(visits))]
+        visits[name] = visit
 
 
 def _changed(space: Space, names: Iterable[str], checkpoint: int, prefix: str) -> list[str]:

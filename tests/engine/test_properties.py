@@ -137,3 +137,22 @@ def test_a_reload_changes_no_alert_of_a_tangled_tree(text):
     steady.wait(4000)
     reloading.wait(4000)
     assert reloading.alerts == steady.alerts
+
+
+def test_events_of_one_append_time_can_arrive_together_or_apart():
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        together, apart = Driver(**SHORT), Driver(**SHORT)
+        events = roughly_ordered(noise(seed, length=70, namespaces=("ns", "other")), rng)
+        while events:
+            size, gap = rng.randint(1, 9), rng.choice([0.25, 0.5, 2])
+            batch, events = events[:size], events[size:]
+            apart.wait(gap)
+            apart.send(batch)
+            together.now += gap
+            together.partition.arrive(batch, together.now)
+            together.collect()
+            together.reload()
+        together.wait(400)
+        apart.wait(400)
+        assert together.alerts == apart.alerts, seed

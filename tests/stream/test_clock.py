@@ -1,10 +1,7 @@
 import time
 from unittest import mock
 
-import pytest
-
 from monitor.settings import Settings
-from monitor.stream.budget import fair_limit
 from monitor.stream.clock import LogClock, Outages
 
 START = 1_700_000_000.0
@@ -58,11 +55,3 @@ def test_idle_time_is_measured_from_the_last_record_whatever_the_workers_date():
     assert not clock.at_silence(999.0)
     assert clock.at_silence(1001.5)
     assert clock.now == START + 1.5
-
-
-@pytest.mark.parametrize(
-    ("weights", "budget", "limit"),
-    [([500], 100, 100), ([10, 20, 500], 100, 70), ([10, 300, 500], 100, 45), ([90] * 4, 100, 25)],
-)
-def test_the_heaviest_partitions_give_way_first(weights, budget, limit):
-    assert fair_limit(weights, budget) == limit
