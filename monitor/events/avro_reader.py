@@ -76,9 +76,18 @@ def read_record(data, at):
 {read_ops}
             else:
                 raise ValueError
-            check_shape(event)
             events.append(event)
 """
+# Most events are valid at a glance, and `check_shape` is called only for the others.
+_PLAIN = "namespace and run and branch and labels is None and (ts is None or ts - ts == 0.0)"
+_PLAIN_BY_OP = {
+    "Fork": "True",
+    "Read": "key is not None and prefix is None",
+    "Write": "key is not None",
+    "Undo": "key is not None and prefix is None",
+    "Commit": "(count is None or count >= 0)",
+    "Abort": "(count is None or count >= 0)",
+}
 _BY_FREQUENCY = ("Read", "Write", "Undo", "Fork", "Abort", "Commit")
 
 
@@ -118,7 +127,11 @@ def _read_op(record: dict[str, Any]) -> str:
     blank = Event("", record["name"].lower())
     names = {"namespace", *(field["name"] for field in record["fields"])}
     arguments = (n if n in names else repr(getattr(blank, n)) for n in Event.__struct_fields__)
-    return "".join(map(_read_field, record["fields"])) + f"event = Event({', '.join(arguments)})\n"
+    return (
+        "".join(map(_read_field, record["fields"]))
+        + f"event = Event({', '.join(arguments)})\n"
+        + f"if not ({_PLAIN_BY_OP.get(record['name'])} and {_PLAIN}):\n    check_shape(event)\n"
+    )
 
 
 def _read_field(field: dict[str, Any]) -> str:

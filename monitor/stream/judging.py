@@ -67,7 +67,7 @@ class Judging:
     def judge(self, records: Sequence[Message], confirm_topic: Callable[[], object]) -> int:
         """Returns the number of events. `confirm_topic` is called before a record is blamed
         for its partition, and raises if it is the topic that has changed."""
-        known, total = self._known, 0
+        known, canary, total = self._known, self._canary.namespace, 0
         is_confirmed: object = False
         for stamp, appended_together in groupby(records, Message.timestamp):
             now = self._time_of(*stamp)
@@ -81,18 +81,22 @@ class Judging:
                     namespace = events[0].namespace
                     if namespace in known or self._belongs_here(namespace):
                         arrived += events
-                        if namespace != self._canary.namespace:
-                            total += len(events)
+                        if namespace == canary:
+                            total -= len(events)
                         continue
                     is_confirmed = is_confirmed or confirm_topic()
                     reason = _misplaced(partition_for(namespace, self._partitions))
-                self.partition.arrive(arrived, now)
+                total += self._arrive(arrived, now)
                 arrived = []
                 self._refuse(record, reason, namespace)
-            self.partition.arrive(arrived, now)
+            total += self._arrive(arrived, now)
         self._metrics.events.inc(total)
         self.collect()
         return total
+
+    def _arrive(self, events: list[Event], now: float) -> int:
+        self.partition.arrive(events, now)
+        return len(events)
 
     def _belongs_here(self, namespace: str) -> bool:
         if partition_for(namespace, self._partitions) != self._number:

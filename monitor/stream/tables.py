@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from operator import countOf
 from typing import Any, NamedTuple
 
 import msgspec
@@ -47,7 +48,7 @@ class Save(NamedTuple):
 
     position: Position
     entries: Sequence[Entry]
-    command: bytes
+    command: bytearray
     rows: int
 
 
@@ -125,21 +126,28 @@ class Tables:
             return self.claim(discard=True)
 
     def prepare(self, position: Position, changes: Changes, entries: Sequence[Entry]) -> Save:
-        parts = [_BULK % (len(each), each) for each in map(msgspec.msgpack.encode, entries)]
-        lengths = [len(parts)]
-        for table in TABLES:
-            rows = changes.get(table, {}).items()
-            pairs = [_PAIR % (len(k), k, len(row), row) for k, row in rows if row is not None]
-            gone = [_BULK % (len(k), k) for k, row in rows if row is None]
-            parts += pairs + gone
-            lengths += (2 * len(pairs), len(gone))
+        tables = [changes.get(table, {}) for table in TABLES]
+        lengths = [len(entries)]
+        for rows in tables:
+            gone = countOf(rows.values(), None)
+            lengths += (2 * (len(rows) - gone), gone)
         call = ("EVAL", scripts.SAVE, len(self._keys), *self._keys)
         place = msgspec.json.encode(position).decode()
         header = (self.token, self._saves, LAYOUT, STATE_FORMAT, place, *lengths)
         words = [str(word).encode() for word in (*call, *header)]
-        start = b"*%d\r\n" % (len(words) + sum(lengths))
-        command = b"".join([start, *(_BULK % (len(word), word) for word in words), *parts])
-        return Save(position, entries, command, rows=sum(map(len, changes.values())))
+        # Built in place: a save can be tens of megabytes.
+        command = bytearray(b"*%d\r\n" % (len(words) + sum(lengths)))
+        for word in (*words, *map(msgspec.msgpack.encode, entries)):
+            command += _BULK % (len(word), word)
+        for rows in tables:
+            deletions = bytearray()
+            for name, row in rows.items():
+                if row is None:
+                    deletions += _BULK % (len(name), name)
+                else:
+                    command += _PAIR % (len(name), name, len(row), row)
+            command += deletions
+        return Save(position, entries, command, rows=sum(map(len, tables)))
 
     def save(self, save: Save) -> None:
         """Rows, position and new outbox entries, all or none. Raises ClaimLost."""

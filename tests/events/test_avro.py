@@ -1,6 +1,8 @@
 import io
 import random
+import re
 import tracemalloc
+from itertools import product
 
 import fastavro
 import pytest
@@ -12,7 +14,11 @@ from monitor.engine.event import Event
 from monitor.events import avro
 from monitor.events.avro import BadRecord, decode_events, encode_batches, encode_events
 from monitor.events.validate import (
+    COMMON_FIELDS,
     MAX_RECORD_BYTES,
+    OP_FIELDS,
+    InvalidEvent,
+    check_shape,
     validate,
 )
 from tests.events.samples import (
@@ -186,3 +192,36 @@ def test_a_dead_letter_keeps_what_fits_and_the_true_size():
     assert stored(value).size == len(value)
     assert stored(value).value.startswith(value[:990_000])
     assert stored(None).value is None
+
+
+def test_the_reader_refuses_the_shapes_that_validation_refuses():
+    choices = {
+        "namespace": ["ns", ""],
+        "run": ["r", "", None],
+        "branch": ["b", "", None],
+        "key": ["k", None],
+        "prefix": ["p", None],
+        "digest": ["d", None],
+        "count": [0, -1, None],
+        "ts": [1.5, float("inf"), float("nan"), None],
+        "labels": [None, {str(number): "" for number in range(65)}],
+    }
+    outcomes = set()
+    for op in ("fork", "read", "write", "undo", "restore", "commit", "abort"):
+        names = [name for name in choices if name in COMMON_FIELDS + OP_FIELDS[op]]
+        for values in product(*(choices[name] for name in names)):
+            event = Event(op=op, **dict(zip(names, values, strict=True)))
+            try:
+                record = encode_events([event])
+            except (TypeError, ValueError):
+                continue  # the schema has no null there
+            try:
+                check_shape(event)
+            except InvalidEvent as error:
+                with pytest.raises(BadRecord, match=re.escape(str(error))):
+                    decode_events(record)
+                outcomes.add((op, "refused"))
+            else:
+                assert decode_events(record) == [event]
+                outcomes.add((op, "read"))
+    assert len(outcomes) == 14
