@@ -1,3 +1,5 @@
 from monitor.model.event import Event
 
-def read_record(plan: tuple[object, ...], data: bytes, at: int, /) -> list[Event] | None: ...
+def read_records(
+    plan: tuple[object, ...], records: list[bytes | None], /
+) -> list[Event] | None: ...

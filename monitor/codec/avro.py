@@ -67,10 +67,9 @@ EVENTS, EVENTS_V1 = Schema("events"), Schema("v1/events")
 ALERT, ALERT_V1 = Schema("alert"), Schema("v1/alert")
 DEAD_LETTER = Schema("dead_letter")
 
-_EVENT_READERS = {
-    each.header: (build_native_reader(each.document), build_reader(each.document))
-    for each in (EVENTS, EVENTS_V1)
-}
+_EVENT_SCHEMAS = {each.header: each.document for each in (EVENTS, EVENTS_V1)}
+_EVENT_READERS = {header: build_reader(schema) for header, schema in _EVENT_SCHEMAS.items()}
+_read_natively = build_native_reader(_EVENT_SCHEMAS)
 _RECORD_NAMES = {op: f"rollwatch.{op.title()}" for op in ALL_FIELDS}
 
 
@@ -104,14 +103,20 @@ def _within_limit(events: list[Event]) -> Iterator[tuple[list[Event], bytes]]:
 
 def decode_events(data: bytes | None) -> list[Event]:
     """At least one event, all valid and of one namespace. Raises only BadRecord."""
-    if not data or not (readers := _EVENT_READERS.get(data[:_HEADER_SIZE])):
+    return decode_records([data])
+
+
+def decode_records(records: list[bytes | None]) -> list[Event]:
+    """The events of them all. Raises BadRecord for the first that is bad."""
+    return _read_natively(records) or [event for data in records for event in _read_events(data)]
+
+
+def _read_events(data: bytes | None) -> list[Event]:
+    if not data or not (read := _EVENT_READERS.get(data[:_HEADER_SIZE])):
         raise _refusal(data)
     size = len(data)
     if size > MAX_RECORD_BYTES:
         raise BadRecord(f"the record is {size:,} bytes long; the limit is {MAX_RECORD_BYTES:,}")
-    read_natively, read = readers
-    if events := read_natively(data, _HEADER_SIZE):
-        return events
     try:
         events, end = read(data, _HEADER_SIZE)
     except InvalidEvent as error:

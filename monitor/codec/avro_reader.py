@@ -6,7 +6,7 @@ Where the build found a compiler, `_native.c` reads the usual records first, fro
 """
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from struct import Struct
 from textwrap import indent
@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from monitor.codec.validate import TEXT_LIMITS, check_shape, too_long
+from monitor.codec.validate import MAX_RECORD_BYTES, TEXT_LIMITS, check_shape, too_long
 from monitor.model.event import Event
 
 # Each snippet reads one value from `data` at `at` into `{name}`, and moves `at` past it. Lengths
@@ -86,6 +86,7 @@ def read_record(data, at):
 """
 _BY_FREQUENCY = ("Read", "Write", "Undo", "Fork", "Abort", "Commit")
 _KINDS = ("string", "name", "long", "boolean", "double", "map")
+_SHAPES_BYTES = 8 * 61
 _NAMES = ("run", "branch", "parent", "source", "key", "prefix", "run_id", "digest", "before")
 
 
@@ -121,17 +122,26 @@ def build_reader(schema: dict[str, Any]) -> Callable[[bytes, int], tuple[list[Ev
     return scope["read_record"]  # type: ignore[no-any-return]
 
 
-def build_native_reader(schema: dict[str, Any]) -> Callable[[bytes, int], list[Event] | None]:
-    """The reader returns all of a record's events, or None if `build_reader`'s has to look."""
+def build_native_reader(
+    schemas: Mapping[bytes, dict[str, Any]],
+) -> Callable[[list[bytes | None]], list[Event] | None]:
+    """`schemas` are by header. The reader returns the events of all the records that it is given,
+    or None if `build_reader`'s has to look at any."""
     try:
-        from monitor.codec._native import read_record
+        from monitor.codec._native import read_records
     except ImportError:
-        return lambda data, at: None
-    ops = tuple(
-        (astuple(Event("", op["name"].lower())), b"".join(map(_native_field, op["fields"])))
-        for op in schema["fields"][1]["type"]["items"]
+        return lambda records: None
+    versions = tuple(
+        (header, tuple(map(_native_op, schema["fields"][1]["type"]["items"])))
+        for header, schema in schemas.items()
     )
-    return partial(read_record, (Event, check_shape, ops, TEXT_LIMITS["namespace"]))
+    plan = (Event, check_shape, versions, TEXT_LIMITS["namespace"], MAX_RECORD_BYTES)
+    return partial(read_records, plan)
+
+
+def _native_op(record: dict[str, Any]) -> tuple[object, ...]:
+    layout = b"".join(map(_native_field, record["fields"]))
+    return astuple(Event("", record["name"].lower())), layout, bytearray(_SHAPES_BYTES)
 
 
 def _native_field(field: dict[str, Any]) -> bytes:

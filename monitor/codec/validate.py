@@ -95,7 +95,11 @@ def has_foreign_fields(event: Event) -> bool:
 
 
 def check_shape(event: Event) -> None:
-    """The checks left to do once a decoder has vouched for types and sizes. On the hot path."""
+    """The checks left to do once a decoder has vouched for types and sizes.
+
+    `_native.c` does not ask again of a shape that has passed. So of names, keys, digests and
+    numbers, ask here only whether they are missing, empty, negative or finite.
+    """
     op = event.op
     if not (event.namespace and event.run and event.branch):
         _check_outsider(event)

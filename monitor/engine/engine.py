@@ -84,7 +84,7 @@ def _apply(space: Space, event: Event, now: float, lacks_past: bool = False) -> 
                 branch.heard = now
                 space.dirty.add(branch_id)
         branch.sent += 1
-        if event.op != "read":
+        if event.run is not branch.first.run and event.op != "read":
             share_names(event, space.name, branch.first)
     if lacks_past:
         branch.adrift |= branch.sent == 1 and bool(branch.id)

@@ -8,8 +8,15 @@ from itertools import groupby
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 from msgspec.structs import replace
 
-from monitor.codec.avro import BadRecord, DeadLetter, decode_events, encode_dead_letter
+from monitor.codec.avro import (
+    BadRecord,
+    DeadLetter,
+    decode_events,
+    decode_records,
+    encode_dead_letter,
+)
 from monitor.engine.partition.partition import Partition
+from monitor.engine.partition.reorder import by_namespace
 from monitor.engine.partition.work import Work
 from monitor.model.alert import Alert
 from monitor.model.event import Event
@@ -60,40 +67,53 @@ class Shard:
         self.entries: list[Entry] = []  # not yet saved
         self._settings, self._metrics = settings, metrics
         self._known: set[str] = set()  # namespaces that belong here
+        self._is_confirmed = False  # the topic, in this batch
         self._said: set[str] = set()
 
     def judge(self, records: Sequence[Message], confirm_topic: Callable[[], object]) -> int:
         """Returns the number of events. `confirm_topic` is called before a record is blamed
         for its partition, and raises if it is the topic that has changed."""
-        known, canary, total = self._known, self.canary.namespace, 0
-        is_confirmed: object = False
-        received = time.monotonic()
+        total, received = 0, time.monotonic()
+        self._is_confirmed = False
         for stamp, appended_together in groupby(records, Message.timestamp):
-            now = self._time_of(*stamp)
-            arrived: list[Event] = []
-            for record in appended_together:
-                try:
-                    events = decode_events(record.value())
-                except BadRecord as error:
-                    reason, namespace = str(error), _namespace_in_key(record)
-                else:
-                    namespace = events[0].namespace
-                    if namespace in known or self._belongs_here(namespace):
-                        arrived += events
-                        if namespace == canary:
-                            total -= len(events)
-                        continue
-                    is_confirmed = is_confirmed or confirm_topic()
-                    reason = _misplaced(partition_for(namespace, self._partitions))
-                total += self.partition.arrive(arrived, now)
-                arrived = []
-                self._refuse(record, reason, namespace)
-            total += self.partition.arrive(arrived, now)
+            now, together = self._time_of(*stamp), list(appended_together)
+            try:
+                groups = by_namespace(decode_records(list(map(Message.value, together))))
+            except BadRecord:
+                groups = []
+            if groups and all(self._belongs_here(group[0].namespace) for group in groups):
+                total += self._arrive(groups, now)
+            else:
+                total += self._sift(together, now, confirm_topic)
         self.offset = (records[-1].offset() or 0) + 1
         self.clock.anchor(received)
         self._metrics.events.inc(total)
         self._collect()
         return total
+
+    def _sift(self, records: list[Message], now: float, confirm_topic: Callable[[], object]) -> int:
+        """Some are refused, and each of those keeps its place among the others."""
+        arrived: list[Event] = []
+        total = 0
+        for record in records:
+            try:
+                events = decode_events(record.value())
+            except BadRecord as error:
+                reason, namespace = str(error), _namespace_in_key(record)
+            else:
+                if self._belongs_here(namespace := events[0].namespace):
+                    arrived += events
+                    continue
+                self._is_confirmed = self._is_confirmed or bool(confirm_topic())
+                reason = _misplaced(partition_for(namespace, self._partitions))
+            total += self._arrive(by_namespace(arrived), now)
+            arrived = []
+            self._refuse(record, reason, namespace)
+        return total + self._arrive(by_namespace(arrived), now)
+
+    def _arrive(self, groups: list[list[Event]], now: float) -> int:
+        canaries = sum(len(each) for each in groups if each[0].namespace == self.canary.namespace)
+        return self.partition.arrive_grouped(groups, now) - canaries
 
     def note_caught_up(self, moment: float) -> None:
         self.caught_up_at = moment
@@ -119,6 +139,8 @@ class Shard:
         self._collect()
 
     def _belongs_here(self, namespace: str) -> bool:
+        if namespace in self._known:
+            return True
         if partition_for(namespace, self._partitions) != self.number:
             return False
         if len(self._known) >= _MOST_KNOWN_NAMESPACES:

@@ -14,6 +14,10 @@ from tests.codec.test_avro import FRAGMENTS
 START = len(avro.EVENTS.header)
 
 
+def native_reader(schema):
+    return build_native_reader({schema.header: schema.document})
+
+
 def mutants(records, count):
     rng = random.Random(4)
     return (mutate(rng.choice(records), rng, FRAGMENTS) for _ in range(count))
@@ -21,24 +25,24 @@ def mutants(records, count):
 
 @pytest.mark.parametrize(("schema", "events"), [(avro.EVENTS, EVENTS), (avro.EVENTS_V1, EVENTS_V1)])
 def test_both_readers_agree(schema, events):
-    native, plain = build_native_reader(schema.document), build_reader(schema.document)
+    native, plain = native_reader(schema), build_reader(schema.document)
     records = [avro.encode_events([event], schema) for event in events]
-    assert [native(record, START) for record in records] == [[e] for e in events], "is it compiled?"
+    assert [native([record]) for record in records] == [[e] for e in events], "is it compiled?"
     accepted = 0
     for record in mutants([*records, avro.encode_events(events, schema)], 40_000):
-        if (found := native(record, START)) is not None:
+        if (found := native([record])) is not None:
             assert (found, len(record)) == plain(record, START)
             accepted += 1
     assert accepted > 2000
 
 
 def test_it_keeps_nothing_of_what_it_reads_or_refuses():
-    native = build_native_reader(avro.EVENTS.document)
+    native = native_reader(avro.EVENTS)
     records = list(mutants([avro.encode_events([event]) for event in EVENTS], 3000))
 
     def blocks_after_reading():
         for record in records:
-            native(record, START)
+            native([record])
         gc.collect()
         return sys.getallocatedblocks()
 

@@ -1,6 +1,7 @@
 """What must hold for any events at all, sensible or not."""
 
 import random
+from functools import partial
 
 import pytest
 
@@ -161,4 +162,5 @@ def test_events_of_one_append_time_can_arrive_together_or_apart():
             together.reload()
         together.wait(400)
         apart.wait(400)
-        assert together.alerts == apart.alerts, seed
+        in_each_namespace = partial(sorted, key=lambda alert: alert.namespace)
+        assert in_each_namespace(together.alerts) == in_each_namespace(apart.alerts), seed

@@ -20,7 +20,7 @@ def play(records, until, sources=None):
     sources, gone = sources or Sources({}), []
     for now, event in sorted(records, key=lambda record: record[0]):
         gone += sources.vanished(now)
-        sources.arrive([event], now)
+        sources.arrive([[event]], now)
     return gone + sources.vanished(until)
 
 
@@ -53,7 +53,7 @@ def test_after_a_log_without_records_sources_have_time_to_reconnect(outage):
 
 def test_presences_are_taken_out_and_other_events_are_passed_on():
     read = Event("n", "read", key="k", source="p")
-    assert Sources({}).arrive([presence("start"), read, presence("end")], 1) == [read]
+    assert Sources({}).arrive([[presence("start"), read, presence("end")]], 1) == [[read]]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -67,8 +67,8 @@ def test_a_reload_changes_nothing(seed):
         gone = steady.vanished(now)
         assert reloaded.vanished(now) == gone
         total += len(gone)
-        steady.arrive([event], now)
-        reloaded.arrive([event], now)
+        steady.arrive([[event]], now)
+        reloaded.arrive([[event]], now)
         if choose.random() < 0.3:
             reloaded.save(rows)
             rows = {name: row for name, row in rows.items() if row is not None}
@@ -79,10 +79,10 @@ def test_a_reload_changes_nothing(seed):
 
 def test_passing_namespaces_take_bounded_room_and_push_out_no_live_source():
     sources, rows = Sources({}), {}
-    sources.arrive([presence("start")], 0)
+    sources.arrive([[presence("start")]], 0)
     for number in range(5000):
         name = f"chat-{number}"
-        sources.arrive([presence("start", "q", name), presence("end", "q", name)], 1)
+        sources.arrive([[presence("start", "q", name), presence("end", "q", name)]], 1)
         if number % 300 == 0:
             sources.save(rows)
     sources.save(rows)
@@ -123,6 +123,6 @@ def test_the_roster_lists_each_kind_of_source_with_plain_warnings():
 
 def test_the_canary_is_nobody():
     sources = Sources({})
-    sources.arrive([CANARY], 1)
+    sources.arrive([[CANARY]], 1)
     assert summarise(sources.listing(1), 1).nobody
     assert sources.reporting(1) == 0

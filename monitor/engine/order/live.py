@@ -4,7 +4,6 @@ Events are screened as they arrive. Only a namespace that looks suspect is conte
 wait in a window once they are released, until it has been calm for a while or has no more held.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from heapq import heappop, heappush
 from math import inf
@@ -24,8 +23,8 @@ _EVENT_BYTES: Final = 800
 _ROW_EVENTS: Final = 256
 _encode = msgpack.Encoder().encode
 
-Held = Callable[[], Iterable[tuple[list[Event], float]]]
-"""The arrivals that wait to be released, each with the time when it is due."""
+Held = Callable[[], Iterable[tuple[list[list[Event]], float]]]
+"""The arrivals that wait to be released, by namespace, each with the time when it is due."""
 
 
 class _Contest(Struct, array_like=True):
@@ -50,7 +49,7 @@ class Orderer:
         self._saved: dict[str, int] = {}  # and how many of its present events they hold
         for row in sorted(rows):
             self._load(row[:-9].decode(), int.from_bytes(row[-8:]), rows[row])
-        if self.contested or any(e.source is not None for events, _ in held() for e in events):
+        if self.contested or any(_has_source(groups) for groups, _ in held()):
             self._start_screening()
 
     def _load(self, name: str, number: int, row: bytes) -> None:
@@ -70,20 +69,18 @@ class Orderer:
         """Estimated bytes, while that many events wait to be released."""
         return self.count * _EVENT_BYTES + (held * _NOTE_BYTES if self._screens else 0)
 
-    def screen(self, events: list[Event], now: float, due: float) -> None:
+    def screen(self, groups: list[list[Event]], now: float, due: float) -> None:
         """Take an arrival that has just been held."""
         screens = self._screens
         if screens is None:
-            if self._wait and any(event.source is not None for event in events):
+            if self._wait and _has_source(groups):
                 self._start_screening()
             return
         self._last_due = due
         if not screens:
             self.next_review, self._forget_at = min(self.next_review, due), due
-        groups: defaultdict[str, list[Event]] = defaultdict(list)
-        for event in events:
-            groups[event.namespace].append(event)
-        for name, own in groups.items():
+        for own in groups:
+            name = own[0].namespace
             screen = screens.get(name)
             if screen is None:
                 screen = screens[name] = Screen(Judged(self._find, name))
@@ -92,9 +89,9 @@ class Orderer:
 
     def _start_screening(self) -> None:
         self._screens, self.next_review = {}, 0.0
-        for events, due in self._held():
-            if events:
-                self.screen(events, due - self._wait, due)
+        for groups, due in self._held():
+            if groups:
+                self.screen(groups, due - self._wait, due)
 
     def _contest(self, name: str, due: float) -> None:
         contest = self.contested.get(name)
@@ -179,6 +176,10 @@ class Orderer:
                 self._rows[name], self._saved[name] = last, len(window.events)
             changes.update(dict.fromkeys(_row(name, each) for each in range(last + 1, stored + 1)))
         self._unsaved.clear()
+
+
+def _has_source(groups: list[list[Event]]) -> bool:
+    return any(event.source is not None for group in groups for event in group)
 
 
 def _row(namespace: str, number: int) -> bytes:

@@ -1,6 +1,7 @@
 """Remembers a namespace's events just well enough to know one that comes again, or late."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import accumulate
 from struct import Struct as Layout
 from typing import Final
@@ -47,7 +48,7 @@ class Ledger:
         self.chunks = chunks
         self._span = max(retention / 2, 0.1)
         self._now = 0.0  # when the latest event was released
-        self._recent: list[bytes] = []
+        self._recent = bytearray()  # marks that are in no chunk yet
         self.dirty: dict[int, Chunk | None] = {}
         self._index()
 
@@ -61,24 +62,30 @@ class Ledger:
         }
         self.size = sum(200 + len(chunk.in_order) + 9 * len(chunk.late) for chunk in self.chunks)
 
-    def is_newest(self, seq: int, checksum: int, now: float) -> bool:
-        """If it is, it is noted. Any other event goes to `classify`."""
-        if seq <= self.high:
+    def note_newest(
+        self, events: Sequence[Event], checksums: Sequence[int], start: int, now: float
+    ) -> int:
+        """Notes those from `start` on, while each is the newest. Returns the place of the first
+        that is not, which goes to `classify`."""
+        if now // self._span != self._now // self._span:
             self.flush()
-            self._now = now
-            return False
-        if now != self._now:
-            if now // self._span != self._now // self._span:
-                self.flush()
-            self._now = now
-        self.high = seq
-        self._recent.append(_pack(seq, checksum))
-        if len(self._recent) == CHUNK_EVENTS:
+        high, recent, end = self.high, self._recent, len(events)
+        for place in range(start, end):
+            if (seq := events[place].seq) is not None:
+                if seq <= high:
+                    end = place
+                    break
+                high = seq
+                recent += _pack(seq, checksums[place])
+        if high > self.high:
+            self.high, self._now = high, now
+        if len(recent) >= CHUNK_EVENTS * _MARK.size:
             self.flush()
-        return True
+        return end
 
-    def classify(self, seq: int, checksum: int) -> int:
-        mark = _pack(seq, checksum)
+    def classify(self, seq: int, checksum: int, now: float) -> int:
+        self.flush()
+        self._now, mark = now, _pack(seq, checksum)
         if mark in self._late:
             return REPEAT
         for index in range(bisect_left(self._tops, seq), len(self.chunks)):
@@ -105,19 +112,19 @@ class Ledger:
             last.refusing, self.dirty[last.number] = (first, span), last
             return FORGOTTEN
         self.forget_oldest(len(self.chunks))
-        self.is_newest(seq, checksum, self._now)
+        self.high, self._recent = seq, bytearray(_pack(seq, checksum))
         return IN_ORDER
 
     def flush(self) -> None:
         """Chunks end at the same events however often this is called."""
-        recent, self._recent = self._recent, []
+        recent = self._recent
         while recent:
-            chunk = self._open_chunk(_MARK.unpack(recent[0])[0])
-            room = _room(chunk)
-            marks, recent = recent[:room], recent[room:]
-            chunk.in_order += b"".join(marks)
-            chunk.highest = self._tops[-1] = _MARK.unpack(marks[-1])[0]
-            self.size += len(marks) * _MARK.size
+            chunk = self._open_chunk(_MARK.unpack_from(recent)[0])
+            marks = recent[: _room(chunk) * _MARK.size]
+            del recent[: len(marks)]
+            chunk.in_order += marks
+            chunk.highest = self._tops[-1] = _MARK.unpack_from(marks, -_MARK.size)[0]
+            self.size += len(marks)
 
     def _open_chunk(self, seq: int) -> Chunk:
         """The chunk that takes this `seq` next."""

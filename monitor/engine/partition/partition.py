@@ -1,6 +1,7 @@
 """One partition of the log: events as they arrive go in, alerts and changed rows come out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import inf
 from traceback import format_exc
 from typing import Final
@@ -11,7 +12,7 @@ from monitor.engine.engine import Engine
 from monitor.engine.forgetting.budget import make_room
 from monitor.engine.order.live import Orderer
 from monitor.engine.partition.dedup import FORGOTTEN, LATE, REPEAT
-from monitor.engine.partition.reorder import Loss, Reorderer, presorted
+from monitor.engine.partition.reorder import Loss, Reorderer, by_namespace
 from monitor.engine.partition.sources import Sources
 from monitor.engine.partition.work import SLOW, Work
 from monitor.engine.state.registry import EVERY_NAMESPACE, Losses
@@ -26,6 +27,8 @@ _REST_EVERY: Final = 2.0
 _HELD_SHARE: Final = 0.5
 _TOO_OLD: Final = "events came that are too old to be put in order, or to be told from repeats"
 _TOO_SLOW: Final = "its events took more than their share of the monitor's time"
+
+_Judge = Callable[[Event, float], list[Alert] | None]
 
 
 class _Clock(Struct, array_like=True):
@@ -62,13 +65,17 @@ class Partition:
 
     def arrive(self, events: list[Event], now: float) -> int:
         """Take events that were appended at one time. Returns how many are to be judged."""
+        return self.arrive_grouped(by_namespace(events), now)
+
+    def arrive_grouped(self, groups: list[list[Event]], now: float) -> int:
+        """Each namespace's events are in one of the groups."""
         if now > self.now:
             self.advance(now)
-        if events := self.sources.arrive(events, self.now):
-            due, events = self.now + self._timing.reorder_wait, presorted(events)
-            self._reorderer.hold(events, due)
-            self._orderer.screen(events, self.now, due)
-        return len(events)
+        if groups := self.sources.arrive(groups, self.now):
+            due = self.now + self._timing.reorder_wait
+            self._reorderer.hold(groups, due)
+            self._orderer.screen(groups, self.now, due)
+        return sum(map(len, groups))
 
     def advance(self, now: float) -> None:
         if now > self.now:
@@ -162,39 +169,49 @@ class Partition:
         return changes
 
     def _release(self, until: float) -> None:
-        """Judge the events due by then, each at the time that it was due. This is the hot loop."""
-        reorderer, engine, spaces = self._reorderer, self._engine, self._engine.spaces
-        queue, feed, wall = reorderer.queue, engine.feed, self._work.wall
-        orderer, contested = self._orderer, self._orderer.contested
+        """Judge the events due by then, each at the time that it was due."""
+        queue, orderer = self._reorderer.queue, self._orderer
         while queue and (due := queue[0].due) <= until:
             now = min(due, self.now)
             self._tick(now)
-            events = reorderer.release()
-            if isinstance(events, Loss):
-                self._flush(events.namespace, now)
-                self._alerts += engine.lose_events(events.namespace, events.reason, now, True)
-                events = []
-            began = self._work.start()
-            for event, checksum in events:
-                name, seq = event.namespace, event.seq
-                try:
-                    ledger = (spaces.get(name) or engine.enter(name, now)).ledger
-                    if seq is not None and not ledger.is_newest(seq, checksum, now):
-                        engine.enter(name, now)  # so that the ledger is saved
-                        self._judge_doubtful(ledger.classify(seq, checksum), event, now)
-                    elif name in contested:
-                        engine.enter(name, now)
-                        self._feed(orderer.put(event, now), now)
-                    elif alerts := feed(event, now):
-                        self._alerts += alerts
-                except Exception as error:
-                    self._fail(error, engine.busy or name, now)
-                if (ended := wall()) - began > SLOW:
-                    self._charge(name, ended - began, now)
-                began = ended
+            released = self._reorderer.release()
+            if isinstance(released, Loss):
+                name = released.namespace
+                self._flush(name, now)
+                self._alerts += self._engine.lose_events(name, released.reason, now, True)
+            else:
+                for events, checksums in released:
+                    self._judge(events, checksums, now)
             if due >= orderer.next_review and not (queue and queue[0].due == due):
                 for name in orderer.overdue(due):
                     self._flush(name, now, due)
+
+    def _judge(self, events: list[Event], checksums: Sequence[int], now: float) -> None:
+        """One namespace's events: those that are new in runs, and the others one by one."""
+        name, start = events[0].namespace, 0
+        judge = self._contest if name in self._orderer.contested else self._engine.feed
+        while start < len(events):
+            end = self._engine.enter(name, now).ledger.note_newest(events, checksums, start, now)
+            self._time(judge, events[start:end], now)
+            if end < len(events):
+                self._time(partial(self._judge_doubtful, checksums[end]), [events[end]], now)
+            start = end + 1
+
+    def _time(self, judge: _Judge, events: list[Event], now: float) -> None:
+        """This is the hot loop."""
+        wall, began = self._work.wall, self._work.start()
+        for event in events:
+            try:
+                if alerts := judge(event, now):
+                    self._alerts += alerts
+            except Exception as error:
+                self._fail(error, self._engine.busy or event.namespace, now)
+            if (ended := wall()) - began > SLOW:
+                self._charge(event.namespace, ended - began, now)
+            began = ended
+
+    def _contest(self, event: Event, now: float) -> None:
+        self._feed(self._orderer.put(event, now), now)
 
     def _charge(self, name: str, seconds: float, now: float) -> None:
         """Work grows with what a namespace remembers, so one that takes too much starts again."""
@@ -215,12 +232,14 @@ class Partition:
             except Exception as error:
                 self._fail(error, self._engine.busy or event.namespace, now)
 
-    def _judge_doubtful(self, standing: int, event: Event, now: float) -> None:
+    def _judge_doubtful(self, checksum: int, event: Event, now: float) -> None:
+        ledger = self._engine.enter(event.namespace, now).ledger
+        standing = ledger.classify(event.seq or 0, checksum, now)
         if standing == REPEAT:
             self.stats.repeats += 1
             return
         if standing != FORGOTTEN and self._orderer.has_place_for(event):
-            self._feed(self._orderer.put(event, now), now)
+            self._contest(event, now)
             return
         self.stats.late += standing in (LATE, FORGOTTEN)
         if standing == FORGOTTEN:

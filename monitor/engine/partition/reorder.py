@@ -1,10 +1,12 @@
 """Holds each event for the reorder wait, then releases it with the lower ones of its namespace."""
 
 from array import array
-from collections import deque
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections import defaultdict, deque
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from heapq import heappop, heappush
-from itertools import islice
+from itertools import groupby, islice
+from math import inf
 from operator import attrgetter
 from typing import Final
 from zlib import crc32
@@ -31,10 +33,9 @@ class Arrival(Struct, array_like=True, gc=False):
     note: set[int] | Loss | None  # a set has the places of the stragglers among the events
 
 
-Checked = tuple[Event, int]
-"""An event and its fingerprint."""
+Checked = tuple[list[Event], Sequence[int]]
+"""Events of one namespace, and their fingerprints."""
 
-_LIST: Final = b"\xdd"  # MessagePack's, before four bytes of length
 _ROW_BYTES: Final = 40_000
 _ARRIVAL_BYTES: Final = 300
 _EVENT_BYTES: Final = 500  # besides its text
@@ -44,6 +45,7 @@ _PLACES: Final = 1 << 24  # more events than can come together
 _TICKETS: Final = 1 << 80
 _NAMESPACE, _SEQ = attrgetter("namespace"), attrgetter("seq")
 _decode_row = msgpack.Decoder(list[Arrival]).decode
+_split = msgpack.Decoder(list[Raw]).decode
 _unpack = msgpack.Decoder(list[Event]).decode
 
 
@@ -60,10 +62,10 @@ class Reorderer:
         self.count = 0
         self.size = 0  # estimated bytes
         self._fingerprints: deque[Sequence[int]] = deque()  # of each arrival's events
-        self._copies: dict[int, list[Event]] = {}  # by arrival, while there is room: unpacked
+        self._copies: dict[int, list[list[Event]]] = {}  # by arrival, while there is room
         self.copies_size = 0
         self._turns: dict[str, list[int]] = {}  # a heap for each namespace
-        self._stragglers: dict[int, Checked] = {}  # by turn
+        self._stragglers: dict[int, tuple[Event, int]] = {}  # by turn, with their fingerprints
         self._arrived = self._saved = released
         self._tops: dict[str, int] = {}
         self._rows: deque[tuple[bytes, int]] = deque()  # with the number after its last arrival
@@ -83,13 +85,19 @@ class Reorderer:
     def released(self) -> int:
         return self._arrived - len(self.queue)
 
-    def hold(self, events: list[Event], due: float) -> None:
-        places = self._find_stragglers(events) or None
-        each = list(map(encode_event, events))  # one by one, so that it gives the fingerprints too
-        packed = Raw(_LIST + len(each).to_bytes(4) + b"".join(each))
-        self._copies[self._arrived] = events
+    def hold(self, groups: list[list[Event]], due: float) -> None:
+        """Takes what `by_namespace` gives, and sorts each group."""
+        events: list[Event] = []
+        places: set[int] = set()
+        for group in groups:
+            if own := self._sort(group):
+                places.update(len(events) + place for place in own)
+            events += group
+        packed = encode_event(events)
+        self._copies[self._arrived] = groups
         self.copies_size += len(packed) + _EVENT_BYTES * len(events)
-        self._enqueue(Arrival(due, packed, places), events, map(crc32, each), ())
+        arrival = Arrival(due, Raw(packed), places or None)
+        self._enqueue(arrival, events, map(crc32, _split(packed)), ())
 
     def drop_copies(self) -> None:
         self._copies, self.copies_size = {}, 0
@@ -97,21 +105,33 @@ class Reorderer:
     def hold_loss(self, loss: Loss, due: float) -> None:
         self._enqueue(Arrival(due, Raw(encode([])), loss), [], (), ())
 
-    def held(self) -> Iterator[tuple[list[Event], float]]:
-        return ((_unpack(arrival.events), arrival.due) for arrival in self.queue)
+    def held(self) -> Iterator[tuple[list[list[Event]], float]]:
+        return ((by_namespace(_unpack(arrival.events)), arrival.due) for arrival in self.queue)
 
-    def release(self) -> Iterable[Checked] | Loss:
+    def release(self) -> list[Checked] | Loss:
         """The oldest arrival, each event after those of its namespace with a lower `seq`."""
-        copy, arrival = self._copies.pop(self.released, None), self.queue.popleft()
-        events, note = copy or _unpack(arrival.events), arrival.note
-        if copy:
-            self.copies_size -= len(arrival.events) + _EVENT_BYTES * len(copy)
-        checked = zip(events, self._fingerprints.popleft(), strict=True)
-        self.count -= len(events)
+        groups, arrival = self._copies.pop(self.released, None), self.queue.popleft()
+        fingerprints, note = self._fingerprints.popleft(), arrival.note
+        self.count -= len(fingerprints)
         self.size -= _size(arrival)
         if isinstance(note, Loss):
             return note
-        return self._with_stragglers(checked, note or ()) if note or self._turns else checked
+        if groups:
+            self.copies_size -= len(arrival.events) + _EVENT_BYTES * len(fingerprints)
+        else:
+            groups = [list(group) for _, group in groupby(_unpack(arrival.events), _NAMESPACE)]
+        ready, start = [], 0
+        for group in groups:
+            end = start + len(group)
+            checked: Checked = group, fingerprints[start:end]
+            if group[0].namespace in self._turns or (
+                note and not note.isdisjoint(range(start, end))
+            ):
+                checked = self._with_stragglers(*checked, start, note or ())
+            if checked[0]:
+                ready.append(checked)
+            start = end
+        return ready
 
     def save(self, changes: dict[bytes, bytes | None]) -> None:
         released = self.released
@@ -132,6 +152,16 @@ class Reorderer:
         if len(self._tops) > 2 * self.count:
             held = {event.namespace for each in self.queue for event in _unpack(each.events)}
             self._tops = {name: top for name, top in self._tops.items() if name in held}
+
+    def _sort(self, group: list[Event]) -> Collection[int]:
+        """As it would be released, which spares most of it the heap. Returns its stragglers."""
+        if not all(map(_SEQ, group)):
+            return self._find_stragglers(group)
+        group.sort(key=_SEQ)
+        name, lowest, highest = group[0].namespace, _SEQ(group[0]), _SEQ(group[-1])
+        top = self._tops.get(name, lowest)
+        self._tops[name] = max(top, highest)
+        return range(bisect_left(group, top, key=_SEQ)) if lowest < top else ()
 
     def _find_stragglers(self, events: list[Event]) -> set[int]:
         tops, places = self._tops, set()
@@ -160,29 +190,38 @@ class Reorderer:
         self.count += len(events)
         self.size += _size(arrival)
 
-    def _with_stragglers(self, events: Iterable[Checked], places: Container[int]) -> list[Checked]:
-        turns, take, not_due = self._turns, self._stragglers.pop, self.released * _PLACES
-        first, ready = not_due - _PLACES, []
-        for place, checked in enumerate(events):
-            event = checked[0]
-            if event.seq is not None and (heap := turns.get(event.namespace)):
-                own_turn = event.seq * _TICKETS + first + place
+    def _with_stragglers(
+        self, group: list[Event], fingerprints: Sequence[int], start: int, places: Container[int]
+    ) -> Checked:
+        """Without the stragglers that have gone already, and with those whose turn has come."""
+        name, not_due = group[0].namespace, self.released * _PLACES
+        heap, first = self._turns.pop(name, []), not_due - _PLACES
+        lowest = heap[0] // _TICKETS if heap else inf
+        events, sums = [], []
+        for place, event in enumerate(group, start):
+            if (seq := event.seq) is not None and seq >= lowest:
+                own_turn = seq * _TICKETS + first + place
                 while heap and heap[0] <= own_turn:
-                    ready.append(take(turn := heappop(heap)))
+                    straggler, checksum = self._stragglers.pop(turn := heappop(heap))
+                    events.append(straggler)
+                    sums.append(checksum)
                     if (ticket := turn & (_TICKETS - 1)) >= not_due:
                         self._early.append(ticket)
-                if not heap:
-                    del turns[event.namespace]
+                lowest = heap[0] // _TICKETS if heap else inf
             if place not in places:
-                ready.append(checked)
-        return ready
+                events.append(event)
+                sums.append(fingerprints[place - start])
+        if heap:
+            self._turns[name] = heap
+        return events, sums
 
 
-def presorted(events: list[Event]) -> list[Event]:
-    """An arrival of one namespace as it would be released, which spares most of it the heap."""
-    if events[0].namespace != events[-1].namespace or len(set(map(_NAMESPACE, events))) > 1:
-        return events
-    return events if None in map(_SEQ, events) else sorted(events, key=_SEQ)
+def by_namespace(events: Iterable[Event]) -> list[list[Event]]:
+    """Namespaces are judged apart, and a run of one's events costs less than the same singly."""
+    groups: defaultdict[str, list[Event]] = defaultdict(list)
+    for event in events:
+        groups[event.namespace].append(event)
+    return list(groups.values())
 
 
 def _size(arrival: Arrival) -> int:

@@ -6,7 +6,7 @@ The canary is such a record, where there is no other traffic.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import chain, islice
 from math import inf
 from operator import attrgetter
@@ -28,7 +28,7 @@ _MOST_OTHERS: Final = 200
 _MOST_LABELS: Final = 8
 _LONGEST_LABEL: Final = 100
 
-_OP, _KIND = attrgetter("op"), attrgetter("namespace", "source", "op")
+_KIND = attrgetter("source", "op")
 
 Status = Literal["alive", "unannounced", "ended", "vanished"]
 _Key = tuple[str, str | None]
@@ -85,28 +85,31 @@ class Sources:
         self._changed.clear()
         self._plan()
 
-    def arrive(self, events: list[Event], now: float) -> list[Event]:
-        """Takes the events of records that were appended at one time, and drops the presences."""
-        has_presence = "presence" in map(_OP, events)
-        # Without a presence among them, one event of each source and op says it all.
-        telling = (
-            events if has_presence else dict(zip(map(_KIND, events), events, strict=True)).values()
-        )
-        for event in telling:
-            op = event.op
-            if op == "presence":
-                self._announce(event, now)
-                continue
-            if event.source is None and event.labels and "accepted_by" in event.labels:
-                continue  # a person has accepted a leftover, which is no sign of an agent
-            source = self._hear((event.namespace, event.source), now)
-            if op == "read":
-                source.has_read = True
-            elif op == "write":
-                source.has_written = True
-        if events:
+    def arrive(self, groups: list[list[Event]], now: float) -> list[list[Event]]:
+        """Takes what was appended at one time, by namespace, and drops the presences."""
+        kept = []
+        for group in groups:
+            ops, names = {each.op for each in group}, {each.source for each in group}
+            if "presence" in ops:
+                self._follow(group, now)
+                group = [each for each in group if each.op != "presence"]
+            elif len(names) > 1 or _is_an_acceptance(group[0]):
+                # One event of each source and op says it all.
+                self._follow(dict(zip(map(_KIND, group), group, strict=True)).values(), now)
+            else:
+                self._hear(group[0], ops, now)
+            if group:
+                kept.append(group)
+        if groups:
             self._suspect_the_overdue(now)
-        return [each for each in events if each.op != "presence"] if has_presence else events
+        return kept
+
+    def _follow(self, events: Iterable[Event], now: float) -> None:
+        for event in events:
+            if event.op == "presence":
+                self._announce(event, now)
+            elif not _is_an_acceptance(event):
+                self._hear(event, (event.op,), now)
 
     def vanished(self, now: float) -> list[Vanished]:
         """Each once, with the time at which it was due."""
@@ -148,8 +151,9 @@ class Sources:
             changes[msgpack.encode(key)] = None if source is None else msgpack.encode(source)
         self._changed.clear()
 
-    def _hear(self, key: _Key, now: float) -> Source:
+    def _hear(self, event: Event, ops: Container[str], now: float) -> None:
         """Any event is a sign of life."""
+        key = (event.namespace, event.source)
         if (source := self._alive.get(key)) is not None:
             self._alive.move_to_end(key)
             self._changed[key] = source
@@ -163,7 +167,8 @@ class Sources:
                 source.status = "unannounced"
             self._file(key, source)
         source.heard = source.last_event = now
-        return source
+        source.has_read |= "read" in ops
+        source.has_written |= "write" in ops
 
     def _announce(self, event: Event, now: float) -> None:
         key = (event.namespace, event.source)
@@ -217,6 +222,11 @@ class Sources:
                 self._changed[oldest] = None
             else:
                 del self._changed[oldest]
+
+
+def _is_an_acceptance(event: Event) -> bool:
+    """A person has accepted a leftover, which is no sign of an agent."""
+    return event.source is None and "accepted_by" in (event.labels or ())
 
 
 def _is_a_users(source: Source) -> bool:

@@ -12,6 +12,7 @@ from monitor.engine.state.prefixes import NameList, PrefixIndex
 from monitor.engine.state.rows import (
     LOST,
     OUTSIDER,
+    ROW_TYPES,
     WRITE,
     Branch,
     Finding,
@@ -20,6 +21,7 @@ from monitor.engine.state.rows import (
     Sent,
     Slot,
     Step,
+    often_changed,
 )
 from monitor.engine.verdicts.evidence import Verdict
 from monitor.model.event import Event
@@ -43,6 +45,7 @@ class Stats:
     muted: Counter[str] = field(default_factory=Counter)
 
 
+@often_changed
 class Key(Struct, gc=False):
     """The steps of one key. All lists hold step ids, oldest first."""
 
@@ -57,6 +60,7 @@ class Key(Struct, gc=False):
     owned: list[int] | None = None  # branches' writes that may not have been undone
 
 
+@often_changed
 class Run(Struct, gc=False):
     names: dict[str, int]
     open: set[int]
@@ -87,6 +91,15 @@ class Visit(Struct, gc=False):
 
 class Space:
     """Whoever changes a row that already exists adds its id to `dirty`."""
+
+    # With more than 30 attributes and no slots, Python looks each one up by name.
+    __slots__ = (
+        *("name", "head", "timing", "policy", "timers", "stats", "now", "late", "impatient"),
+        *("cautious", "final", "verdicts", "witness", *ROW_TYPES, "saved", "dirty", "gone"),
+        *("weight", "_restored", "keys", "runs", "children", "parentless", "committed", "windows"),
+        *("waiters", "filed", "logs", "log_names", "alerted", "key_names", "unsettled", "_dropped"),
+        *("tagged", "step_ids", "visits", "retracted"),
+    )
 
     def __init__(
         self,

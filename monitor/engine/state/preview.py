@@ -78,8 +78,8 @@ _CLONERS: dict[str, Callable[[Any], Any]] = {
 
 def sandbox(space: Space) -> Space:
     twin = copy(space)
-    for name, value in vars(space).items():
-        if isinstance(value, dict):
+    for name in (*Space.__slots__, *type(space).__slots__):
+        if isinstance(value := getattr(space, name), dict):
             setattr(twin, name, Overlay(value, _CLONERS.get(name, copy)))
     for name in ("head", "key_names", "log_names", "tagged"):
         setattr(twin, name, copy(getattr(space, name)))

@@ -4,7 +4,7 @@ A row's `id` is the moment at which it was made: a counter of the namespace, so 
 order. Rows name each other by id. They are stored as arrays, so fields are only ever appended.
 """
 
-from typing import Final
+from typing import Final, TypeVar
 
 from msgspec import Struct
 
@@ -32,11 +32,22 @@ NO_EVENT: Final = Event("", "read")
 Exhibit = tuple[int, Event]
 """An event and the moment at which it was judged."""
 
+_Kind = TypeVar("_Kind", bound=type[Struct])
+
+
+def often_changed(kind: _Kind) -> _Kind:
+    """For a struct with `gc=False`. msgspec's own setter only serves the garbage collector, and
+    takes four times as long as Python's."""
+    for name in ("__setattr__", "__delattr__"):
+        setattr(kind, name, getattr(object, name))
+    return kind
+
 
 class Row(Struct, array_like=True, gc=False):
     id: int
 
 
+@often_changed
 class Branch(Row):
     first: Event  # its fork, or the event that implied one
     birth: int  # tells apart branches of one name, the same way on every run
@@ -69,6 +80,7 @@ class Branch(Row):
 OUTSIDER: Final = Branch(0, NO_EVENT, 0, 0.0, 0, state=SURVIVED)
 
 
+@often_changed
 class Step(Row):
     """One change to what a key holds."""
 
@@ -134,6 +146,7 @@ class Sent(Row):
     evidence: tuple[Exhibit, ...] = ()  # kept only where a retry would need it
 
 
+@often_changed
 class Head(Struct, array_like=True, gc=False):
     """What belongs to the namespace as a whole."""
 

@@ -96,6 +96,11 @@ _read_rows: dict[str, Callable[[Raw], list[Any]]] = {
 
 
 class Resident(Space):
+    __slots__ = (
+        *("record", "notes", "archive", "ledger", "has_past", "forgot_until", "recalled"),
+        *("too_far", "was_woken", "review_at", "stored", "_journal_size", "_lists"),
+    )
+
     def __init__(
         self,
         name: str,

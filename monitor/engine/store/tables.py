@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
 from msgspec import msgpack
-from zstandard import ZstdCompressor
+from zstandard import ZstdCompressionParameters, ZstdCompressor
 
 Rows = Mapping[str, Mapping[bytes, bytes]]
 Changes = dict[str, dict[bytes, bytes | None]]
@@ -13,6 +13,8 @@ Reader = Callable[[Sequence[tuple[str, Sequence[bytes]]]], Sequence[Sequence[byt
 """Gives the saved rows of these names, table by table."""
 
 ROW_OVERHEAD: Final = 120  # what Redis spends on a row, with its name
+# What repeats in a pack is close by, and a small table is quick to clear for each.
+_QUICK: Final = ZstdCompressionParameters.from_level(1, hash_log=11, write_checksum=True)
 encode = msgpack.Encoder().encode
 
 
@@ -35,7 +37,7 @@ class Store:
         self.changes: Changes = defaultdict(dict)
         self.is_local = read is None
         self._read = read
-        self._compressor = ZstdCompressor(level=1, write_checksum=True)
+        self._compressor = ZstdCompressor(compression_params=_QUICK)
 
     def compress(self, data: bytes) -> bytes:
         # A copy, because the result keeps all the room that it might have needed.
