@@ -51,6 +51,7 @@ _HANDLERS: Final[dict[str, Callable[[Space, Branch, Event], None]]] = {
     "commit": on_commit,
     "abort": on_abort,
 }
+_ENDS: Final = frozenset({"commit", "abort"})
 _SAMPLE_EVERY: Final = 31  # a prime, so that it does not fall in step with the runs
 _LABEL_BYTES: Final = 70  # besides the text
 _CACHE_SHARE: Final = 0.6  # of the memory, where the store is in it too
@@ -63,9 +64,9 @@ _BLIND: Final = "the monitor had to forget history early, on which this event ma
 
 def _apply(space: Space, event: Event, now: float, lacks_past: bool = False) -> None:
     head = space.head
-    space.now = head.heard = now
+    head.heard = now
     head.events += 1
-    name = event.branch
+    name, op = event.branch, event.op
     if name is None:
         branch = OUTSIDER
     else:
@@ -75,8 +76,7 @@ def _apply(space: Space, event: Event, now: float, lacks_past: bool = False) -> 
             branch = start(space, event, None)
         else:
             branch = space.branches[branch_id]
-            reopens = branch.state != OPEN and event.op == "fork"
-            if reopens and not (space.late and lateness.belongs_to(space, branch, event)):
+            if branch.state != OPEN and op == "fork" and not _is_its_own(space, branch, event):
                 branch = start(space, event, branch)
             elif branch.silent:
                 hear(space, branch)
@@ -84,17 +84,21 @@ def _apply(space: Space, event: Event, now: float, lacks_past: bool = False) -> 
                 branch.heard = now
                 space.dirty.add(branch_id)
         branch.sent += 1
-        if event.run is not branch.first.run and event.op != "read":
+        if event.run is not branch.first.run and op != "read":
             share_names(event, space.name, branch.first)
     if lacks_past:
         branch.adrift |= branch.sent == 1 and bool(branch.id)
         lose_sight(space, branch, _NEEDS_THE_FORGOTTEN, event)
-        if event.op in ("undo", "restore"):
+        if op in ("undo", "restore"):
             head.doubt = space.next_moment()  # it may have changed keys that are not in memory
     if not space.late or lateness.admit(space, branch, event):
-        for listener in signals.EVENT[event.op].listeners:
+        for listener in signals.EVENT[op].listeners:
             listener(space, branch, event)
-        _HANDLERS[event.op](space, branch, event)
+        _HANDLERS[op](space, branch, event)
+
+
+def _is_its_own(space: Space, ended: Branch, fork: Event) -> bool:
+    return space.late and lateness.belongs_to(space, ended, fork)
 
 
 def _apply_with_past(space: Resident, event: Event, now: float, lacks_past: bool) -> None:
@@ -133,7 +137,7 @@ class Engine(Registry):
             _apply_with_past(space, event, now, not self._bring_back(space, event))
         if space.verdicts:
             alerts += publish(space, self.policy)
-        if head.moment >= space.review_at:
+        if head.moment >= space.review_at or event.op in _ENDS:
             alerts += self._review(space, event)
         return alerts
 
@@ -150,16 +154,16 @@ class Engine(Registry):
 
     def _review(self, space: Resident, event: Event) -> list[Alert]:
         """Packs at points that depend on the events alone, and keeps the namespace in its room."""
-        moment, overdue = space.head.moment, space.head.moment - space.notes.pack_at
+        moment, notes = space.head.moment, space.notes
         if self.room == inf:
             space.review_at = moment + _WEIGH_EVERY
             return []
-        if overdue >= 0:
-            run = space.runs.get(event.run) if event.branch is not None else None
-            if run is not None and run.open and overdue < WAIT_FOR_A_RUN:
-                return []
+        ends_a_run = event.op in _ENDS and not space.runs[event.run].open
+        if moment >= notes.pack_at + (0 if ends_a_run else WAIT_FOR_A_RUN):
             pack(space, self.store, spare_checkpoints=True)
-        space.review_at = min(space.notes.pack_at, moment + _WEIGH_EVERY)
+        elif moment < space.review_at:
+            return []
+        space.review_at = min(notes.pack_at + WAIT_FOR_A_RUN, moment + _WEIGH_EVERY)
         room = max(self.room, budget.LEAST_MEMORY)
         return fit_in_memory(self, space, room, space.now) if space.weigh() > room else []
 

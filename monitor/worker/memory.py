@@ -34,10 +34,11 @@ class Budgets:
         self._pending = {shard: steps for shard, steps in self._pending.items() if shard in shards}
         if not shards:
             return
-        if sum(shard.partition.weight for shard in shards) > self._memory:
+        now, fullness = time.monotonic(), self._fullness(shards)
+        if fullness > 1 and sum(shard.partition.weight for shard in shards) > self._memory:
             for shard in shards:
                 shard.partition.drop_copies()  # which may be enough, and loses nothing
-        now, fullness = time.monotonic(), self._fullness(shards)
+            fullness = self._fullness(shards)
         if not self._pending:
             is_resting = now < self._rest_until and fullness < self._left + _REGROWTH
             if fullness <= 1 or is_resting:

@@ -51,7 +51,8 @@ def on_undo(space: Space, branch: Branch, event: Event) -> None:
         _undo(space, key, branch, event)
         if was_restored:
             race_restores(space, key, branch, event)
-        signals.ROLLED_BACK.emit(space, branch, [name])
+        for listener in signals.ROLLED_BACK.listeners:
+            listener(space, branch, [name])
         return
     note_blind(space, event)
     names = _own_keys(space, branch, prefix) if event.digest is None else space.keys_under(prefix)
@@ -104,7 +105,8 @@ def _retract(space: Space, key: Key, branch: Branch, moment: int) -> list[Step]:
     if branch.id in space.children:
         writes = list(writes_on(space, branch, key))[::-1]
     else:  # as most are, so spare them the search
-        writes = [space.steps[each] for each in space.windows.get(branch.id, {}).get(key.name, ())]
+        window = space.windows.get(branch.id)
+        writes = list(map(space.steps.__getitem__, window.get(key.name, ()))) if window else []
     for write in writes:
         write.retracted_by, write.undone, write.revived_by = moment, True, 0
         space.dirty.add(write.id)

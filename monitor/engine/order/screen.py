@@ -3,7 +3,7 @@
 Nearly all pass, and are never searched. It may suspect too much, which costs only time.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from monitor.engine.order.stretch import ROLLBACKS, Name, Past, ancestors
@@ -24,58 +24,64 @@ class Screen:
         self.last_due = self.sourced_until = 0.0
         self._nested = past.has_families()
         self._keys: dict[str, _Note] = {}
+        self._older_keys: dict[str, _Note] = {}  # from before the last `forget`
         # Keys whose order rests on the stamps of one process, which is fine while no other joins.
         self._loose: dict[str, float] = {}
         self._gone: dict[str | None, float] = {}  # digests that were replaced, on any key
+        self._older_gone: dict[str | None, float] = {}
         self._counters: dict[str | None, tuple[int, int, float]] = {}  # a number and its `seq`
         self._past = past
         self._runs: dict[str | None, tuple[int, float]] = {}  # the `seq` of the last event
         self._parents: dict[Name, str | None] = {}
         self._marks: dict[tuple[str, str | None, str | None], float] = {}  # what branches were
 
-    def suspects(self, events: Iterable[Event], now: float, due: float) -> bool:
+    def suspects(self, events: Sequence[Event], now: float, due: float) -> bool:
         """Notes that ended by `now` do not count. This is on the worker's hot path."""
-        keys, suspect = self._keys, False
+        keys, older, gone, suspect = self._keys, self._older_keys, self._gone, False
         self.last_due = due
+        if any(event.source is not None for event in events):
+            self.sourced_until = due
         for event in events:
-            op, key, digest, seq = event.op, event.key, event.digest, event.seq or 0
-            if event.source is not None:
-                self.sourced_until = due
+            op, key, seq = event.op, event.key, event.seq or 0
             if key is None or op == "advance":
                 suspect |= self._suspects_unkeyed(event, seq, now, due)
                 continue
-            if op == "read" and (digest is None or event.snapshot):
-                continue
-            if self._nested and op != "read":
-                suspect |= self._suspects_family(event, seq, now, due)
-            before = digest if op == "read" else event.before
-            last = keys.get(key)
+            before = digest = event.digest
+            if is_read := op == "read":
+                if digest is None or event.snapshot:
+                    continue
+            else:
+                before = event.before
+                if self._nested:
+                    suspect |= self._suspects_family(event, seq, now, due)
+                if event.generation is not None and op == "write":
+                    suspect |= self._suspects_counter(None, event.generation, seq, now, due)
+            last = keys.get(key) or older.get(key)
             if last is None or last[7] <= now:
                 held, changed, latest, is_shared = before, 0, seq, False
             else:
                 held, changed, latest, run, branch, source, is_shared, _ = last
                 is_shared = is_shared or source != event.source
-                if seq < (changed if op == "read" else latest):
+                if seq < (changed if is_read else latest):
                     suspect = True
                 elif before is not None and before != held:
                     suspect |= held is not None
                     self._loose[key] = due
                 elif op == "write":
-                    suspect |= digest == held or self._gone.get(digest, now) > now
+                    replaced = gone.get(digest) or self._older_gone.get(digest, now)
+                    suspect |= digest == held or replaced > now
                 elif before is None and (run != event.run or branch != event.branch):
                     self._loose[key] = due
                 if is_shared and self._loose and self._loose.get(key, now) > now:
                     suspect = True
-            if op != "read":
+            if not is_read:
                 changed = latest = seq
                 if held is not None:
-                    self._gone[held] = due
+                    gone[held] = due
             elif seq > latest:
                 latest = seq
             run, branch, source = event.run, event.branch, event.source
             keys[key] = (digest, changed, latest, run, branch, source, is_shared, due)
-            if event.generation is not None and op == "write":
-                suspect |= self._suspects_counter(None, event.generation, seq, now, due)
         return suspect and self.sourced_until > now
 
     def _suspects_unkeyed(self, event: Event, seq: int, now: float, due: float) -> bool:
@@ -119,9 +125,9 @@ class Screen:
         return last is not None and last[2] > now and (number < last[0] or seq < last[1])
 
     def forget(self, now: float) -> None:
-        self._gone = {digest: due for digest, due in self._gone.items() if due > now}
-        self._keys, self._counters = _current(self._keys, now), _current(self._counters, now)
-        self._runs = _current(self._runs, now)
+        """Call it when all that was noted before the last call has ended."""
+        self._older_keys, self._older_gone, self._keys, self._gone = self._keys, self._gone, {}, {}
+        self._runs, self._counters = _current(self._runs, now), _current(self._counters, now)
         self._loose = {key: due for key, due in self._loose.items() if due > now}
         marks = self._marks = {mark: due for mark, due in self._marks.items() if due > now}
         self._parents = {n: each for n, each in self._parents.items() if ("forked", *n) in marks}

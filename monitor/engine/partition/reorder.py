@@ -124,9 +124,8 @@ class Reorderer:
         for group in groups:
             end = start + len(group)
             checked: Checked = group, fingerprints[start:end]
-            if group[0].namespace in self._turns or (
-                note and not note.isdisjoint(range(start, end))
-            ):
+            has_stragglers = note and not note.isdisjoint(range(start, end))
+            if has_stragglers or group[0].namespace in self._turns:
                 checked = self._with_stragglers(*checked, start, note or ())
             if checked[0]:
                 ready.append(checked)

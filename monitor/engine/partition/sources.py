@@ -14,6 +14,7 @@ from typing import Final, Literal, NamedTuple
 
 from msgspec import Struct, msgpack
 
+from monitor.engine.state.rows import often_changed
 from monitor.model.event import Event
 from monitor.model.text import quoted
 
@@ -34,6 +35,7 @@ Status = Literal["alive", "unannounced", "ended", "vanished"]
 _Key = tuple[str, str | None]
 
 
+@often_changed
 class Source(Struct, array_like=True, gc=False):
     """A stored row: one process, in one namespace. Times are log time."""
 

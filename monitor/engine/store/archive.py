@@ -7,6 +7,7 @@ from typing import Final
 from msgspec import Struct
 
 from monitor.engine.state.prefixes import PrefixIndex
+from monitor.engine.state.rows import often_changed
 from monitor.engine.store.marks import MarkSet
 
 _SUMMARY_BYTES: Final = 400
@@ -15,6 +16,7 @@ _RUN_BYTES: Final = 110
 _SEARCHES_WORTH_AN_INDEX: Final = 200
 
 
+@often_changed
 class Summary(Struct, array_like=True, gc=False):
     """One pack. Packs are numbered from 1, never change, and are forgotten oldest first."""
 
@@ -39,6 +41,7 @@ class Archive:
         self.packs: list[Summary] = []
         self.last: dict[str, tuple[str | None, int]] = {}  # by key: its digest, and its last pack
         self.runs: dict[str | None, int] = {}  # the last pack that holds its branches
+        self.unchecked: set[int] = set()  # the packs whose summaries say so
         self.top = self.size = self._weight = self._text = self._searches = 0
         # Built when they are needed. They may name what is no longer packed.
         self._names: PrefixIndex | None = None
@@ -61,6 +64,8 @@ class Archive:
         self.runs.update(dict.fromkeys(summary.runs, number))
         summary.keys = summary.digests = summary.runs = ()
         self.packs.append(summary)
+        if summary.is_unchecked:
+            self.unchecked.add(number)
         self.top = max(self.top, summary.top)
         self.size += summary.size
         self._weight += _weigh(summary)
@@ -71,6 +76,7 @@ class Archive:
         for name in [name for name, last in self.last.items() if last[1] <= newest]:
             del self.last[name]
         self.runs = {run: number for run, number in self.runs.items() if number > newest}
+        self.unchecked = {number for number in self.unchecked if number > newest}
         self.top = max((each.top for each in self.packs), default=0)
         self.size = sum(each.size for each in self.packs)
         self._weight = sum(map(_weigh, self.packs))

@@ -14,6 +14,7 @@ from monitor.engine.store.tables import Store
 
 MARK_BYTES: Final = 12
 _SUBJECT_BYTES: Final = 8
+_HASH = blake2b(digest_size=_SUBJECT_BYTES)
 _NUMBER = Layout("<I").pack
 _ROW_NAME = Layout(">dQ")
 _ROW_BYTES: Final = 5000 * MARK_BYTES
@@ -21,7 +22,9 @@ _ORDINARY_SHARE: Final = 0.8  # of the room; the rest is kept for tombstones
 
 
 def subject(namespace: str, kind: str, name: str | None = None) -> bytes:
-    return blake2b(f"{namespace}\0{kind}\0{name}".encode(), digest_size=_SUBJECT_BYTES).digest()
+    hashing = _HASH.copy()  # in half the time of making one
+    hashing.update(f"{namespace}\0{kind}\0{name}".encode())
+    return hashing.digest()
 
 
 def checksum(text: str | None) -> bytes:

@@ -9,7 +9,17 @@ from math import inf
 from typing import Final
 
 from monitor.engine.state.namespace import Key, within
-from monitor.engine.state.rows import LOST, OPEN, OUTSIDER, SURVIVED, UNPLACED, WRITE, WRONG, Branch
+from monitor.engine.state.rows import (
+    LOST,
+    OPEN,
+    OUTSIDER,
+    SURVIVED,
+    UNPLACED,
+    WRITE,
+    WRONG,
+    Branch,
+    Step,
+)
 from monitor.engine.state.versions import LOOK_BACK, learn, open_key
 from monitor.engine.store.archive import Summary
 from monitor.engine.store.marks import Traces, checksum, subject
@@ -25,36 +35,38 @@ def is_plain(space: Resident, event: Event) -> bool:
 
     It holds only while nothing has been forgotten early.
     """
-    archive, name = space.archive, event.key
+    archive, name, op = space.archive, event.key, event.op
     if event.run not in space.runs and event.run in archive.runs:
         return False
     if name is None:
-        return event.op not in _ON_KEYS
+        return op not in _ON_KEYS
+    key, found = space.keys.get(name), event.digest if op == "read" else event.before
+    if found is None or space.late or event.snapshot:
+        return name not in archive.last
+    if key is not None and len(key.steps) > 1:
+        held = space.steps[key.held]
+        is_explained = held.digest == found and (op != "undo" or _is_own(space, key, held, event))
+        return is_explained or name not in archive.last
     last = archive.last.get(name)
     if last is None:
         return True
-    if space.late or event.snapshot or event.op == "restore":
+    digest, number = last
+    if found != digest or op == "undo" or (space.head.restores and space.was_restored(name)):
         return False
-    key, found = space.keys.get(name), event.digest if event.op == "read" else event.before
-    if found is None:
+    if number in archive.unchecked or (key is not None and space.steps[key.held].under != -number):
         return False
-    if key is not None and len(key.steps) > 1:
-        held = space.steps[key.held]
-        if event.op != "undo" or held.digest != found:
-            return held.digest == found
-        # An open branch takes back its own write, and puts back the stand-in that this covered.
-        first, owner = space.steps[key.steps[0]], space.named(event.run, event.branch)
-        is_own = owner is not None and owner.id == held.branch and owner.state == OPEN
-        return is_own and held.kind == WRITE and event.digest == first.digest
-    if found != last[0] or event.op == "undo" or (space.head.restores and space.was_restored(name)):
-        return False
-    if key is not None and space.steps[key.held].under != -last[1]:
-        return False
-    if archive.summary(last[1]).is_unchecked:
-        return False
-    if key is None and event.op == "write":
+    if key is None and op == "write":
         _stand_in(space, name, event)
     return True
+
+
+def _is_own(space: Resident, key: Key, held: Step, undo: Event) -> bool:
+    """Whether an open branch takes back its own write, and puts back the stand-in below it."""
+    if held.kind != WRITE or not held.branch or undo.digest != space.steps[key.steps[0]].digest:
+        return False
+    writer = space.branches[held.branch]
+    first = writer.first
+    return writer.state == OPEN and first.branch == undo.branch and first.run == undo.run
 
 
 def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | None:
@@ -272,4 +284,4 @@ def _for_value(
 def _is_unchecked(space: Resident, name: str) -> bool:
     """Whether a look at the key may be the first after a blind rollback, or after a gap."""
     below = space.pack_below(name)
-    return below > 0 and (space.was_restored(name) or space.archive.summary(below).is_unchecked)
+    return below > 0 and (space.was_restored(name) or below in space.archive.unchecked)

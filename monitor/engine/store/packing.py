@@ -31,7 +31,7 @@ from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
 
 PATIENCE = 4  # moments until the next packing, for each row that this one left; tests lower it
 _MOST_BRANCHES_TO_PACK_AGAIN: Final = 64
-_ID, _SEQ = attrgetter("id"), attrgetter("seq")
+_ID, _GAP = attrgetter("id"), attrgetter("gap")
 
 
 def pack(space: Resident, store: Store, spare_checkpoints: bool) -> None:
@@ -40,17 +40,18 @@ def pack(space: Resident, store: Store, spare_checkpoints: bool) -> None:
     head, unsettled = space.head, _unsettled(space)
     cut = _before_young_checkpoints(space, unsettled) if spare_checkpoints else head.moment
     summary, count = Summary(space.record.packs_to, head.heard, head.moment), len(space.steps)
-    summary.is_unchecked = any(each.gap for each in space.branches.values())
+    summary.is_unchecked = any(map(_GAP, space.branches.values()))
     steps = _take_steps(space, summary, unsettled, cut)
     branches, sent = _take_runs(space, summary, unsettled)
     if steps or branches:
         summary.rows = len(steps) + len(branches)
-        cited = space.branches.keys() & {step.branch for step in steps}
-        summary.cited = tuple(cited.union(*(space.branches[each].ancestors for each in cited)))
+        if cited := space.branches and space.branches.keys() & {step.branch for step in steps}:
+            summary.cited = _with_ancestors(space, cited)
         blob = store.compress(encode((branches, sent, steps)))
         summary.size = len(blob) + len(encode(summary)) + 2 * ROW_OVERHEAD
-        store.put("packs", row_name(space.name, summary.number), blob)
-        store.put("summaries", row_name(space.name, summary.number), encode(summary))
+        name = row_name(space.name, summary.number)
+        store.put("packs", name, blob)
+        store.put("summaries", name, encode(summary))
         space.archive.add(summary)
         space.record.packs_to, space.has_past = summary.number + 1, True
     if steps or branches or len(space.steps) < count:
@@ -58,6 +59,13 @@ def pack(space: Resident, store: Store, spare_checkpoints: bool) -> None:
         space.rewrite()
         space.recalled.clear()
     plan_packing(space, head.moment)
+
+
+def _with_ancestors(space: Resident, ids: set[int]) -> tuple[int, ...]:
+    found = set(ids)
+    for each in ids:
+        found.update(takewhile(lambda above: above not in found, space.branches[each].ancestors))
+    return tuple(found)
 
 
 def plan_packing(space: Resident, packed_at: int) -> None:
@@ -109,7 +117,8 @@ def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int
     cuts, skew = _cuts_for_findings(space, cut), space.timing.clock_skew
     taken: list[Step] = []
     left: list[Step] = []
-    marks: list[bytes] = []
+    tagged: list[Step] = []
+    marks, namespace = bytearray(), space.name
     values: dict[str, str | None] = {}
     for name, key in space.keys.items():
         chain = list(map(step_of, key.steps))
@@ -126,23 +135,30 @@ def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int
             stand_in.digest, stand_in.under = held.digest, -summary.number
             left += (stand_in, *chain[count:])
             del chain[count:]
-        about = subject(space.name, "key", name)
+        about = subject(namespace, "key", name)
         for step in chain:
             if step.kind == ROLLBACK:
-                summary.is_unchecked |= step.event.digest is None
+                if step.event.digest is None:
+                    summary.is_unchecked = True
             elif step is not held:
-                marks += (about, checksum(step.digest))
-        marks += (about, checksum(held.digest))
+                marks += about
+                marks += checksum(step.digest)
+                if step.event.generation is not None:
+                    tagged.append(step)
+        marks += about
+        marks += checksum(held.digest)
+        if held.event.generation is not None:
+            tagged.append(held)
         values[name] = held.digest
         taken += chain
     space.steps = {step.id: step for step in sorted(left, key=_ID)}
     summary.keys, summary.digests = tuple(values), tuple(values.values())
-    summary.marks = b"".join(marks)
+    summary.marks = bytes(marks)
     if taken:
-        summary.top = max(map(_ID, taken))
-        summary.seq = max({*map(_SEQ, taken)} - {None}, default=None)
-        if tagged := [s for s in taken if s.event.generation is not None and s.kind == WRITE]:
-            summary.generation = max(step.event.generation or 0 for step in tagged)
+        summary.top = max([step.id for step in taken])
+        summary.seq = max([step.seq for step in taken if step.seq is not None], default=None)
+        generations = (step.event.generation or 0 for step in tagged if step.kind == WRITE)
+        summary.generation = max(generations, default=None)
     return taken
 
 

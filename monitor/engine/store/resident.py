@@ -23,6 +23,7 @@ from monitor.engine.state.rows import (
     WRITE,
     Head,
     Step,
+    often_changed,
 )
 from monitor.engine.store.archive import Archive, Summary
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
@@ -31,7 +32,7 @@ from monitor.model.policy import Policy
 from monitor.model.timing import Timing
 
 SWEEP: Final = 0  # in a timer, in place of a row's id
-FEWEST_MOMENTS_TO_PACK = 40  # tests make it smaller
+FEWEST_MOMENTS_TO_PACK = 24  # tests make it smaller
 
 # Bytes of one row with its share of the indexes, as measured with tracemalloc.
 _SPACE_BYTES: Final = 5000
@@ -49,6 +50,7 @@ _ROWS_IN_AN_ENTRY: Final = 2000
 _MOST_ROWS_TO_SURVEY: Final = 200
 
 
+@often_changed
 class Record(Struct, array_like=True, gc=False):
     """A namespace's row in the directory. It is in memory even while the namespace sleeps."""
 
