@@ -33,10 +33,13 @@ system-packages:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml monitor/codec/_native.c | $(BIN)/python
+BUILT_FROM := pyproject.toml hatch_build.py monitor/codec/_native.c $(wildcard monitor/compiled/*.h \
+	monitor/compiled/*.py monitor/engine/*.py monitor/engine/*/*.py)
+
+.venv/.installed: $(BUILT_FROM) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/.dev: pyproject.toml monitor/codec/_native.c | $(BIN)/python system-packages
+.venv/.dev: $(BUILT_FROM) | $(BIN)/python system-packages
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/.installed

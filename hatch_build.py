@@ -1,36 +1,89 @@
-"""Compiles the worker's reader of events where there is a C compiler. It works without one too."""
+"""Compiles the worker's hot path where there is a C compiler. It works without one too."""
 
 import os
+import re
+import runpy
 import shlex
+import shutil
 import subprocess
+import sys
 import sysconfig
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SOURCE = Path("monitor/codec/_native.c")
+ROOT = Path(__file__).resolve().parent
+READER = ROOT / "monitor/codec/_native.c"
+CACHES = ROOT / "monitor/compiled/caches.h"
+
+# Without these, Cython takes annotations for C types, and numbers could overflow.
+_AS_PYTHON = ("-3", "-X", "annotation_typing=False", "-X", "infer_types=False")
+_OWN_CODE = re.compile(r"(?s)(?<=Code section: module_code ### \*/\n).*?(?=/\* #### Code section)")
+_CHECKSUM = re.compile(r"\.[0-9a-f]{8}\.")
+_LOOKUP = re.compile(r"__Pyx_PyObject_(?=(GetAttrStr|SetAttrStr|FastCallMethod)\()")
 
 
-class NativeReader(BuildHookInterface):
+def compile_c(source: Path, target: Path) -> None:
+    compiler, *flags = shlex.split(sysconfig.get_config_var("LDSHARED") or "cc")
+    command = [*shlex.split(os.environ.get("CC") or compiler), *flags, "-O2", "-fPIC", "-DNDEBUG"]
+    command += ["-fwrapv", f"-I{sysconfig.get_path('include')}", f"-I{CACHES.parent}"]
+    subprocess.run([*command, source, "-o", target], check=True)
+
+
+def compile_python(module: str, source: Path, target: Path) -> None:
+    code = target.with_suffix(".c")
+    cython = [sys.executable, "-m", "cython", *_AS_PYTHON, "--module-name", module]
+    subprocess.run([*cython, source.name, "-o", code], cwd=source.parent, check=True)
+    cached = _OWN_CODE.sub(_with_caches, code.read_text(), count=1)
+    code.write_text(cached)
+    compile_c(code, target)
+
+
+def _with_caches(own_code: re.Match[str]) -> str:
+    return f'#include "{CACHES.name}"\n{_LOOKUP.sub("CACHED_", own_code[0])}'
+
+
+class HotPath(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        setting = sysconfig.get_config_var
-        module = SOURCE.with_suffix(setting("EXT_SUFFIX"))
         self._scratch = tempfile.TemporaryDirectory()
-        is_editable = version == "editable"
-        built = Path(self.root, module) if is_editable else Path(self._scratch.name, module.name)
-        compiler, *flags = shlex.split(setting("LDSHARED") or "cc")
-        command = [*shlex.split(os.environ.get("CC") or compiler), *flags, "-O2", "-fPIC"]
-        command += [f"-I{sysconfig.get_path('include')}", str(SOURCE), "-o", str(built)]
+        self._is_editable, self._build_data = version == "editable", build_data
+        compiled = runpy.run_path(str(CACHES.with_name("__init__.py")))
+        jobs = {
+            compiled["binary_of"](name): partial(compile_python, name, compiled["source_of"](name))
+            for name in compiled["MODULES"]
+        }
+        if sysconfig.get_config_var("Py_GIL_DISABLED"):
+            jobs = {}  # the caches rely on the GIL
+        if self._is_editable:
+            jobs = {target: job for target, job in jobs.items() if not _is_current(target)}
         try:
-            subprocess.run(command, cwd=self.root, check=True)
+            reader = READER.with_suffix(sysconfig.get_config_var("EXT_SUFFIX"))
+            self._build(reader, partial(compile_c, READER))
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                list(pool.map(self._build, jobs, jobs.values()))
         except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"Events will be read in Python, which is slower: {error}")
-            return
-        if not is_editable:
-            build_data["force_include"][str(built)] = module.as_posix()
-            build_data.update(pure_python=False, infer_tag=True)
+            self.app.display_warning(f"The worker will run in Python, which is slower: {error}")
+
+    def _build(self, target: Path, job: "partial[None]") -> None:
+        job(built := Path(self._scratch.name, target.name))
+        if self._is_editable:
+            # Removed and not overwritten, since a worker may be running from it.
+            for outdated in target.parent.glob(_CHECKSUM.sub(".*.", target.name)):
+                outdated.unlink()
+            shutil.copy(built, target)
+        else:
+            self._build_data["force_include"][str(built)] = target.relative_to(ROOT).as_posix()
+            self._build_data.update(pure_python=False, infer_tag=True)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()
+
+
+def _is_current(binary: Path) -> bool:
+    """Its name vouches for its source."""
+    newest = max(CACHES.stat().st_mtime, Path(__file__).stat().st_mtime)
+    return binary.exists() and binary.stat().st_mtime > newest

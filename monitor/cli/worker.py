@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from threading import Thread
 
+from monitor import compiled
 from monitor.cli.main import report_failure
 from monitor.errors import UserError
 from monitor.settings import Address, Settings, add_options, load_settings
@@ -43,6 +44,8 @@ def run(args: argparse.Namespace) -> int:
             settings.group,
             address,
         )
+        if compiled.in_use() < len(compiled.MODULES):
+            log.info("the engine is not compiled, and so is slower; see docs/install.md")
         # Faust takes most of a second to import, which --help and a bad address need not wait.
         from monitor.worker.app import run_until_stopped
 

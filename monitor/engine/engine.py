@@ -1,6 +1,6 @@
 """The engine: events in order and the time go in, alerts come out."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from math import inf
 from typing import Final, cast
@@ -62,8 +62,8 @@ _NEEDS_THE_FORGOTTEN: Final = "an event refers to history for which the monitor 
 _BLIND: Final = "the monitor had to forget history early, on which this event may depend"
 
 
-def _apply(space: Space, event: Event, now: float, lacks_past: bool = False) -> None:
-    head = space.head
+def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
+    head, now = space.head, space.now
     head.heard = now
     head.events += 1
     name, op = event.branch, event.op
@@ -101,8 +101,8 @@ def _is_its_own(space: Space, ended: Branch, fork: Event) -> bool:
     return space.late and lateness.belongs_to(space, ended, fork)
 
 
-def _apply_with_past(space: Resident, event: Event, now: float, lacks_past: bool) -> None:
-    head, notes = space.head, space.notes
+def _apply_with_past(space: Resident, event: Event, lacks_past: bool) -> None:
+    head, notes, now = space.head, space.notes, space.now
     if now < notes.blind_until:
         said_at = notes.blind_said_at
         if said_at is None or now >= said_at + space.timing.retention:
@@ -111,10 +111,10 @@ def _apply_with_past(space: Resident, event: Event, now: float, lacks_past: bool
     if lacks_past:
         horizon = head.horizon
         head.horizon = max(horizon, space.archive.top)  # to this event, the packs are forgotten
-        _apply(space, event, now, lacks_past)
+        _apply(space, event, lacks_past)
         head.horizon = horizon
     else:
-        _apply(space, event, now)
+        _apply(space, event)
 
 
 class Engine(Registry):
@@ -124,21 +124,30 @@ class Engine(Registry):
         """`late` says that an event with a higher `seq` has already been fed."""
         timers = self.timers
         alerts = self.tick(now) if timers and timers[0][0] <= now else []
-        space = self.spaces.get(event.namespace) or self.enter(event.namespace, now)
-        self._touched.add(space)
-        self.stats.events += 1
+        space = self.admit(event.namespace, now)
+        space.late = late
+        alerts += self.judge(space, event)
+        return alerts
+
+    def admit(self, name: str, now: float) -> Resident:
+        """The namespace, ready to `judge` events of this time. The timers must have run."""
+        space, sweep_by = self.enter(name, now), now + self.timing.retention
+        if space.head.sweep_due > sweep_by:
+            plan_sweep(space, sweep_by)
+        return space
+
+    def judge(self, space: Resident, event: Event) -> Sequence[Alert]:
         head = space.head
-        if not head.events % _SAMPLE_EVERY or head.sweep_due > now + self.timing.retention:
-            self._keep_house(space, event, now)
-        space.now, space.late = now, late
-        if not space.has_past or (now >= space.forgot_until and is_plain(space, event)):
-            _apply(space, event, now)
+        self.stats.events += 1
+        if not head.events % _SAMPLE_EVERY:
+            self._keep_house(space, event)
+        if not space.has_past or (space.now >= space.forgot_until and is_plain(space, event)):
+            _apply(space, event)
         else:
-            _apply_with_past(space, event, now, not self._bring_back(space, event))
-        if space.verdicts:
-            alerts += publish(space, self.policy)
+            _apply_with_past(space, event, not self._bring_back(space, event))
+        alerts = publish(space, self.policy) if space.verdicts else ()
         if head.moment >= space.review_at or event.op in _ENDS:
-            alerts += self._review(space, event)
+            return [*alerts, *self._review(space, event)]
         return alerts
 
     def _bring_back(self, space: Resident, event: Event) -> bool:
@@ -214,9 +223,9 @@ class Engine(Registry):
                     recall_keys(space, self.store, wanted, max(self.room, budget.LEAST_MEMORY))
                     return self.preview(events, now)
             except OutOfReach:
-                _apply_with_past(twin, event, now, lacks_past=True)
+                _apply_with_past(twin, event, lacks_past=True)
             else:
-                _apply_with_past(twin, event, now, lacks_past=False)
+                _apply_with_past(twin, event, lacks_past=False)
             alerts += publish(twin, self.policy)
         return alerts
 
@@ -326,12 +335,10 @@ class Engine(Registry):
         steps = make_room(self, goal * _CACHE_SHARE, goal * (1 - _CACHE_SHARE), now)
         return [alert for alerts in steps for alert in alerts]
 
-    def _keep_house(self, space: Space, event: Event, now: float) -> None:
+    def _keep_house(self, space: Space, event: Event) -> None:
         head = space.head
         size = len(msgpack.encode(event)) + _LABEL_BYTES * len(event.labels or ())
         head.text_size = (3 * head.text_size + size) // 4 if head.text_size else size
-        if head.sweep_due > now + self.timing.retention:
-            plan_sweep(space, now + self.timing.retention)
         if len(self.timers) > self._timer_limit:
             drop_idle_timers(self)
             self._timer_limit = 4096 + 2 * len(self.timers)

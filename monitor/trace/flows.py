@@ -21,6 +21,7 @@ from monitor.engine.state.versions import (
     counts_at,
     held_at,
 )
+from monitor.engine.store.resident import Resident
 from monitor.model.alert import Alert
 from monitor.model.event import ABSENT, Event
 from monitor.model.policy import Policy
@@ -209,7 +210,7 @@ class _Witness(Engine):
         super().__init__(timing, policy)
         self.flows: dict[str, Flow] = {}
 
-    def open_space(self, name: str, now: float) -> Space:
+    def open_space(self, name: str, now: float) -> Resident:
         space = super().open_space(name, now)
         flow = self.flows[name] = Flow(space)
         space.witness = flow.note_read

@@ -16,6 +16,7 @@ from monitor.engine.partition.reorder import Loss, Reorderer, by_namespace
 from monitor.engine.partition.sources import Sources
 from monitor.engine.partition.work import SLOW, Work
 from monitor.engine.state.registry import EVERY_NAMESPACE, Losses
+from monitor.engine.store.resident import Resident
 from monitor.engine.store.tables import Changes, Reader, Rows, StoreFailed, encode
 from monitor.engine.timers import run_next_timer
 from monitor.model.alert import Alert
@@ -28,7 +29,7 @@ _HELD_SHARE: Final = 0.5
 _TOO_OLD: Final = "events came that are too old to be put in order, or to be told from repeats"
 _TOO_SLOW: Final = "its events took more than their share of the monitor's time"
 
-_Judge = Callable[[Event, float], list[Alert] | None]
+_Judge = Callable[[Resident, Event], Sequence[Alert] | None]
 
 
 class _Clock(Struct, array_like=True):
@@ -189,29 +190,39 @@ class Partition:
     def _judge(self, events: list[Event], checksums: Sequence[int], now: float) -> None:
         """One namespace's events: those that are new in runs, and the others one by one."""
         name, start = events[0].namespace, 0
-        judge = self._contest if name in self._orderer.contested else self._engine.feed
+        judge = self._contest if name in self._orderer.contested else self._engine.judge
         while start < len(events):
-            end = self._engine.enter(name, now).ledger.note_newest(events, checksums, start, now)
-            self._time(judge, events[start:end], now)
+            space = self._admit(name, now)
+            end = space.ledger.note_newest(events, checksums, start, now)
+            self._time(judge, space, events[start:end])
             if end < len(events):
-                self._time(partial(self._judge_doubtful, checksums[end]), [events[end]], now)
+                doubtful = partial(self._judge_doubtful, checksums[end])
+                self._time(doubtful, self._admit(name, now), [events[end]])
             start = end + 1
 
-    def _time(self, judge: _Judge, events: list[Event], now: float) -> None:
+    def _admit(self, name: str, now: float) -> Resident:
+        self._engine.find(name)  # waking sets its timers again
+        self._run_timers(now)
+        return self._engine.admit(name, now)
+
+    def _time(self, judge: _Judge, space: Resident, events: list[Event]) -> None:
         """This is the hot loop."""
+        name, now = space.name, space.now
         wall, began = self._work.wall, self._work.start()
         for event in events:
             try:
-                if alerts := judge(event, now):
+                if alerts := judge(space, event):
                     self._alerts += alerts
             except Exception as error:
-                self._fail(error, self._engine.busy or event.namespace, now)
+                self._fail(error, self._engine.busy or name, now)
+                space = self._admit(name, now)
             if (ended := wall()) - began > SLOW:
-                self._charge(event.namespace, ended - began, now)
+                self._charge(name, ended - began, now)
+                space = self._admit(name, now)
             began = ended
 
-    def _contest(self, event: Event, now: float) -> None:
-        self._feed(self._orderer.put(event, now), now)
+    def _contest(self, space: Resident, event: Event) -> None:
+        self._feed(self._orderer.put(event, space.now), space.now)
 
     def _charge(self, name: str, seconds: float, now: float) -> None:
         """Work grows with what a namespace remembers, so one that takes too much starts again."""
@@ -232,14 +243,14 @@ class Partition:
             except Exception as error:
                 self._fail(error, self._engine.busy or event.namespace, now)
 
-    def _judge_doubtful(self, checksum: int, event: Event, now: float) -> None:
-        ledger = self._engine.enter(event.namespace, now).ledger
-        standing = ledger.classify(event.seq or 0, checksum, now)
+    def _judge_doubtful(self, checksum: int, space: Resident, event: Event) -> None:
+        now = space.now
+        standing = space.ledger.classify(event.seq or 0, checksum, now)
         if standing == REPEAT:
             self.stats.repeats += 1
             return
         if standing != FORGOTTEN and self._orderer.has_place_for(event):
-            self._contest(event, now)
+            self._contest(space, event)
             return
         self.stats.late += standing in (LATE, FORGOTTEN)
         if standing == FORGOTTEN:

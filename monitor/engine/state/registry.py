@@ -130,12 +130,11 @@ class Registry:
 
     def enter(self, name: str, now: float) -> Resident:
         """The namespace, in memory and about to change."""
-        if self.find(name) is None:
-            self.open_space(name, now)
-        self.touch(space := self.spaces[name], now)
+        space = self.spaces.get(name) or self.find(name) or self.open_space(name, now)
+        self.touch(space, now)
         return space
 
-    def open_space(self, name: str, now: float) -> Space:
+    def open_space(self, name: str, now: float) -> Resident:
         record = self.records[name] = Record(now)
         space = self.spaces[name] = self.new_space(name, record)
         self.inherit(space)

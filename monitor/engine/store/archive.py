@@ -37,6 +37,11 @@ class Summary(Struct, array_like=True, gc=False):
 
 
 class Archive:
+    __slots__ = (
+        *("packs", "last", "runs", "unchecked", "top", "size"),
+        *("_weight", "_text", "_searches", "_names", "_marks"),
+    )
+
     def __init__(self, summaries: Iterable[Summary] = ()) -> None:
         self.packs: list[Summary] = []
         self.last: dict[str, tuple[str | None, int]] = {}  # by key: its digest, and its last pack
