@@ -17,7 +17,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).resolve().parent
-READER = ROOT / "monitor/codec/_native.c"
+IN_C = (ROOT / "monitor/codec/_native.c", ROOT / "monitor/worker/_pages.c")
 CACHES = ROOT / "monitor/compiled/caches.h"
 
 # Without these, Cython takes annotations for C types, and numbers could overflow.
@@ -61,8 +61,9 @@ class HotPath(BuildHookInterface):
         if self._is_editable:
             jobs = {target: job for target, job in jobs.items() if not _is_current(target)}
         try:
-            reader = READER.with_suffix(sysconfig.get_config_var("EXT_SUFFIX"))
-            self._build(reader, partial(compile_c, READER))
+            for source in IN_C:  # first, since they show at once whether there is a compiler
+                target = source.with_suffix(sysconfig.get_config_var("EXT_SUFFIX"))
+                self._build(target, partial(compile_c, source))
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 list(pool.map(self._build, jobs, jobs.values()))
         except (OSError, subprocess.CalledProcessError) as error:

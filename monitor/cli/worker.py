@@ -35,6 +35,10 @@ def run(args: argparse.Namespace) -> int:
     settings = load_settings(args)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
+    with suppress(ImportError):  # it needs a compiler
+        from monitor.worker._pages import use_huge_pages
+
+        use_huge_pages()
     worker = Worker(settings)
     try:
         address = _serve(settings, worker)

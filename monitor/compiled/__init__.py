@@ -1,7 +1,7 @@
 """The engine's busiest modules, compiled from their own source where the build had a compiler.
 
 Each is named by a checksum of that source, so a module that has been edited since runs as Python.
-The build reads this file too, before anything is installed: it may import only the standard library.
+The build reads this file too, before anything is installed, so it needs nothing installed.
 """
 
 import sys
@@ -14,15 +14,16 @@ from zlib import crc32
 
 FOLDER = Path(__file__).parent
 
-# Compiled code keeps the GIL. So partition.py, with the loop over events, is not among them.
+# Compiled code lets go of the GIL only when it calls Python. So partition/work.py, which is called
+# for each run of events, is not among them.
 _IN_THE_ENGINE = {
     "": ("engine",),
     "apply.": ("branches", "read_write", "rollbacks", "undos"),
-    "order.": ("screen",),
-    "partition.": ("dedup", "reorder", "sources"),
+    "order.": ("live", "screen"),
+    "partition.": ("dedup", "partition", "reorder", "sources"),
     "rules.": ("leftovers",),
-    "state.": ("indexes", "namespace", "versions"),
-    "store.": ("archive", "marks", "needs", "packing", "resident"),
+    "state.": ("indexes", "namespace", "registry", "versions"),
+    "store.": ("archive", "marks", "needs", "packing", "resident", "tables"),
 }
 MODULES = [f"monitor.engine.{at}{name}" for at, names in _IN_THE_ENGINE.items() for name in names]
 

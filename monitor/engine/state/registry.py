@@ -55,7 +55,8 @@ class Registry:
         self.traces = Traces(rows.get("traces", {}), self.store)
         decode = msgpack.Decoder(Record).decode
         for name, row in rows.get("directory", {}).items():
-            record = self.records[namespace := name.decode()] = decode(row)
+            namespace, record = name.decode(), decode(row)
+            self.records[namespace] = record
             self.timers.append((record.due, namespace, WAKE))
             self.stats.open_branches += record.open_branches
             self._stored += record.size
