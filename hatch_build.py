@@ -17,7 +17,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).resolve().parent
-IN_C = (ROOT / "monitor/codec/_native.c", ROOT / "monitor/worker/_pages.c")
+IN_C = (ROOT / "monitor/codec/_native.c", ROOT / "monitor/worker/_heap.c")
 CACHES = ROOT / "monitor/compiled/caches.h"
 
 # Without these, Cython takes annotations for C types, and numbers could overflow.
@@ -30,7 +30,7 @@ _LOOKUP = re.compile(r"__Pyx_PyObject_(?=(GetAttrStr|SetAttrStr|FastCallMethod)\
 def compile_c(source: Path, target: Path) -> None:
     compiler, *flags = shlex.split(sysconfig.get_config_var("LDSHARED") or "cc")
     command = [*shlex.split(os.environ.get("CC") or compiler), *flags, "-O2", "-fPIC", "-DNDEBUG"]
-    command += ["-fwrapv", f"-I{sysconfig.get_path('include')}", f"-I{CACHES.parent}"]
+    command += ["-fwrapv", "-fno-plt", f"-I{sysconfig.get_path('include')}", f"-I{CACHES.parent}"]
     subprocess.run([*command, source, "-o", target], check=True)
 
 

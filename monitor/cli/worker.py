@@ -14,6 +14,7 @@ from monitor.cli.main import report_failure
 from monitor.errors import UserError
 from monitor.settings import Address, Settings, add_options, load_settings
 from monitor.transport.endpoints import serve_endpoints
+from monitor.worker.heap import use_huge_pages
 from monitor.worker.worker import Worker
 
 log = logging.getLogger("rollwatch")
@@ -35,10 +36,7 @@ def run(args: argparse.Namespace) -> int:
     settings = load_settings(args)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
-    with suppress(ImportError):  # it needs a compiler
-        from monitor.worker._pages import use_huge_pages
-
-        use_huge_pages()
+    use_huge_pages()
     worker = Worker(settings)
     try:
         address = _serve(settings, worker)

@@ -41,7 +41,7 @@ static Py_NO_INLINE int set_and_learn(Site *site, PyObject *object, PyObject *na
     return PyObject_SetAttr(object, name, new);
 }
 
-static inline PyObject *get(Site *site, PyObject *object, PyObject *name) {
+static inline Py_ALWAYS_INLINE PyObject *get(Site *site, PyObject *object, PyObject *name) {
     if (likely(is_known(site, object, name) && *SLOT(object, site)))
         return Py_NewRef(*SLOT(object, site));
     return get_and_learn(site, object, name);

@@ -2,8 +2,8 @@
 
 import logging
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
 
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 from msgspec.structs import replace
@@ -27,6 +27,7 @@ from monitor.transport.topics import partition_for
 from monitor.worker.consume.clock import LogClock, Outages
 from monitor.worker.health.canary import Canary, harmless
 from monitor.worker.health.metrics import Metrics
+from monitor.worker.heap import prefetch
 from monitor.worker.persist.redis_state import Entry, Stored, Tables
 
 log = logging.getLogger("rollwatch")
@@ -64,6 +65,7 @@ class Shard:
         policy = _PartitionPolicy(mutes, evictable, clock=clock, canary_namespace=canary.namespace)
         work, room = Work(time.perf_counter, time.thread_time), settings.memory_budget
         self.partition = Partition(settings.timing, policy, stored.rows, tables.read, room, work)
+        self.partition.prefetch = prefetch
         self.entries: list[Entry] = []  # not yet saved
         self._settings, self._metrics = settings, metrics
         self._known: set[str] = set()  # namespaces that belong here
@@ -75,8 +77,8 @@ class Shard:
         for its partition, and raises if it is the topic that has changed."""
         total, received = 0, time.monotonic()
         self._is_confirmed = False
-        for stamp, appended_together in groupby(records, Message.timestamp):
-            now, together = self._time_of(*stamp), list(appended_together)
+        for stamp, together in _by_timestamp(records):
+            now = self._time_of(*stamp)
             try:
                 groups = by_namespace(decode_records(list(map(Message.value, together))))
             except BadRecord:
@@ -91,7 +93,9 @@ class Shard:
         self._collect()
         return total
 
-    def _sift(self, records: list[Message], now: float, confirm_topic: Callable[[], object]) -> int:
+    def _sift(
+        self, records: Sequence[Message], now: float, confirm_topic: Callable[[], object]
+    ) -> int:
         """Some are refused, and each of those keeps its place among the others."""
         arrived: list[Event] = []
         total = 0
@@ -213,6 +217,20 @@ class Shard:
         while stats.muted:
             rule, more = stats.muted.popitem()
             metrics.muted.labels(rule).inc(more)
+
+
+def _by_timestamp(
+    records: Sequence[Message],
+) -> Iterator[tuple[tuple[int, int], Sequence[Message]]]:
+    """By bisection, because to ask a record for its time costs a third of decoding it."""
+    start = 0
+    while start < len(records):
+        stamp = records[start].timestamp()
+        end = bisect_right(records, stamp, start + 1, key=Message.timestamp)
+        if records[end - 1].timestamp() != stamp:  # the broker's clock went back
+            end = start + 1
+        yield stamp, records[start:end]
+        start = end
 
 
 def _namespace_in_key(record: Message) -> str:

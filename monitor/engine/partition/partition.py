@@ -58,6 +58,7 @@ class Partition:
         engine.attach(rows, read)
         engine.room, engine.losses = memory, Losses(clock.losses, clock.amnesia_until)
         self.stats = engine.stats
+        self.prefetch: Callable[[list[Event]], None] | None = None  # before they are judged
         self._reorderer = Reorderer(rows.get("held", {}), clock.released)
         self._orderer = Orderer(rows.get("order", {}), timing, engine.find, self._reorderer.held)
         self.sources = Sources(rows.get("sources", {}))
@@ -189,6 +190,8 @@ class Partition:
 
     def _judge(self, events: list[Event], checksums: Sequence[int], now: float) -> None:
         """One namespace's events: those that are new in runs, and the others one by one."""
+        if self.prefetch:
+            self.prefetch(events)
         name, start = events[0].namespace, 0
         judge = self._contest if name in self._orderer.contested else self._engine.judge
         while start < len(events):

@@ -17,6 +17,7 @@ MAX_LAG = 30.0
 MAX_OUTBOX_AGE = 30.0
 _STALLED_AFTER = 15.0
 _HUNG_AFTER = 300.0
+_COUNT_SOURCES_EVERY = 5.0  # the one gauge that takes a walk through all that it counts
 
 
 class Health:
@@ -33,7 +34,7 @@ class Health:
         self._metrics, self._troubles, self._membership = metrics, troubles, membership
         self._claims, self._ends = claims, ends
         self._problems = ["starting"]
-        self._refreshed_at = time.monotonic()
+        self._refreshed_at = self._count_sources_at = time.monotonic()
         metrics.ready.set_function(lambda: self.ready()[0])
 
     def alive(self) -> tuple[bool, object]:
@@ -75,7 +76,9 @@ class Health:
             metrics.lag_seconds.labels(label).set(_lag_seconds(shard))
         metrics.partitions.set(len(self._membership.partitions))
         metrics.open_branches.set(sum(shard.partition.stats.open_branches for shard in shards))
-        metrics.sources.set(sum(s.partition.sources.reporting(s.clock.now) for s in shards))
+        if (now := time.monotonic()) >= self._count_sources_at:
+            self._count_sources_at = now + _COUNT_SOURCES_EVERY
+            metrics.sources.set(sum(s.partition.sources.reporting(s.clock.now) for s in shards))
         metrics.held_events.set(sum(shard.partition.held for shard in shards))
         metrics.state_bytes.set(sum(shard.partition.weight for shard in shards))
         metrics.stored_bytes.set(sum(shard.partition.stored for shard in shards))
