@@ -1,5 +1,5 @@
 # From the top of the repository: docker build -f deploy/Dockerfile -t rollwatch .
-# Not the slim image, since this one has the compiler for the faster reader of events.
+# Not the slim image, since this one has the compiler for the worker's hot path.
 FROM python:3.12.11-bookworm AS build
 WORKDIR /src
 COPY pyproject.toml hatch_build.py README.md ./

@@ -17,6 +17,8 @@ P = ParamSpec("P")
 class Signal(Generic[P]):
     """`@signal.listen` adds a listener. On the hottest paths, the core loops over them itself."""
 
+    __slots__ = ("listeners",)
+
     def __init__(self) -> None:
         self.listeners: list[Callable[P, None]] = []
 

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 from msgspec.structs import replace
@@ -77,8 +77,8 @@ class Shard:
         for its partition, and raises if it is the topic that has changed."""
         total, received = 0, time.monotonic()
         self._is_confirmed = False
-        for stamp, together in _by_timestamp(records):
-            now = self._time_of(*stamp)
+        for stamp, appended_together in groupby(records, Message.timestamp):
+            now, together = self._time_of(*stamp), list(appended_together)
             try:
                 groups = by_namespace(decode_records(list(map(Message.value, together))))
             except BadRecord:
@@ -217,20 +217,6 @@ class Shard:
         while stats.muted:
             rule, more = stats.muted.popitem()
             metrics.muted.labels(rule).inc(more)
-
-
-def _by_timestamp(
-    records: Sequence[Message],
-) -> Iterator[tuple[tuple[int, int], Sequence[Message]]]:
-    """By bisection, because to ask a record for its time costs a third of decoding it."""
-    start = 0
-    while start < len(records):
-        stamp = records[start].timestamp()
-        end = bisect_right(records, stamp, start + 1, key=Message.timestamp)
-        if records[end - 1].timestamp() != stamp:  # the broker's clock went back
-            end = start + 1
-        yield stamp, records[start:end]
-        start = end
 
 
 def _namespace_in_key(record: Message) -> str:

@@ -17,7 +17,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from hatch_build import IN_C
 from monitor.cli.main import COMMANDS
+from monitor.compiled import MODULES
 from tests.support.processes import Process, Worker
 
 ROOT = Path(__file__).parents[2]
@@ -118,7 +120,8 @@ def is_compiled(wheel):
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_a_compiler_is_used_and_not_needed(wheel, repository, compiler, tmp_path, monkeypatch):
-    assert is_compiled(wheel)
+    with zipfile.ZipFile(wheel) as archive:
+        assert sum(name.endswith(".so") for name in archive.namelist()) == len(MODULES) + len(IN_C)
     monkeypatch.setenv("CC", compiler)
     plain = build_wheel(repository, tmp_path)
     assert plain.name.endswith("-none-any.whl")
@@ -137,7 +140,8 @@ def test_the_light_wheel_differs_only_in_what_it_asks_for(wheel, light_wheel):
 
 
 @pytest.mark.parametrize("folder", [".", "packaging/sdk"])
-def test_an_sdist_gives_the_same_wheel(wheel, repository, folder, tmp_path):
+def test_an_sdist_gives_the_same_wheel(wheel, repository, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "false")  # to save a minute; the sources to compile are compared
     source = repository / folder
     run(sys.executable, "-m", "build", "--sdist", "-n", "-o", tmp_path, source, cwd=tmp_path)
     (sdist,) = tmp_path.glob("*.tar.gz")
@@ -145,7 +149,8 @@ def test_an_sdist_gives_the_same_wheel(wheel, repository, folder, tmp_path):
 
 
 @pytest.mark.parametrize("part", ["", "#subdirectory=packaging/sdk"])
-def test_a_git_url_gives_the_same_wheel(wheel, repository, part, tmp_path):
+def test_a_git_url_gives_the_same_wheel(wheel, repository, part, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "false")
     assert contents(build_wheel(f"git+{repository.as_uri()}{part}", tmp_path)) == contents(wheel)
 
 
@@ -174,9 +179,15 @@ def test_the_light_sdk_says_what_needs_the_whole(light, command, tmp_path):
         assert refused.output.endswith("this needs rollwatch, not rollwatch-sdk\n")
 
 
-def test_the_light_sdk_streams_the_demo_to_an_installed_worker(rollwatch, light, pipeline_env):
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_the_light_sdk_streams_the_demo_to_an_installed_worker(
+    rollwatch, light, light_wheel, has_compiler, pipeline_env, tmp_path
+):
+    if not has_compiler:  # the light wheel has the same files as a whole one that was built so
+        rollwatch = install(light_wheel, tmp_path, sysconfig.get_path("purelib"))
     installed = {"env": pipeline_env, "command": [rollwatch]}
     with Worker(**installed) as worker, Process("alerts", "--from-start", **installed) as alerts:
         worker.wait_until_ready()
+        assert ("the engine is not compiled" in worker.output) != has_compiler
         with Process("demo", env=pipeline_env, command=[light]):
             alerts.wait_for_output("BYZANTINE ROLLBACK")

@@ -76,7 +76,8 @@ def on_fork(space: Space, branch: Branch, event: Event) -> None:
 
 
 def _attach(space: Space, child: Branch, parent: Branch) -> None:
-    if child.ancestors or within(parent, child.id):
+    may_be_above = child is parent or child.id in space.children
+    if child.ancestors or (may_be_above and within(parent, child.id)):
         return
     line = (parent.id, *parent.ancestors)
     if len(line) > MAX_DEPTH:

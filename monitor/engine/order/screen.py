@@ -20,6 +20,11 @@ class Screen:
     Each note ends with the time until which its event can still be moved.
     """
 
+    __slots__ = (
+        *("last_due", "sourced_until", "_nested", "_keys", "_older_keys", "_loose", "_gone"),
+        *("_older_gone", "_counters", "_past", "_runs", "_parents", "_marks"),
+    )
+
     def __init__(self, past: Past) -> None:
         self.last_due = self.sourced_until = 0.0
         self._nested = past.has_families()

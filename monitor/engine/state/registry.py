@@ -32,6 +32,11 @@ class Losses(Struct):
 
 
 class Registry:
+    __slots__ = (
+        *("timing", "policy", "stats", "spaces", "records", "timers", "store", "traces", "losses"),
+        *("room", "busy", "_touched", "_unsaved", "_weight", "_stored", "_timer_limit"),
+    )
+
     def __init__(self, timing: Timing | None = None, policy: Policy | None = None) -> None:
         self.timing = timing or Timing()
         self.policy = policy or Policy()

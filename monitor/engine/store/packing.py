@@ -47,7 +47,7 @@ def pack(space: Resident, store: Store, spare_checkpoints: bool) -> None:
         summary.rows = len(steps) + len(branches)
         if cited := space.branches and space.branches.keys() & {step.branch for step in steps}:
             summary.cited = _with_ancestors(space, cited)
-        blob = store.compress(encode((branches, sent, steps)))
+        blob = store.compress((branches, sent, steps))
         summary.size = len(blob) + len(encode(summary)) + 2 * ROW_OVERHEAD
         name = row_name(space.name, summary.number)
         store.put("packs", name, blob)
@@ -97,7 +97,11 @@ def _unsettled(space: Resident) -> set[int]:
 
 
 def _before_young_checkpoints(space: Resident, unsettled: set[int]) -> int:
-    since = 0 if space.notes.goes_back else space.notes.packed_at
+    notes, wide = space.notes, [each for each in space.head.restores if each[1].key is None]
+    for moment, restore in wide:
+        restorer = space.named(restore.run, restore.branch)
+        notes.goes_back |= restorer is not None and restorer.id <= notes.packed_at < moment
+    since = 0 if notes.goes_back else notes.packed_at
     active = space.now - space.timing.branch_timeout
     young = (b for each in unsettled if each > since and (b := space.branches[each]).heard > active)
     cut = min((max(each.checkpoint, 0) or each.id for each in young), default=space.head.moment)
@@ -226,6 +230,9 @@ def _take_runs(
     firsts = [each.first for each in taken.values()]
     summary.marks += b"".join([about[each.run] + checksum(each.branch) for each in firsts])
     summary.runs = tuple(going)
+    for branch in taken.values():
+        if len(branch.ancestors) > 1 and branch.ancestors[0] in taken:
+            branch.ancestors = branch.ancestors[:1]  # `recall_runs` gets the others from the parent
     return list(taken.values()), sent
 
 

@@ -49,6 +49,7 @@ def recall_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> No
     for number, wanted in sorted(by_pack.items()):
         packed = _read(space, store, number, _Runs)
         branches = {each.id: each for each in packed.branches if each.first.run in wanted}
+        _extend_ancestors(branches)
         sent = {each.id: each for each in packed.sent if (each.culprit or each.victim) in branches}
         if space.saved:
             # A save finds new rows at the end of their table, which these are about to take.
@@ -59,6 +60,17 @@ def recall_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> No
         space.sent.update(sent)
         index_branches(space, branches.values())
         index_sent(space, sent.values())
+
+
+def _extend_ancestors(branches: Mapping[int, Branch]) -> None:
+    """A packed branch names only its parent, which may have started after it."""
+    for branch in branches.values():
+        line = []
+        while len(branch.ancestors) == 1 and (parent := branches.get(branch.ancestors[0])):
+            line.append((branch, parent))
+            branch = parent
+        for child, parent in reversed(line):
+            child.ancestors += parent.ancestors
 
 
 def recall_keys(space: Resident, store: Store, wanted: Mapping[str, int], room: float) -> None:

@@ -79,7 +79,7 @@ class Notes(Struct, array_like=True, gc=False):
     blind_until: float = 0.0  # till then, some of its history is gone without a trace
     blind_said_at: float | None = None
     whole_size: int = 0  # of the journal, when it was last started again
-    goes_back: bool = False  # an event has needed all that changed under a prefix
+    goes_back: bool = False  # a branch has gone back over a packing, for a whole prefix
 
 
 class JournalRow(Struct, array_like=True):
@@ -193,7 +193,7 @@ class Resident(Space):
         if self.head.moment >= count_at:
             size = _ID_BYTES * sum([len(each.ancestors) for each in self.branches.values()])
             size += _WAIT_BYTES * sum([len(each.waits) for each in self.findings.values()])
-            self._lists = (size, self.head.moment + self.row_count() // 16)
+            self._lists = (size, self.head.moment + self.row_count() // 4)
         return size
 
     def rewrite(self) -> None:

@@ -16,7 +16,8 @@ ROW_OVERHEAD: Final = 120  # what Redis spends on a row, with its name
 # What repeats in a pack is close by, so a small table finds it. The next level would save a tenth
 # of the room, in twice the time: most packs are small, and each would get its own Huffman codes.
 _QUICK: Final = ZstdCompressionParameters.from_level(-1, hash_log=11, write_checksum=True)
-encode = msgpack.Encoder().encode
+_ENCODER: Final = msgpack.Encoder()
+encode = _ENCODER.encode
 
 
 class StoreFailed(Exception):
@@ -38,11 +39,13 @@ class Store:
         self.changes: Changes = defaultdict(dict)
         self.is_local = read is None
         self._read = read
+        self._buffer = bytearray()  # kept, so that it need not grow again for each pack
         self._compressor = ZstdCompressor(compression_params=_QUICK)
 
-    def compress(self, data: bytes) -> bytes:
+    def compress(self, value: object) -> bytes:
+        _ENCODER.encode_into(value, self._buffer)
         # A copy, because the result keeps all the room that it might have needed.
-        return bytes(memoryview(self._compressor.compress(data)))
+        return bytes(memoryview(self._compressor.compress(self._buffer)))
 
     def put(self, table: str, name: bytes, row: bytes | None) -> None:
         """None deletes the row."""
