@@ -27,18 +27,18 @@ POINTS = (
 
 
 def break_engine():
-    feed = Engine.feed
+    judge = Engine.judge
 
-    def failing_feed(self, event, *more):
+    def failing_judge(self, space, event):
         if event.namespace == "cursed":
             raise RuntimeError("a bug in a rule")
-        return feed(self, event, *more)
+        return judge(self, space, event)
 
-    Engine.feed = failing_feed
+    Engine.judge = failing_judge
 
 
 def blind_engine():
-    Engine.feed = lambda *arguments: []
+    Engine.judge = lambda *arguments: []
 
 
 def plant_signal(name, chosen_point, times, victim=None):
