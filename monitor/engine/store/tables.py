@@ -14,7 +14,7 @@ Reader = Callable[[Sequence[tuple[str, Sequence[bytes]]]], Sequence[Sequence[byt
 
 ROW_OVERHEAD: Final = 120  # what Redis spends on a row, with its name
 # What repeats in a pack is close by, so a small table finds it. The next level would save a tenth
-# of the room, in twice the time: most packs are small, and each would get its own Huffman codes.
+# of the room, and slow the worker: most packs are small, and each would get its own Huffman codes.
 _QUICK: Final = ZstdCompressionParameters.from_level(-1, hash_log=11, write_checksum=True)
 _ENCODER: Final = msgpack.Encoder()
 encode = _ENCODER.encode
