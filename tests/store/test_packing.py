@@ -1,5 +1,8 @@
 """What is packed, and what it costs to get it back."""
 
+import tracemalloc
+
+from monitor.engine.store.tables import Store
 from tests.engine.driving import Driver, eager
 from tests.engine.histories import history
 
@@ -33,3 +36,14 @@ def test_checkpoints_are_spared_once_a_branch_has_gone_back_over_a_packing():
     assert driver.partition._engine.spaces["ns"].notes.goes_back
     assert "packs" not in driver.readings
     assert driver.wait(10) == driver.alerts == []
+
+
+def test_one_large_pack_leaves_no_large_buffer_behind():
+    store = Store()
+    tracemalloc.start()
+    try:
+        store.compress([b"x" * 1000] * 20_000)
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 2**21
