@@ -273,7 +273,7 @@ class Protocol:
                 self._claim_at = time.monotonic() + _REDIS_RETRY
                 self._drop(number)
             else:
-                self._metrics.count_save(save.rows, len(save.command))
+                self._metrics.count_save(save.rows, save.size)
 
     def _save_due(self, claim: Claim, now: float) -> float:
         """0 is at once, ahead of anything that is merely due."""

@@ -59,7 +59,7 @@ def test_a_save_costs_what_changed_and_not_the_size_of_a_branch(new_pipeline):
     claim = take_over(pipeline)
     first, second = (judge(claim, records, then_wait=0.001) for records in (history, [last]))
 
-    assert len(first.command) > 20 * len(second.command)
+    assert first.size > 20 * second.size
 
 
 def test_a_partition_that_is_given_up_is_freed_without_the_garbage_collector(new_pipeline):

@@ -1,14 +1,17 @@
-"""The Lua scripts, on a real Redis."""
+"""Claims, saves and readings, on a real Redis."""
+
+from copy import copy
 
 import pytest
-from hiredis import Reader, pack_command
-from redis import ResponseError
+from redis import Redis, ResponseError
 
 from monitor.engine.partition import formats
 from monitor.engine.partition.formats import TABLES
 from monitor.engine.store.tables import StoreFailed
-from monitor.worker.persist import redis_state
+from monitor.local.servers import RedisServer
+from monitor.worker.persist import redis_state, transaction
 from monitor.worker.persist.redis_state import ClaimLost, Entry, Position
+from monitor.worker.persist.transaction import command
 from tests.worker.shards import new_tables
 
 TABLE = TABLES[-1]
@@ -16,12 +19,6 @@ TABLE = TABLES[-1]
 
 def entry(cursor):
     return Entry(kind="alert", key=b"k", value=b"\x00\xff", headers={}, created=0, cursor=cursor)
-
-
-def without_last_argument(command):
-    reader = Reader()
-    reader.feed(command)
-    return pack_command(tuple(reader.gets()[:-1]))
 
 
 @pytest.fixture
@@ -92,16 +89,67 @@ def test_trimming_keeps_the_newest(pipeline, tables, keep, left):
     assert (stored.outbox, stored.was_torn) == ([entry(name) for name in left], False)
 
 
-def test_a_script_that_fails_halfway_leaves_state_that_is_seen_to_be_torn(pipeline, tables):
+def test_a_save_that_fails_halfway_leaves_state_that_is_seen_to_be_torn(pipeline, tables):
     tables.save(tables.prepare(Position(1), {TABLES[0]: {b"k": b"old"}}, []))
     save = tables.prepare(Position(2), {TABLES[0]: {b"k": b"new"}, TABLE: {b"k": b"v"}}, [])
 
+    save.commands[-2].append(b"a name with no row")
+
     with pytest.raises(ResponseError):
-        tables.save(save._replace(command=without_last_argument(save.command)))
+        tables.save(save)
 
     assert pipeline.redis.hget(pipeline.key(0, f"table:{TABLES[0]}"), "k") == b"new"
     stored = new_tables(pipeline).claim()
     assert (stored.was_torn, stored.position, stored.rows[TABLES[0]]) == (True, Position(), {})
+
+
+def just_before_the_rows_are_sent(monkeypatch, action):
+    ask, actions = transaction._ask, [action]
+
+    def interrupted(connection, commands):
+        if commands[-1] == [b"EXEC"] and actions:
+            actions.pop()()
+        return ask(connection, commands)
+
+    monkeypatch.setattr(transaction, "_ask", interrupted)
+
+
+def test_a_claim_between_the_check_and_the_rows_refuses_the_save(pipeline, tables, monkeypatch):
+    just_before_the_rows_are_sent(monkeypatch, new_tables(pipeline).claim)
+
+    with pytest.raises(ClaimLost, match="another worker"):
+        tables.save(tables.prepare(Position(2), {TABLE: {b"k": b"v"}}, [entry("a")]))
+
+    stored = new_tables(pipeline).claim()
+    assert (stored.position, stored.rows[TABLE], stored.outbox) == (Position(), {}, [])
+
+
+def test_a_table_that_goes_between_the_check_and_the_rows_is_missed(pipeline, tables, monkeypatch):
+    tables.save(tables.prepare(Position(1), {TABLE: {b"old": b"v"}}, []))
+    key = pipeline.key(0, f"table:{TABLE}")
+    just_before_the_rows_are_sent(monkeypatch, lambda: pipeline.redis.delete(key))
+
+    with pytest.raises(ClaimLost, match="torn"):
+        tables.save(tables.prepare(Position(2), {TABLE: {b"new": b"v"}}, []))
+
+
+def test_a_save_that_overtakes_its_own_repeat_is_applied_once(pipeline, tables, monkeypatch):
+    save, first_try = tables.prepare(Position(1), {}, [entry("a")]), copy(tables)
+    just_before_the_rows_are_sent(monkeypatch, lambda: first_try.save(save))
+    tables.save(save)
+    tables.save(tables.prepare(Position(2), {}, [entry("b")]))
+
+    assert new_tables(pipeline).claim().outbox == [entry("a"), entry("b")]
+
+
+@pytest.mark.parametrize("barred", ["multi", "watch", "exec", "rpush"])
+def test_a_user_who_lacks_a_command_saves_nothing(barred):
+    with RedisServer() as server, Redis.from_url(server.url) as redis:
+        redis.execute_command("ACL", "SETUSER", "default", f"-{barred}")
+        commands = [command("HSET", "table", "k", "v"), command("RPUSH", "outbox", "entry")]
+        with pytest.raises(ResponseError, match=barred):
+            transaction.run_if(redis, ["table"], command("EVAL", "return 0", 0), commands)
+        assert redis.keys() == []
 
 
 def test_rows_are_read_on_demand_and_only_as_last_saved(pipeline, tables):

@@ -2,8 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Sequence
-from operator import countOf
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -18,13 +17,10 @@ from monitor.settings import Settings
 from monitor.transport.clients import redis_for
 from monitor.worker.consume.topic_identity import TopicPin
 from monitor.worker.persist import scripts
+from monitor.worker.persist.transaction import Command, PartlyRun, command, run_if
 
 LAYOUT = 1
 """The version of the meta row and the outbox. STATE_FORMAT is that of the engine's rows."""
-
-# Redis's protocol. Packing a save with redis-py or hiredis takes a tenth of the worker's time.
-_BULK = b"$%d\r\n%b\r\n"
-_PAIR = 2 * _BULK
 
 
 class ClaimLost(Exception):
@@ -68,8 +64,12 @@ class Save(NamedTuple):
 
     position: Position
     entries: Sequence[Entry]
-    command: bytearray
+    commands: list[Command]
     rows: int
+
+    @property
+    def size(self) -> int:
+        return sum(sum(map(len, words)) for words in self.commands)
 
 
 def key_prefix(settings: Settings, partition: int) -> str:
@@ -169,42 +169,42 @@ class Tables:
 
     def prepare(self, position: Position, changes: Changes, entries: Sequence[Entry]) -> Save:
         self._is_saving = True
-        tables = [changes.get(table, {}) for table in TABLES]
-        lengths = [len(entries)]
-        for rows in tables:
-            gone = countOf(rows.values(), None)
-            lengths += (2 * (len(rows) - gone), gone)
-        call = ("EVAL", scripts.SAVE, len(self._keys), *self._keys)
-        place = msgspec.json.encode(position).decode()
-        header = (self.token, self._saves, LAYOUT, STATE_FORMAT, place, *lengths)
-        words = [str(word).encode() for word in (*call, *header)]
-        # Built in place: a save can be tens of megabytes.
-        command = bytearray(b"*%d\r\n" % (len(words) + sum(lengths)))
-        for word in (*words, *map(msgspec.msgpack.encode, entries)):
-            command += _BULK % (len(word), word)
-        for rows in tables:
-            deletions = bytearray()
-            for name, row in rows.items():
-                if row is None:
-                    deletions += _BULK % (len(name), name)
-                else:
-                    command += _PAIR % (len(name), name, len(row), row)
-            command += deletions
-        return Save(position, entries, command, rows=sum(map(len, tables)))
+        meta, outbox, *keys = self._keys
+        commands = [command("HSET", meta, "dirty", 1)]
+        if entries:
+            commands.append(command("RPUSH", outbox, *map(msgspec.msgpack.encode, entries)))
+        for table, key in zip(TABLES, keys, strict=True):
+            if rows := changes.get(table):
+                commands += _changing(key, rows)
+        position_text = msgspec.json.encode(position)
+        commands.append(self._script(scripts.AFTER_SAVE, LAYOUT, STATE_FORMAT, position_text))
+        return Save(position, entries, commands, rows=sum(map(len, changes.values())))
 
     def save(self, save: Save) -> None:
         """Rows, position and new outbox entries, all or none. Raises ClaimLost."""
-        pool = self._redis.connection_pool
-        connection = pool.get_connection()
+        check = self._script(scripts.BEFORE_SAVE, self.token, self._saves)
         try:
-            connection.send_packed_command([save.command])  # type: ignore[no-untyped-call]
-            refusal = connection.read_response()
-        finally:
-            pool.release(connection)
-        if refusal:
+            refusal = run_if(self._redis, self._keys, check, save.commands)
+        except PartlyRun:
+            self.condemn()
+            raise
+        if isinstance(refusal, bytes):
             raise ClaimLost(refusal.decode())
         self._saves, self._is_saving = self._saves + 1, False
 
     def trim(self, keep: int) -> None:
         """Drops all but the newest `keep` outbox entries. Works when Redis is full, too."""
         self._trim(self._keys, [self.token, self._saves, keep])
+
+    def _script(self, script: str, *arguments: str | bytes | int) -> Command:
+        return command("EVAL", script, len(self._keys), *self._keys, *arguments)
+
+
+def _changing(key: str, rows: Mapping[bytes, bytes | None]) -> list[Command]:
+    setting, deleting = command("HSET", key), command("HDEL", key)
+    for name, row in rows.items():
+        if row is None:
+            deleting.append(name)
+        else:
+            setting += (name, row)
+    return [each for each in (setting, deleting) if len(each) > 2]

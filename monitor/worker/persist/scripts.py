@@ -1,6 +1,5 @@
 """The Lua behind `Tables`. KEYS are the meta row, the outbox, then the engine's tables.
 
-A script that fails keeps what it wrote so far, so a save sets `dirty` first and clears it last.
 `sizes` holds the length of every other key, which shows one that was deleted or evicted.
 """
 
@@ -38,38 +37,25 @@ redis.call('HSET', meta, 'token', ARGV[1], 'saves', 0, 'topic', ARGV[4])
 return found
 """
 
-# ARGV: token, saves so far, layout, format, position; the length of each group; the groups,
-# which are the new outbox entries and, for each table, the pairs to set and the names to delete.
+# ARGV: token, saves so far. Gives 0, the reason for a refusal, or 1 if this very save is there.
 # With no allow-oom flag, a full Redis refuses the script before it starts.
-SAVE = f"""#!lua
+BEFORE_SAVE = f"""#!lua
 {_SHARED}
 if not token then return 'Redis has lost its state' end
 if token ~= ARGV[1] then return 'another worker has claimed it, or Redis went back in time' end
 if not whole then return 'its state in Redis is torn' end
-local expected = tonumber(ARGV[2])
-if saves == expected + 1 then return false end -- this very save, whose answer was lost
-if saves ~= expected then return 'Redis went back in time' end
+local ahead = saves - tonumber(ARGV[2])
+if ahead ~= 0 and ahead ~= 1 then return 'Redis went back in time' end
+return ahead
+"""
 
-local length_at, part_at = 6, 6 + 2 * #KEYS - 3
-local function apply(command, key)
-  local last = part_at + tonumber(ARGV[length_at]) - 1
-  for first = part_at, last, 2000 do -- unpack fails at about 8,000
-    redis.call(command, key, unpack(ARGV, first, math.min(first + 1999, last)))
-  end
-  length_at, part_at = length_at + 1, last + 1
-end
-
-redis.call('HSET', meta, 'dirty', 1)
-apply('RPUSH', outbox)
-for i = 3, #KEYS do
-  apply('HSET', KEYS[i])
-  apply('HDEL', KEYS[i])
-end
-redis.call('HSET', meta, 'layout', ARGV[3], 'format', ARGV[4], 'position', ARGV[5],
+# The last command of a save, whose first sets `dirty`. ARGV: layout, format, position.
+AFTER_SAVE = f"""#!lua flags=allow-oom
+{_SHARED}
+redis.call('HSET', meta, 'layout', ARGV[1], 'format', ARGV[2], 'position', ARGV[3],
   'sizes', sizes())
 redis.call('HINCRBY', meta, 'saves', 1)
 redis.call('HDEL', meta, 'dirty')
-return false
 """
 
 # ARGV: token, saves so far; then, for each table, its place among the keys, a count and the names.
