@@ -17,26 +17,36 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).resolve().parent
-IN_C = (ROOT / "monitor/codec/_native.c", ROOT / "monitor/worker/_heap.c")
-CACHES = ROOT / "monitor/compiled/caches.h"
+IN_C = sorted(ROOT.glob("monitor/**/_*.c"))
+COMPILED = ROOT / "monitor/compiled"
+HEADERS = ("shortcuts.h", "caches.h")
 
 # Without these, Cython takes annotations for C types, and numbers could overflow.
 _AS_PYTHON = ("-3", "-X", "annotation_typing=False", "-X", "infer_types=False")
+_SMALLER = ("-X", "optimize.unpack_method_calls=False")
 _OWN_CODE = re.compile(r"(?s)(?<=Code section: module_code ### \*/\n).*?(?=/\* #### Code section)")
 _CHECKSUM = re.compile(r"\.[0-9a-f]{8}\.")
-_LOOKUP = re.compile(r"__Pyx_PyObject_(?=(GetAttrStr|SetAttrStr|FastCallMethod)\()")
+_NAME = r"__pyx_mstate_global->__pyx_n_u_"
+_METHOD = rf"__Pyx_PyObject_FastCallMethod\(\(PyObject\*\)(?={_NAME}"
+REPLACEMENTS = {
+    rf"{_METHOD}get,)": "CACHED_get(",
+    rf"{_METHOD})": "CACHED_FastCallMethod(",
+    rf"__Pyx_PyObject_(?=[GS]etAttrStr\([^,\n]+, {_NAME})": "CACHED_",
+    r"__Pyx_PyObject_(?=(IsTrue|FastCall|GetItem)\()": "quick_",
+    r"__Pyx_(?=GetItemInt\(\w+, -?\d+L?,)": "quick_",
+}
 
 
 def compile_c(source: Path, target: Path) -> None:
     compiler, *flags = shlex.split(sysconfig.get_config_var("LDSHARED") or "cc")
     command = [*shlex.split(os.environ.get("CC") or compiler), *flags, "-O2", "-fPIC", "-DNDEBUG"]
-    command += ["-fwrapv", "-fno-plt", f"-I{sysconfig.get_path('include')}", f"-I{CACHES.parent}"]
+    command += ["-fwrapv", "-fno-plt", f"-I{sysconfig.get_path('include')}", f"-I{COMPILED}"]
     subprocess.run([*command, source, "-o", target], check=True)
 
 
 def compile_python(module: str, source: Path, target: Path) -> None:
     code = target.with_suffix(".c")
-    cython = [sys.executable, "-m", "cython", *_AS_PYTHON, "--module-name", module]
+    cython = [sys.executable, "-m", "cython", *_AS_PYTHON, *_SMALLER, "--module-name", module]
     subprocess.run([*cython, source.name, "-o", code], cwd=source.parent, check=True)
     cached = _OWN_CODE.sub(_with_caches, code.read_text(), count=1)
     code.write_text(cached)
@@ -44,14 +54,17 @@ def compile_python(module: str, source: Path, target: Path) -> None:
 
 
 def _with_caches(own_code: re.Match[str]) -> str:
-    return f'#include "{CACHES.name}"\n{_LOOKUP.sub("CACHED_", own_code[0])}'
+    code = own_code[0]
+    for pattern, replacement in REPLACEMENTS.items():
+        code = re.sub(pattern, replacement, code)
+    return "".join(f'#include "{name}"\n' for name in HEADERS) + code
 
 
 class HotPath(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory()
         self._is_editable, self._build_data = version == "editable", build_data
-        compiled = runpy.run_path(str(CACHES.with_name("__init__.py")))
+        compiled = runpy.run_path(str(COMPILED / "__init__.py"))
         jobs = {
             compiled["binary_of"](name): partial(compile_python, name, compiled["source_of"](name))
             for name in compiled["MODULES"]
@@ -86,5 +99,5 @@ class HotPath(BuildHookInterface):
 
 def _is_current(binary: Path) -> bool:
     """Its name vouches for its source."""
-    newest = max(CACHES.stat().st_mtime, Path(__file__).stat().st_mtime)
+    newest = max(each.stat().st_mtime for each in (Path(__file__), *COMPILED.glob("*.h")))
     return binary.exists() and binary.stat().st_mtime > newest
