@@ -8,8 +8,8 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { TEXT, NAME, LONG, BOOLEAN, DOUBLE, MAP }; /* as in avro_reader._KINDS */
-enum { MOST_FIELDS = 64, SHARED_NAMES = 1 << 12, LONGEST_SHARED = 128, HEADER_SIZE = 10 };
+enum { TEXT, NAME, DIGEST, LONG, BOOLEAN, DOUBLE, MAP }; /* as in avro_reader._KINDS */
+enum { MOST_FIELDS = 64, SHARED_NAMES = 1 << 13, SHARED_DIGESTS = 1 << 11, LONGEST_SHARED = 128, HEADER_SIZE = 10 };
 
 typedef struct {
     int slot, kind, is_nullable, limit;
@@ -19,11 +19,12 @@ typedef struct {
     const unsigned char *at, *end;
 } Input;
 
-/* Names recur, and one object for each saves making, hashing and keeping it again. */
+/* Names recur, and one object for each saves making, hashing and keeping it again.
+   Digests recur only briefly, and have their own part so that they push no name out. */
 static struct {
     uint64_t hash;
     PyObject *text;
-} shared[SHARED_NAMES];
+} shared[SHARED_NAMES + SHARED_DIGESTS];
 
 static int read_long(Input *in, int64_t *value) {
     uint64_t number = 0;
@@ -54,15 +55,15 @@ static uint64_t hash_of(const char *bytes, int64_t size) {
     return mix(hash, word);
 }
 
-static PyObject *read_text(Input *in, int64_t limit, int is_name) {
+static PyObject *read_text(Input *in, int64_t limit, int kind) {
     int64_t size;
     if (!read_long(in, &size) || size < 0 || size > limit || size > in->end - in->at) return NULL;
     const char *bytes = (const char *)in->at;
     in->at += size;
-    if (!is_name || size > LONGEST_SHARED) return PyUnicode_DecodeUTF8(bytes, size, NULL);
+    if (kind == TEXT || size > LONGEST_SHARED) return PyUnicode_DecodeUTF8(bytes, size, NULL);
 
     uint64_t hash = hash_of(bytes, size);
-    size_t place = hash % SHARED_NAMES;
+    size_t place = kind == NAME ? hash % SHARED_NAMES : SHARED_NAMES + hash % SHARED_DIGESTS;
     PyObject *text = shared[place].text;
     if (text && shared[place].hash == hash && PyUnicode_GET_LENGTH(text) == size &&
         !memcmp(PyUnicode_DATA(text), bytes, size))
@@ -80,8 +81,8 @@ static PyObject *read_map(Input *in) {
     if (!read_long(in, &count) || count <= 0) return NULL;
     PyObject *map = PyDict_New();
     while (map && count--) {
-        PyObject *name = read_text(in, INT64_MAX, 1);
-        PyObject *text = name ? read_text(in, INT64_MAX, 1) : NULL;
+        PyObject *name = read_text(in, INT64_MAX, NAME);
+        PyObject *text = name ? read_text(in, INT64_MAX, NAME) : NULL;
         if (!text || PyDict_SetItem(map, name, text)) Py_CLEAR(map);
         Py_XDECREF(name);
         Py_XDECREF(text);
@@ -102,7 +103,8 @@ static PyObject *read_field(Input *in, const Field *field) {
     switch (field->kind) {
     case TEXT:
     case NAME:
-        return read_text(in, field->limit, field->kind == NAME);
+    case DIGEST:
+        return read_text(in, field->limit, field->kind);
     case LONG:
         return read_long(in, &number) ? PyLong_FromLongLong(number) : NULL;
     case BOOLEAN:
@@ -123,6 +125,7 @@ static int shape_of(PyObject *value, const Field *field) {
     if (value == Py_None) return NONE;
     switch (field->kind) {
     case NAME:
+    case DIGEST:
         return PyUnicode_GET_LENGTH(value) ? FILLED : BLANK;
     case LONG:
         return PyLong_AsLongLong(value) < 0 ? BLANK : FILLED;
@@ -181,7 +184,7 @@ static int read_record(PyObject *record, PyObject *plan, PyObject *events) {
             ops = PyTuple_GET_ITEM(version, 1);
     }
     Input in = {data + HEADER_SIZE, data + size};
-    PyObject *namespace = ops ? read_text(&in, PyLong_AsLong(PyTuple_GET_ITEM(plan, 3)), 1) : NULL;
+    PyObject *namespace = ops ? read_text(&in, PyLong_AsLong(PyTuple_GET_ITEM(plan, 3)), NAME) : NULL;
     int64_t count = 0, end;
     int is_usual = namespace && read_long(&in, &count) && count > 0;
     while (is_usual && count--) {

@@ -85,9 +85,10 @@ def read_record(data, at):
             events.append(event)
 """
 _BY_FREQUENCY = ("Read", "Write", "Undo", "Fork", "Abort", "Commit")
-_KINDS = ("string", "name", "long", "boolean", "double", "map")
+_KINDS = ("string", "name", "digest", "long", "boolean", "double", "map")
 _SHAPES_BYTES = 8 * 61
-_NAMES = ("run", "branch", "parent", "source", "key", "prefix", "run_id", "digest", "before")
+_NAMES = dict.fromkeys(("run", "branch", "parent", "source", "key", "prefix", "run_id"), "name")
+_SHARED = _NAMES | dict.fromkeys(("digest", "before"), "digest")
 
 
 def build_reader(schema: dict[str, Any]) -> Callable[[bytes, int], tuple[list[Event], int]]:
@@ -147,7 +148,7 @@ def _native_op(record: dict[str, Any]) -> tuple[object, ...]:
 def _native_field(field: dict[str, Any]) -> bytes:
     name, is_nullable = field["name"], isinstance(field["type"], list)
     kind = field["type"][1] if is_nullable else field["type"]
-    kind = "name" if name in _NAMES else kind["type"] if isinstance(kind, dict) else kind
+    kind = _SHARED.get(name) or (kind["type"] if isinstance(kind, dict) else kind)
     slot, limit = Event.__struct_fields__.index(name), TEXT_LIMITS.get(name, 0)
     return array("i", (slot, _KINDS.index(kind), is_nullable, limit)).tobytes()
 

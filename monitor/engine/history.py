@@ -9,7 +9,8 @@ from monitor.engine.order.arrange import arranged
 from monitor.engine.order.past import Judged
 from monitor.engine.order.screen import is_suspect
 from monitor.engine.order.stretch import by_stamp
-from monitor.engine.partition.dedup import fingerprint
+from monitor.engine.partition.reorder import by_namespace
+from monitor.engine.store.encoding import fingerprint
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 
@@ -26,14 +27,8 @@ def in_order(events: Iterable[Event]) -> Iterator[Event]:
 
 
 def _histories(events: Iterable[Event]) -> Iterator[tuple[str, list[Event]]]:
-    namespaces: dict[str, list[Event]] = {}
-    for event in events:
-        history = namespaces.get(event.namespace)
-        if history is None:
-            history = namespaces[event.namespace] = []
-        history.append(event)
-    for name in list(namespaces):
-        history = namespaces.pop(name)
+    for history in by_namespace(events):
+        name = history[0].namespace
         seqs = set(map(_SEQ, history))
         if None not in seqs:
             history.sort(key=_SEQ)
@@ -46,7 +41,7 @@ def _without_repeats(history: list[Event]) -> Iterator[Event]:
     seen = set()
     for event in history:
         if event.seq is not None:
-            mark = (event.seq, fingerprint(event))
+            mark = fingerprint(event)
             if mark in seen:
                 continue
             seen.add(mark)

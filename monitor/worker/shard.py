@@ -65,7 +65,7 @@ class Shard:
         policy = _PartitionPolicy(mutes, evictable, clock=clock, canary_namespace=canary.namespace)
         work, room = Work(time.perf_counter, time.thread_time), settings.memory_budget
         self.partition = Partition(settings.timing, policy, stored.rows, tables.read, room, work)
-        self.partition.prefetch = prefetch
+        self.partition.prefetch_with(prefetch)
         self.entries: list[Entry] = []  # not yet saved
         self._settings, self._metrics = settings, metrics
         self._known: set[str] = set()  # namespaces that belong here

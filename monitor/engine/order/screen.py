@@ -32,8 +32,8 @@ class Screen:
         self._older_keys: dict[str, _Note] = {}  # from before the last `forget`
         # Keys whose order rests on the stamps of one process, which is fine while no other joins.
         self._loose: dict[str, float] = {}
-        self._gone: dict[str | None, float] = {}  # digests that were replaced, on any key
-        self._older_gone: dict[str | None, float] = {}
+        self._gone = _digests()  # those that were replaced, on any key
+        self._older_gone = _digests()
         self._counters: dict[str | None, tuple[int, int, float]] = {}  # a number and its `seq`
         self._past = past
         self._runs: dict[str | None, tuple[int, float]] = {}  # the `seq` of the last event
@@ -131,11 +131,17 @@ class Screen:
 
     def forget(self, now: float) -> None:
         """Call it when all that was noted before the last call has ended."""
-        self._older_keys, self._older_gone, self._keys, self._gone = self._keys, self._gone, {}, {}
+        self._older_keys, self._keys = self._keys, {}
+        self._older_gone, self._gone = self._gone, _digests()
         self._runs, self._counters = _current(self._runs, now), _current(self._counters, now)
         self._loose = {key: due for key, due in self._loose.items() if due > now}
         marks = self._marks = {mark: due for mark, due in self._marks.items() if due > now}
         self._parents = {n: each for n, each in self._parents.items() if ("forked", *n) in marks}
+
+
+def _digests() -> dict[str | None, float]:
+    """A dict with only text for keys keeps no hashes, and goes to the text for each."""
+    return {None: 0.0}
 
 
 def _current(notes: dict[Any, Any], now: float) -> dict[Any, Any]:

@@ -3,12 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
-from struct import Struct as Layout
 from typing import Final
-from zlib import crc32
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
+from monitor.engine.store.encoding import FINGERPRINT
 from monitor.model.event import Event
 
 IN_ORDER: Final = 0
@@ -17,18 +16,12 @@ REPEAT: Final = 2
 FORGOTTEN: Final = 3  # from a stretch in which repeats can no longer be told
 
 CHUNK_EVENTS: Final = 128
-_MARK = Layout("<qI")
 NO_SEQ: Final = -(2**63) - 1
-_pack = _MARK.pack
-encode_event = msgpack.Encoder(order="deterministic").encode
-
-
-def fingerprint(event: Event) -> int:
-    return crc32(encode_event(event))
+_SIZE: Final = FINGERPRINT.size
 
 
 class Chunk(Struct, array_like=True, gc=False):
-    """A stored row: the `seq` and fingerprint of consecutive events."""
+    """A stored row: the fingerprints of consecutive events."""
 
     number: int
     closed: float
@@ -48,7 +41,7 @@ class Ledger:
         self.chunks = chunks
         self._span = max(retention / 2, 0.1)
         self._now = 0.0  # when the latest event was released
-        self._recent = bytearray()  # marks that are in no chunk yet
+        self._recent = bytearray()  # fingerprints that are in no chunk yet
         self.dirty: dict[int, Chunk | None] = {}
         self._index()
 
@@ -56,14 +49,14 @@ class Ledger:
         self._tops = list(accumulate((chunk.highest for chunk in self.chunks), max))
         self.high = self._tops[-1] if self._tops else NO_SEQ
         self._late = {
-            chunk.late[at : at + _MARK.size]
+            chunk.late[at : at + _SIZE]
             for chunk in self.chunks
-            for at in range(0, len(chunk.late), _MARK.size)
+            for at in range(0, len(chunk.late), _SIZE)
         }
         self.size = sum(200 + len(chunk.in_order) + 9 * len(chunk.late) for chunk in self.chunks)
 
     def note_newest(
-        self, events: Sequence[Event], checksums: Sequence[int], start: int, now: float
+        self, events: Sequence[Event], fingerprints: bytes, start: int, now: float
     ) -> int:
         """Notes those from `start` on, while each is the newest. Returns the place of the first
         that is not, which goes to `classify`."""
@@ -71,38 +64,41 @@ class Ledger:
             self.flush()
         high, recent, end = self.high, self._recent, len(events)
         for place in range(start, end):
-            if (seq := events[place].seq) is not None:
-                if seq <= high:
-                    end = place
-                    break
+            if (seq := events[place].seq) is None:
+                recent += fingerprints[start * _SIZE : place * _SIZE]
+                start = place + 1
+            elif seq > high:
                 high = seq
-                recent += _pack(seq, checksums[place])
+            else:
+                end = place
+                break
+        recent += fingerprints[start * _SIZE : end * _SIZE]
         if high > self.high:
             self.high, self._now = high, now
-        if len(recent) >= CHUNK_EVENTS * _MARK.size:
+        if len(recent) >= CHUNK_EVENTS * _SIZE:
             self.flush()
         return end
 
-    def classify(self, seq: int, checksum: int, now: float) -> int:
+    def classify(self, seq: int, fingerprint: bytes, now: float) -> int:
         self.flush()
-        self._now, mark = now, _pack(seq, checksum)
-        if mark in self._late:
+        self._now = now
+        if fingerprint in self._late:
             return REPEAT
         for index in range(bisect_left(self._tops, seq), len(self.chunks)):
-            if mark in self.chunks[index].in_order:
+            if fingerprint in self.chunks[index].in_order:
                 return REPEAT
             if self._tops[index] > seq:
                 break
         oldest = self.chunks[0]
         if oldest.floor is not None and oldest.lowest <= seq <= oldest.floor:
-            return self._below_floor(seq, checksum)
+            return self._below_floor(seq, fingerprint)
         chunk = self._open_chunk(seq)
-        chunk.late += mark
-        self._late.add(mark)
-        self.size += 9 * _MARK.size
+        chunk.late += fingerprint
+        self._late.add(fingerprint)
+        self.size += 9 * _SIZE
         return LATE if seq < self.high else IN_ORDER
 
-    def _below_floor(self, seq: int, checksum: int) -> int:
+    def _below_floor(self, seq: int, fingerprint: bytes) -> int:
         """When nothing else comes for a whole retention, the `seq` has really been set back."""
         last, span = self.chunks[-1], int(self._now // self._span)
         first, latest = last.refusing or (span, span)
@@ -112,19 +108,19 @@ class Ledger:
             last.refusing, self.dirty[last.number] = (first, span), last
             return FORGOTTEN
         self.forget_oldest(len(self.chunks))
-        self.high, self._recent = seq, bytearray(_pack(seq, checksum))
+        self.high, self._recent = seq, bytearray(fingerprint)
         return IN_ORDER
 
     def flush(self) -> None:
         """Chunks end at the same events however often this is called."""
         recent = self._recent
         while recent:
-            chunk = self._open_chunk(_MARK.unpack_from(recent)[0])
-            marks = recent[: _room(chunk) * _MARK.size]
-            del recent[: len(marks)]
-            chunk.in_order += marks
-            chunk.highest = self._tops[-1] = _MARK.unpack_from(marks, -_MARK.size)[0]
-            self.size += len(marks)
+            chunk = self._open_chunk(FINGERPRINT.unpack_from(recent)[0])
+            fingerprints = recent[: _room(chunk) * _SIZE]
+            del recent[: len(fingerprints)]
+            chunk.in_order += fingerprints
+            chunk.highest = self._tops[-1] = FINGERPRINT.unpack_from(fingerprints, -_SIZE)[0]
+            self.size += len(fingerprints)
 
     def _open_chunk(self, seq: int) -> Chunk:
         """The chunk that takes this `seq` next."""
@@ -170,4 +166,4 @@ class Ledger:
 
 
 def _room(chunk: Chunk) -> int:
-    return CHUNK_EVENTS - (len(chunk.in_order) + len(chunk.late)) // _MARK.size
+    return CHUNK_EVENTS - (len(chunk.in_order) + len(chunk.late)) // _SIZE

@@ -16,6 +16,7 @@ from monitor.engine.partition.reorder import Loss, Reorderer, by_namespace
 from monitor.engine.partition.sources import Sources
 from monitor.engine.partition.work import SLOW, Work
 from monitor.engine.state.registry import EVERY_NAMESPACE, Losses
+from monitor.engine.store.encoding import FINGERPRINT
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.tables import Changes, Reader, Rows, StoreFailed, encode
 from monitor.engine.timers import run_next_timer
@@ -58,12 +59,14 @@ class Partition:
         engine.attach(rows, read)
         engine.room, engine.losses = memory, Losses(clock.losses, clock.amnesia_until)
         self.stats = engine.stats
-        self.prefetch: Callable[[list[Event]], None] | None = None  # before they are judged
         self._reorderer = Reorderer(rows.get("held", {}), clock.released)
         self._orderer = Orderer(rows.get("order", {}), timing, engine.find, self._reorderer.held)
         self.sources = Sources(rows.get("sources", {}))
         self._alerts: list[Alert] = []
         self._faults: list[str] = []
+
+    def prefetch_with(self, prefetch: Callable[[list[Event]], None]) -> None:
+        self._reorderer.prefetch = prefetch
 
     def arrive(self, events: list[Event], now: float) -> int:
         """Take events that were appended at one time. Returns how many are to be judged."""
@@ -182,24 +185,23 @@ class Partition:
                 self._flush(name, now)
                 self._alerts += self._engine.lose_events(name, released.reason, now, True)
             else:
-                for events, checksums in released:
-                    self._judge(events, checksums, now)
+                for events, fingerprints in released:
+                    self._judge(events, fingerprints, now)
             if due >= orderer.next_review and not (queue and queue[0].due == due):
                 for name in orderer.overdue(due):
                     self._flush(name, now, due)
 
-    def _judge(self, events: list[Event], checksums: Sequence[int], now: float) -> None:
+    def _judge(self, events: list[Event], fingerprints: bytes, now: float) -> None:
         """One namespace's events: those that are new in runs, and the others one by one."""
-        if self.prefetch:
-            self.prefetch(events)
         name, start = events[0].namespace, 0
         judge = self._contest if name in self._orderer.contested else self._engine.judge
         while start < len(events):
             space = self._admit(name, now)
-            end = space.ledger.note_newest(events, checksums, start, now)
+            end = space.ledger.note_newest(events, fingerprints, start, now)
             self._time(judge, space, events[start:end])
             if end < len(events):
-                doubtful = partial(self._judge_doubtful, checksums[end])
+                own = fingerprints[end * FINGERPRINT.size : (end + 1) * FINGERPRINT.size]
+                doubtful = partial(self._judge_doubtful, own)
                 self._time(doubtful, self._admit(name, now), [events[end]])
             start = end + 1
 
@@ -246,9 +248,9 @@ class Partition:
             except Exception as error:
                 self._fail(error, self._engine.busy or event.namespace, now)
 
-    def _judge_doubtful(self, checksum: int, space: Resident, event: Event) -> None:
+    def _judge_doubtful(self, fingerprint: bytes, space: Resident, event: Event) -> None:
         now = space.now
-        standing = space.ledger.classify(event.seq or 0, checksum, now)
+        standing = space.ledger.classify(event.seq or 0, fingerprint, now)
         if standing == REPEAT:
             self.stats.repeats += 1
             return

@@ -1,19 +1,17 @@
 """Holds each event for the reorder wait, then releases it with the lower ones of its namespace."""
 
-from array import array
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from heapq import heappop, heappush
 from itertools import groupby, islice
 from math import inf
 from operator import attrgetter
 from typing import Final
-from zlib import crc32
 
 from msgspec import Raw, Struct, msgpack
 
-from monitor.engine.partition.dedup import encode_event, fingerprint
+from monitor.engine.store.encoding import FINGERPRINT, encode_with_fingerprints
 from monitor.engine.store.tables import encode
 from monitor.model.event import Event
 
@@ -33,7 +31,7 @@ class Arrival(Struct, array_like=True, gc=False):
     note: set[int] | Loss | None  # a set has the places of the stragglers among the events
 
 
-Checked = tuple[list[Event], Sequence[int]]
+Checked = tuple[list[Event], bytes]
 """Events of one namespace, and their fingerprints."""
 
 _ROW_BYTES: Final = 40_000
@@ -43,9 +41,9 @@ _STRAGGLER_BYTES: Final = 800
 _EARLY_ROW: Final = b"early"
 _PLACES: Final = 1 << 24  # more events than can come together
 _TICKETS: Final = 1 << 80
+_SIZE: Final = FINGERPRINT.size
 _NAMESPACE, _SEQ = attrgetter("namespace"), attrgetter("seq")
 _decode_row = msgpack.Decoder(list[Arrival]).decode
-_split = msgpack.Decoder(list[Raw]).decode
 _unpack = msgpack.Decoder(list[Event]).decode
 
 
@@ -59,13 +57,14 @@ class Reorderer:
 
     def __init__(self, rows: Mapping[bytes, bytes], released: int) -> None:
         self.queue: deque[Arrival] = deque()
+        self.prefetch: Callable[[list[Event]], None] | None = None  # as they are released
         self.count = 0
         self.size = 0  # estimated bytes
-        self._fingerprints: deque[Sequence[int]] = deque()  # of each arrival's events
+        self._fingerprints: deque[bytes] = deque()  # of each arrival's events
         self._copies: dict[int, list[list[Event]]] = {}  # by arrival, while there is room
         self.copies_size = 0
         self._turns: dict[str, list[int]] = {}  # a heap for each namespace
-        self._stragglers: dict[int, tuple[Event, int]] = {}  # by turn, with their fingerprints
+        self._stragglers: dict[int, tuple[Event, bytes]] = {}  # by turn, with their fingerprints
         self._arrived = self._saved = released
         self._tops: dict[str, int] = {}
         self._rows: deque[tuple[bytes, int]] = deque()  # with the number after its last arrival
@@ -79,7 +78,7 @@ class Reorderer:
             for arrival in arrivals[max(released - first, 0) :]:
                 events = _unpack(arrival.events)
                 self._find_stragglers(events)
-                self._enqueue(arrival, events, map(fingerprint, events), gone)
+                self._enqueue(arrival, events, encode_with_fingerprints(events)[1], gone)
 
     @property
     def released(self) -> int:
@@ -93,44 +92,50 @@ class Reorderer:
             if own := self._sort(group):
                 places.update(len(events) + place for place in own)
             events += group
-        packed = encode_event(events)
+        packed, fingerprints = encode_with_fingerprints(events)
         self._copies[self._arrived] = groups
         self.copies_size += len(packed) + _EVENT_BYTES * len(events)
         arrival = Arrival(due, Raw(packed), places or None)
-        self._enqueue(arrival, events, map(crc32, _split(packed)), ())
+        self._enqueue(arrival, events, fingerprints, ())
 
     def drop_copies(self) -> None:
         self._copies, self.copies_size = {}, 0
 
     def hold_loss(self, loss: Loss, due: float) -> None:
-        self._enqueue(Arrival(due, Raw(encode([])), loss), [], (), ())
+        self._enqueue(Arrival(due, Raw(encode([])), loss), [], b"", ())
 
     def held(self) -> Iterator[tuple[list[list[Event]], float]]:
         return ((by_namespace(_unpack(arrival.events)), arrival.due) for arrival in self.queue)
 
-    def release(self) -> list[Checked] | Loss:
+    def release(self) -> Iterator[Checked] | Loss:
         """The oldest arrival, each event after those of its namespace with a lower `seq`."""
         groups, arrival = self._copies.pop(self.released, None), self.queue.popleft()
         fingerprints, note = self._fingerprints.popleft(), arrival.note
-        self.count -= len(fingerprints)
+        self.count -= (count := len(fingerprints) // _SIZE)
         self.size -= _size(arrival)
         if isinstance(note, Loss):
             return note
         if groups:
-            self.copies_size -= len(arrival.events) + _EVENT_BYTES * len(fingerprints)
+            self.copies_size -= len(arrival.events) + _EVENT_BYTES * count
         else:
             groups = [list(group) for _, group in groupby(_unpack(arrival.events), _NAMESPACE)]
-        ready, start = [], 0
+        return self._in_turn(groups, fingerprints, note or set())
+
+    def _in_turn(
+        self, groups: list[list[Event]], fingerprints: bytes, stragglers: set[int]
+    ) -> Iterator[Checked]:
+        start = 0
         for group in groups:
+            if self.prefetch:
+                self.prefetch(group)
             end = start + len(group)
-            checked: Checked = group, fingerprints[start:end]
-            has_stragglers = note and not note.isdisjoint(range(start, end))
-            if has_stragglers or group[0].namespace in self._turns:
-                checked = self._with_stragglers(*checked, start, note or ())
+            checked = group, fingerprints[start * _SIZE : end * _SIZE]
+            own = stragglers and {at - start for at in stragglers.intersection(range(start, end))}
+            if own or group[0].namespace in self._turns:
+                checked = self._with_stragglers(*checked, start, own)
             if checked[0]:
-                ready.append(checked)
+                yield checked
             start = end
-        return ready
 
     def save(self, changes: dict[bytes, bytes | None]) -> None:
         released = self.released
@@ -174,45 +179,47 @@ class Reorderer:
         return places
 
     def _enqueue(
-        self, arrival: Arrival, events: list[Event], sums: Iterable[int], gone: Container[int]
+        self, arrival: Arrival, events: list[Event], fingerprints: bytes, gone: Container[int]
     ) -> None:
-        self._fingerprints.append(fingerprints := array("L", sums))
+        self._fingerprints.append(fingerprints)
         first = self._arrived * _PLACES
         for place in arrival.note if isinstance(arrival.note, set) else ():
             if first + place not in gone:
                 event = events[place]
                 turn = (event.seq or 0) * _TICKETS + first + place
                 heappush(self._turns.setdefault(event.namespace, []), turn)
-                self._stragglers[turn] = (event, fingerprints[place])
+                self._stragglers[turn] = (event, fingerprints[place * _SIZE : (place + 1) * _SIZE])
         self.queue.append(arrival)
         self._arrived += 1
         self.count += len(events)
         self.size += _size(arrival)
 
     def _with_stragglers(
-        self, group: list[Event], fingerprints: Sequence[int], start: int, places: Container[int]
+        self, group: list[Event], fingerprints: bytes, start: int, places: Container[int]
     ) -> Checked:
         """Without the stragglers that have gone already, and with those whose turn has come."""
         name, not_due = group[0].namespace, self.released * _PLACES
-        heap, first = self._turns.pop(name, []), not_due - _PLACES
+        heap, first = self._turns.pop(name, []), not_due - _PLACES + start
         lowest = heap[0] // _TICKETS if heap else inf
-        events, sums = [], []
-        for place, event in enumerate(group, start):
-            if (seq := event.seq) is not None and seq >= lowest:
-                own_turn = seq * _TICKETS + first + place
-                while heap and heap[0] <= own_turn:
-                    straggler, checksum = self._stragglers.pop(turn := heappop(heap))
-                    events.append(straggler)
-                    sums.append(checksum)
-                    if (ticket := turn & (_TICKETS - 1)) >= not_due:
-                        self._early.append(ticket)
-                lowest = heap[0] // _TICKETS if heap else inf
-            if place not in places:
-                events.append(event)
-                sums.append(fingerprints[place - start])
+        events: list[Event] = []
+        kept, done = [], 0
+        for place, event in enumerate(group):
+            seq = event.seq
+            if seq is None or (seq < lowest and place not in places):
+                continue
+            events += group[done:place]
+            kept.append(fingerprints[done * _SIZE : place * _SIZE])
+            done, own_turn = place + (place in places), seq * _TICKETS + first + place
+            while heap and heap[0] <= own_turn:
+                straggler, fingerprint = self._stragglers.pop(turn := heappop(heap))
+                events.append(straggler)
+                kept.append(fingerprint)
+                if (ticket := turn & (_TICKETS - 1)) >= not_due:
+                    self._early.append(ticket)
+            lowest = heap[0] // _TICKETS if heap else inf
         if heap:
             self._turns[name] = heap
-        return events, sums
+        return events + group[done:], b"".join(kept) + fingerprints[done * _SIZE :]
 
 
 def by_namespace(events: Iterable[Event]) -> list[list[Event]]:

@@ -69,7 +69,8 @@ def _with_ancestors(space: Resident, ids: set[int]) -> tuple[int, ...]:
 
 
 def plan_packing(space: Resident, packed_at: int) -> None:
-    wait = resident.FEWEST_MOMENTS_TO_PACK + PATIENCE * space.row_count()
+    fewest = resident.FEWEST_MOMENTS_TO_PACK
+    wait = fewest + PATIENCE * max(space.row_count() - 2 * fewest, 0)  # a few cost nothing to pass
     space.notes.packed_at, space.notes.pack_at = packed_at, space.head.moment + wait
 
 

@@ -26,6 +26,7 @@ from monitor.engine.state.rows import (
     often_changed,
 )
 from monitor.engine.store.archive import Archive, Summary
+from monitor.engine.store.encoding import encode_rows
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
 from monitor.model.event import share_names
 from monitor.model.policy import Policy
@@ -232,7 +233,7 @@ class Resident(Space):
     def _save_journal(self, store: Store) -> None:
         record, saved, dirty = self.record, self.saved, self.dirty
         is_new = not saved or self._journal_size > 2 * self.notes.whole_size + _JOURNAL_SLACK
-        entries: list[dict[str, list[Any]]] = [{}]
+        entries: list[dict[str, Raw]] = [{}]
         for table in ROW_TYPES:
             if rows := getattr(self, table):
                 if is_new:
@@ -241,9 +242,11 @@ class Resident(Space):
                     ids = rows.keys() & dirty
                     ids.update(takewhile(saved.__lt__, reversed(rows)))
                     changed = list(map(rows.__getitem__, ids))
-                entries[0][table] = changed[:_ROWS_IN_AN_ENTRY]
-                for start in range(_ROWS_IN_AN_ENTRY, len(changed), _ROWS_IN_AN_ENTRY):
-                    entries.append({table: changed[start : start + _ROWS_IN_AN_ENTRY]})
+                for start in range(0, len(changed), _ROWS_IN_AN_ENTRY):
+                    if start:
+                        entries.append({})
+                    part = Raw(encode_rows(changed[start : start + _ROWS_IN_AN_ENTRY]))
+                    entries[-1 if start else 0][table] = part
         gone = self.gone
         if is_new:
             store.delete("journal", self.name, range(1, record.journal))

@@ -7,6 +7,8 @@ from typing import Final
 from msgspec import msgpack
 from zstandard import ZstdCompressionParameters, ZstdCompressor
 
+from monitor.engine.store.encoding import encode_rows
+
 Rows = Mapping[str, Mapping[bytes, bytes]]
 Changes = dict[str, dict[bytes, bytes | None]]
 Reader = Callable[[Sequence[tuple[str, Sequence[bytes]]]], Sequence[Sequence[bytes | None]]]
@@ -16,9 +18,7 @@ ROW_OVERHEAD: Final = 120  # what Redis spends on a row, with its name
 # What repeats in a pack is close by, so a small table finds it. The next level would save a tenth
 # of the room, and slow the worker: most packs are small, and each would get its own Huffman codes.
 _QUICK: Final = ZstdCompressionParameters.from_level(-1, hash_log=11, write_checksum=True)
-_LARGEST_BUFFER: Final = 2**20
-_ENCODER: Final = msgpack.Encoder()
-encode = _ENCODER.encode
+encode = msgpack.Encoder().encode
 
 
 class StoreFailed(Exception):
@@ -40,15 +40,11 @@ class Store:
         self.changes: Changes = defaultdict(dict)
         self.is_local = read is None
         self._read = read
-        self._buffer = bytearray()  # kept, so that it need not grow again for each pack
         self._compressor = ZstdCompressor(compression_params=_QUICK)
 
     def compress(self, value: object) -> bytes:
-        _ENCODER.encode_into(value, encoded := self._buffer)
-        if len(encoded) > _LARGEST_BUFFER:
-            self._buffer = bytearray()  # no budget counts it
         # A copy, because the result keeps all the room that it might have needed.
-        return bytes(memoryview(self._compressor.compress(encoded)))
+        return bytes(memoryview(self._compressor.compress(encode_rows(value))))
 
     def put(self, table: str, name: bytes, row: bytes | None) -> None:
         """None deletes the row."""
