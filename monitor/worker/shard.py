@@ -79,6 +79,8 @@ class Shard:
         self._is_confirmed = False
         for stamp, appended_together in groupby(records, Message.timestamp):
             now, together = self._time_of(*stamp), list(appended_together)
+            if now > self.partition.now:
+                self.partition.advance(now)  # first, so that the new events are in cache when held
             try:
                 groups = by_namespace(decode_records(list(map(Message.value, together))))
             except BadRecord:

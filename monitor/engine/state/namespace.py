@@ -207,7 +207,7 @@ class Space:
             keys = {each.key for _, each in restores if each.key is not None}
             prefixes = tuple(each.prefix or "" for _, each in restores if each.key is None)
             self._restored = (restores, keys, prefixes)
-        return name in keys or name.startswith(prefixes)
+        return name in keys or (bool(prefixes) and name.startswith(prefixes))
 
     def digest_of(self, name: str) -> str | None:
         key = self.keys.get(name)

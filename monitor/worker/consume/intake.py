@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
@@ -64,12 +65,11 @@ class Intake:
             messages = []
         self._is_flowing = len(messages) > 1
         batch = Batch(defaultdict(list), [])
-        records = batch.records
-        for message in messages:
-            if (error := message.error()) is None:
-                records[message.partition()].append(message)  # type: ignore[index]
-            else:
-                batch.errors.append((message.partition(), error))
+        if any(map(Message.error, messages)):
+            batch.errors.extend((m.partition(), error) for m in messages if (error := m.error()))
+            messages = [message for message in messages if message.error() is None]
+        for partition, records in groupby(messages, Message.partition):
+            batch.records[partition] += records  # type: ignore[index]
         return batch
 
     def note_yield(self, records: int, events: int) -> None:
