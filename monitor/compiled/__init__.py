@@ -20,7 +20,7 @@ _IN_THE_ENGINE = {
     "": ("engine",),
     "apply.": ("branches", "read_write", "rollbacks", "undos"),
     "order.": ("live", "screen"),
-    "partition.": ("dedup", "partition", "reorder", "sources"),
+    "partition.": ("dedup", "partition", "reorder", "sources", "stragglers"),
     "rules.": ("leftovers",),
     "state.": ("indexes", "namespace", "registry", "versions"),
     "store.": ("archive", "marks", "needs", "packing", "resident", "tables"),

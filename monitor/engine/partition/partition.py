@@ -66,7 +66,7 @@ class Partition:
         self._faults: list[str] = []
 
     def prefetch_with(self, prefetch: Callable[[list[Event]], None]) -> None:
-        self._reorderer.prefetch = prefetch
+        self._reorderer.stragglers.prefetch = prefetch
 
     def arrive(self, events: list[Event], now: float) -> int:
         """Take events that were appended at one time. Returns how many are to be judged."""

@@ -2,15 +2,14 @@
 
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
-from heapq import heappop, heappush
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, islice
-from math import inf
 from operator import attrgetter
 from typing import Final
 
 from msgspec import Raw, Struct, msgpack
 
+from monitor.engine.partition.stragglers import Checked, Stragglers
 from monitor.engine.store.encoding import FINGERPRINT, encode_with_fingerprints
 from monitor.engine.store.tables import encode
 from monitor.model.event import Event
@@ -31,16 +30,12 @@ class Arrival(Struct, array_like=True, gc=False):
     note: set[int] | Loss | None  # a set has the places of the stragglers among the events
 
 
-Checked = tuple[list[Event], bytes]
-"""Events of one namespace, and their fingerprints."""
-
 _ROW_BYTES: Final = 40_000
 _ARRIVAL_BYTES: Final = 300
 _EVENT_BYTES: Final = 500  # besides its text
 _STRAGGLER_BYTES: Final = 800
 _EARLY_ROW: Final = b"early"
 _PLACES: Final = 1 << 24  # more events than can come together
-_TICKETS: Final = 1 << 80
 _SIZE: Final = FINGERPRINT.size
 _NAMESPACE, _SEQ = attrgetter("namespace"), attrgetter("seq")
 _decode_row = msgpack.Decoder(list[Arrival]).decode
@@ -48,37 +43,33 @@ _unpack = msgpack.Decoder(list[Event]).decode
 
 
 class Reorderer:
-    """Only a straggler, which arrives after a higher `seq`, can have to go before it is due.
-
-    So only stragglers are sorted. Arrivals are numbered, and a stored row is named by the number
-    of its first. A straggler's ticket is its arrival's number and its place there, and its turn
-    is its `seq` and its ticket in one number.
-    """
+    """Arrivals are numbered, and a stored row is named by the number of its first. An event's
+    ticket is its arrival's number and its place there, in one number."""
 
     def __init__(self, rows: Mapping[bytes, bytes], released: int) -> None:
         self.queue: deque[Arrival] = deque()
-        self.prefetch: Callable[[list[Event]], None] | None = None  # as they are released
         self.count = 0
         self.size = 0  # estimated bytes
         self._fingerprints: deque[bytes] = deque()  # of each arrival's events
         self._copies: dict[int, list[list[Event]]] = {}  # by arrival, while there is room
         self.copies_size = 0
-        self._turns: dict[str, list[int]] = {}  # a heap for each namespace
-        self._stragglers: dict[int, tuple[Event, bytes]] = {}  # by turn, with their fingerprints
         self._arrived = self._saved = released
         self._tops: dict[str, int] = {}
         self._rows: deque[tuple[bytes, int]] = deque()  # with the number after its last arrival
         self._saved_early = _EARLY_ROW in rows
-        self._early = msgpack.decode(rows[_EARLY_ROW], type=list[int]) if self._saved_early else []
-        gone = set(self._early)
+        gone = msgpack.decode(rows[_EARLY_ROW], type=set[int]) if self._saved_early else set()
+        self.stragglers = Stragglers(sorted(gone))
         for name in sorted(rows.keys() - {_EARLY_ROW}):
-            first, arrivals = int.from_bytes(name), _decode_row(rows[name])
-            self._saved = first + len(arrivals)
+            number, arrivals = int.from_bytes(name), _decode_row(rows[name])
+            self._saved = number + len(arrivals)
             self._rows.append((name, self._saved))
-            for arrival in arrivals[max(released - first, 0) :]:
+            for arrival in arrivals[max(released - number, 0) :]:
                 events = _unpack(arrival.events)
                 self._find_stragglers(events)
-                self._enqueue(arrival, events, encode_with_fingerprints(events)[1], gone)
+                first = self._arrived * _PLACES
+                places = arrival.note if isinstance(arrival.note, set) else ()
+                streaks = [range(at, at + 1) for at in places if first + at not in gone]
+                self._enqueue(arrival, events, encode_with_fingerprints(events)[1], streaks)
 
     @property
     def released(self) -> int:
@@ -87,16 +78,15 @@ class Reorderer:
     def hold(self, groups: list[list[Event]], due: float) -> None:
         """Takes what `by_namespace` gives, and sorts each group."""
         events: list[Event] = []
-        places: set[int] = set()
+        streaks: list[range] = []
         for group in groups:
-            if own := self._sort(group):
-                places.update(len(events) + place for place in own)
+            streaks += self._sort(group, len(events))
             events += group
         packed, fingerprints = encode_with_fingerprints(events)
         self._copies[self._arrived] = groups
         self.copies_size += len(packed) + _EVENT_BYTES * len(events)
-        arrival = Arrival(due, Raw(packed), places or None)
-        self._enqueue(arrival, events, fingerprints, ())
+        arrival = Arrival(due, Raw(packed), set().union(*streaks) if streaks else None)
+        self._enqueue(arrival, events, fingerprints, streaks)
 
     def drop_copies(self) -> None:
         self._copies, self.copies_size = {}, 0
@@ -119,30 +109,30 @@ class Reorderer:
             self.copies_size -= len(arrival.events) + _EVENT_BYTES * count
         else:
             groups = [list(group) for _, group in groupby(_unpack(arrival.events), _NAMESPACE)]
-        return self._in_turn(groups, fingerprints, note or set())
+        return self._in_turn(
+            groups, fingerprints, sorted(note or ()), (self.released - 1) * _PLACES
+        )
 
     def _in_turn(
-        self, groups: list[list[Event]], fingerprints: bytes, stragglers: set[int]
+        self, groups: list[list[Event]], fingerprints: bytes, places: list[int], first: int
     ) -> Iterator[Checked]:
-        start = 0
+        start, stragglers = 0, self.stragglers
         for group in groups:
-            if self.prefetch:
-                self.prefetch(group)
+            stragglers.prefetch(group)
             end = start + len(group)
             checked = group, fingerprints[start * _SIZE : end * _SIZE]
-            own = stragglers and {at - start for at in stragglers.intersection(range(start, end))}
-            if own or group[0].namespace in self._turns:
-                checked = self._with_stragglers(*checked, start, own)
+            own = places and places[bisect_left(places, start) : bisect_left(places, end)]
+            if own or group[0].namespace in stragglers.heaps:
+                checked = stragglers.merge(*checked, first + start, {at - start for at in own})
             if checked[0]:
                 yield checked
             start = end
 
     def save(self, changes: dict[bytes, bytes | None]) -> None:
         released = self.released
-        self._early = [ticket for ticket in self._early if ticket >= released * _PLACES]
-        if self._early or self._saved_early:
-            changes[_EARLY_ROW] = encode(self._early) if self._early else None
-            self._saved_early = bool(self._early)
+        if (early := self.stragglers.early(released * _PLACES)) or self._saved_early:
+            changes[_EARLY_ROW] = encode(early) if early else None
+            self._saved_early = bool(early)
         while self._rows and self._rows[0][1] <= released:
             changes[self._rows.popleft()[0]] = None
         first = max(self._saved, released)
@@ -157,15 +147,15 @@ class Reorderer:
             held = {event.namespace for each in self.queue for event in _unpack(each.events)}
             self._tops = {name: top for name, top in self._tops.items() if name in held}
 
-    def _sort(self, group: list[Event]) -> Collection[int]:
-        """As it would be released, which spares most of it the heap. Returns its stragglers."""
-        if not all(map(_SEQ, group)):
-            return self._find_stragglers(group)
+    def _sort(self, group: list[Event], start: int) -> list[range]:
+        """As it would be released. Returns the places of its stragglers, counted from `start`."""
+        if not all([event.seq for event in group]):
+            return [range(start + at, start + at + 1) for at in self._find_stragglers(group)]
         group.sort(key=_SEQ)
         name, lowest, highest = group[0].namespace, _SEQ(group[0]), _SEQ(group[-1])
         top = self._tops.get(name, lowest)
         self._tops[name] = max(top, highest)
-        return range(bisect_left(group, top, key=_SEQ)) if lowest < top else ()
+        return [range(start, start + bisect_left(group, top, key=_SEQ))] if lowest < top else []
 
     def _find_stragglers(self, events: list[Event]) -> set[int]:
         tops, places = self._tops, set()
@@ -179,47 +169,15 @@ class Reorderer:
         return places
 
     def _enqueue(
-        self, arrival: Arrival, events: list[Event], fingerprints: bytes, gone: Container[int]
+        self, arrival: Arrival, events: list[Event], fingerprints: bytes, streaks: Iterable[range]
     ) -> None:
         self._fingerprints.append(fingerprints)
-        first = self._arrived * _PLACES
-        for place in arrival.note if isinstance(arrival.note, set) else ():
-            if first + place not in gone:
-                event = events[place]
-                turn = (event.seq or 0) * _TICKETS + first + place
-                heappush(self._turns.setdefault(event.namespace, []), turn)
-                self._stragglers[turn] = (event, fingerprints[place * _SIZE : (place + 1) * _SIZE])
+        for places in streaks:
+            self.stragglers.add(events, fingerprints, places, self._arrived * _PLACES)
         self.queue.append(arrival)
         self._arrived += 1
         self.count += len(events)
         self.size += _size(arrival)
-
-    def _with_stragglers(
-        self, group: list[Event], fingerprints: bytes, start: int, places: Container[int]
-    ) -> Checked:
-        """Without the stragglers that have gone already, and with those whose turn has come."""
-        name, not_due = group[0].namespace, self.released * _PLACES
-        heap, first = self._turns.pop(name, []), not_due - _PLACES + start
-        lowest = heap[0] // _TICKETS if heap else inf
-        events: list[Event] = []
-        kept, done = [], 0
-        for place, event in enumerate(group):
-            seq = event.seq
-            if seq is None or (seq < lowest and place not in places):
-                continue
-            events += group[done:place]
-            kept.append(fingerprints[done * _SIZE : place * _SIZE])
-            done, own_turn = place + (place in places), seq * _TICKETS + first + place
-            while heap and heap[0] <= own_turn:
-                straggler, fingerprint = self._stragglers.pop(turn := heappop(heap))
-                events.append(straggler)
-                kept.append(fingerprint)
-                if (ticket := turn & (_TICKETS - 1)) >= not_due:
-                    self._early.append(ticket)
-            lowest = heap[0] // _TICKETS if heap else inf
-        if heap:
-            self._turns[name] = heap
-        return events + group[done:], b"".join(kept) + fingerprints[done * _SIZE :]
 
 
 def by_namespace(events: Iterable[Event]) -> list[list[Event]]:
