@@ -5,6 +5,7 @@ time. This one has straight-line code for each op. The tests hold it to fastavro
 Where the build found a compiler, `_native.c` reads the usual records first, from the same schema.
 """
 
+import sys
 from array import array
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -142,7 +143,7 @@ def build_native_reader(
 
 def _native_op(record: dict[str, Any]) -> tuple[object, ...]:
     layout = b"".join(map(_native_field, record["fields"]))
-    return astuple(Event("", record["name"].lower())), layout, bytearray(_SHAPES_BYTES)
+    return astuple(Event("", sys.intern(record["name"].lower()))), layout, bytearray(_SHAPES_BYTES)
 
 
 def _native_field(field: dict[str, Any]) -> bytes:

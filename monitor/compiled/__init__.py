@@ -17,11 +17,11 @@ FOLDER = Path(__file__).parent
 # Compiled code lets go of the GIL only when it calls Python. So partition/work.py, which is called
 # for each run of events, is not among them.
 _IN_THE_ENGINE = {
-    "": ("engine",),
+    "": ("engine", "signals", "timers"),
     "apply.": ("branches", "read_write", "rollbacks", "undos"),
     "order.": ("live", "screen"),
     "partition.": ("dedup", "partition", "reorder", "sources", "stragglers"),
-    "rules.": ("leftovers",),
+    "rules.": ("effects", "generations", "leftovers", "logs", "namesakes"),
     "state.": ("indexes", "namespace", "registry", "versions"),
     "store.": ("archive", "marks", "needs", "packing", "resident", "tables"),
 }

@@ -7,7 +7,6 @@ from typing import Final, cast
 
 from msgspec import msgpack
 
-from monitor.engine import signals
 from monitor.engine.apply import late as lateness
 from monitor.engine.apply.branches import (
     fall_silent,
@@ -25,6 +24,7 @@ from monitor.engine.apply.undos import on_undo
 from monitor.engine.forgetting import budget
 from monitor.engine.forgetting.budget import fit_in_memory, make_room
 from monitor.engine.forgetting.early import go_blind
+from monitor.engine.signals import EVENT
 from monitor.engine.state.indexes import index_sent
 from monitor.engine.state.namespace import Space, within
 from monitor.engine.state.preview import sandbox
@@ -92,7 +92,7 @@ def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
         if op in ("undo", "restore"):
             head.doubt = space.next_moment()  # it may have changed keys that are not in memory
     if not space.late or lateness.admit(space, branch, event):
-        for listener in signals.EVENT[op].listeners:
+        for listener in EVENT[op].listeners:
             listener(space, branch, event)
         _HANDLERS[op](space, branch, event)
 
@@ -119,6 +119,8 @@ def _apply_with_past(space: Resident, event: Event, lacks_past: bool) -> None:
 
 class Engine(Registry):
     """Judges each namespace on its own. Times are epoch seconds, and must not fall."""
+
+    __slots__ = ()
 
     def feed(self, event: Event, now: float, late: bool = False) -> list[Alert]:
         """`late` says that an event with a higher `seq` has already been fed."""

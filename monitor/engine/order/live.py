@@ -36,6 +36,11 @@ class _Contest(Struct, array_like=True):
 
 
 class Orderer:
+    __slots__ = (
+        *("contested", "next_review", "_wait", "_screens", "_reviews", "_last_due", "_forget_at"),
+        *("_unsaved", "_rows", "_saved", "_timing", "_find", "_held"),
+    )
+
     def __init__(self, rows: Mapping[bytes, bytes], timing: Timing, find: Find, held: Held) -> None:
         self.contested: dict[str, _Contest] = {}
         self.next_review = inf

@@ -44,6 +44,11 @@ class _Clock(Struct, array_like=True):
 class Partition:
     """Verdicts depend on the events and their arrival times, not on how calls are batched."""
 
+    __slots__ = (
+        *("_engine", "stats", "_reorderer", "_orderer", "sources", "_alerts", "_faults", "now"),
+        *("_rest_due", "_timing", "_work"),
+    )
+
     def __init__(
         self, timing: Timing, policy: Policy, rows: Rows, read: Reader, memory: float, work: Work
     ) -> None:

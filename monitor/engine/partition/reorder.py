@@ -46,6 +46,11 @@ class Reorderer:
     """Arrivals are numbered, and a stored row is named by the number of its first. An event's
     ticket is its arrival's number and its place there, in one number."""
 
+    __slots__ = (
+        *("queue", "count", "size", "_fingerprints", "_copies", "copies_size", "_arrived"),
+        *("_saved", "_tops", "_rows", "_saved_early", "stragglers"),
+    )
+
     def __init__(self, rows: Mapping[bytes, bytes], released: int) -> None:
         self.queue: deque[Arrival] = deque()
         self.count = 0

@@ -71,6 +71,10 @@ class Listing(NamedTuple):
 class Sources:
     """Apart from the namespaces' own state, so that heartbeats keep none of it in memory."""
 
+    __slots__ = (
+        *("_alive", "_suspects", "_others", "_awaited_bytes", "_changed", "_stored", "next_due"),
+    )
+
     def __init__(self, rows: Mapping[bytes, bytes]) -> None:
         # Each is in the order in which its sources fall due, or are dropped for room.
         self._alive: OrderedDict[_Key, Source] = OrderedDict()

@@ -22,6 +22,8 @@ class Work:
     """Time on the wall is cheap to read, and picks the slow events. A worker that was paused or
     had to wait is not at fault, so they are charged at most the processor time that has passed."""
 
+    __slots__ = ("_accounts", "_processor", "_read_again_at", "_read_at", "wall")
+
     def __init__(self, wall: Callable[[], float], processor: Callable[[], float]) -> None:
         self.wall, self._processor = wall, processor
         self._read_at = self._read_again_at = 0.0

@@ -120,7 +120,7 @@ def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int
     step_of, last, doubt = space.steps.__getitem__, space.archive.last, space.head.doubt
     lost = {each.id for each in space.branches.values() if each.state == LOST}
     cuts, skew = _cuts_for_findings(space, cut), space.timing.clock_skew
-    taken: list[Step] = []
+    taken: set[int] = set()
     left: list[Step] = []
     tagged: list[Step] = []
     marks, namespace = bytearray(), space.name
@@ -155,16 +155,18 @@ def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int
         if held.event.generation is not None:
             tagged.append(held)
         values[name] = held.digest
-        taken += chain
+        taken.update(key.steps[:count] if stays else key.steps)
+    # In the order in which they were made, which is much that of their memory.
+    steps = [step for step_id, step in space.steps.items() if step_id in taken]
     space.steps = {step.id: step for step in sorted(left, key=_ID)}
     summary.keys, summary.digests = tuple(values), tuple(values.values())
     summary.marks = bytes(marks)
     if taken:
-        summary.top = max([step.id for step in taken])
-        summary.seq = max([step.seq for step in taken if step.seq is not None], default=None)
+        summary.top = max(taken)
+        summary.seq = max([step.seq for step in steps if step.seq is not None], default=None)
         generations = (step.event.generation or 0 for step in tagged if step.kind == WRITE)
         summary.generation = max(generations, default=None)
-    return taken
+    return steps
 
 
 def _cuts_for_findings(space: Resident, cut: int) -> dict[str, int]:

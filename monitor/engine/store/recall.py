@@ -26,7 +26,7 @@ class _Runs(Struct, array_like=True):
 
 
 class _Pack(_Runs):
-    steps: list[Step]  # key by key
+    steps: list[Step]
 
 
 _Part = TypeVar("_Part", bound=_Runs)

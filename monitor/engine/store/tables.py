@@ -36,6 +36,8 @@ def row_name(namespace: str, number: int) -> bytes:
 class Store:
     """Holds changes until they are taken. With no reader, they never are, and are all there is."""
 
+    __slots__ = ("_compressor", "_read", "changes", "is_local")
+
     def __init__(self, read: Reader | None = None) -> None:
         self.changes: Changes = defaultdict(dict)
         self.is_local = read is None
