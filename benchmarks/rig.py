@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from itertools import count
-from pathlib import Path
 
 import msgspec
 from confluent_kafka import Producer
@@ -73,8 +72,8 @@ class Worker(processes.Worker):
 
 def process_cpu(process: int) -> float:
     """Of all its threads, librdkafka's included."""
-    fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    # Linux's clock_getcpuclockid. /proc counts in hundredths, which is too coarse for a short run.
+    return time.clock_gettime(~process << 3 | 2)
 
 
 def cpu_seconds(worker: Worker) -> float:

@@ -143,7 +143,8 @@ def build_native_reader(
 
 def _native_op(record: dict[str, Any]) -> tuple[object, ...]:
     layout = b"".join(map(_native_field, record["fields"]))
-    return astuple(Event("", sys.intern(record["name"].lower()))), layout, bytearray(_SHAPES_BYTES)
+    op: Any = sys.intern(record["name"].lower())  # so that comparing it is quick
+    return astuple(Event("", op)), layout, bytearray(_SHAPES_BYTES)
 
 
 def _native_field(field: dict[str, Any]) -> bytes:

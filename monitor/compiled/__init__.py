@@ -22,7 +22,7 @@ _IN_THE_ENGINE = {
     "order.": ("live", "screen"),
     "partition.": ("dedup", "partition", "reorder", "sources", "stragglers"),
     "rules.": ("effects", "generations", "leftovers", "logs", "namesakes"),
-    "state.": ("indexes", "namespace", "registry", "versions"),
+    "state.": ("indexes", "lineage", "namespace", "registry", "versions"),
     "store.": ("archive", "marks", "needs", "packing", "resident", "tables"),
 }
 MODULES = [f"monitor.engine.{at}{name}" for at, names in _IN_THE_ENGINE.items() for name in names]

@@ -9,7 +9,7 @@ from monitor.engine.partition.partition import Partition
 from monitor.engine.partition.work import Work
 from monitor.engine.state.rows import ROW_TYPES
 from monitor.engine.store import packing, resident
-from monitor.engine.store.tables import encode
+from monitor.engine.store.encoding import encode_rows
 from monitor.model.policy import Policy
 from monitor.model.timing import Timing
 from tests.engine.histories import NOW
@@ -97,7 +97,11 @@ class Driver:
                 ours, theirs = getattr(live, table), getattr(saved, table)
                 assert ours.keys() == theirs.keys(), table
                 for each in ours.keys() - live.dirty:
-                    assert encode(ours[each]) == encode(theirs[each]), (ours[each], theirs[each])
+                    pair = ours[each], theirs[each]
+                    assert encode_rows(pair[0]) == encode_rows(pair[1]), pair
+                        ours[each],
+                        theirs[each],
+                    )
         del self.readings[readings:]
 
     def reload(self):

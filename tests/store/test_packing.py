@@ -16,14 +16,14 @@ def chain(depth):
 def test_a_chain_of_savepoints_comes_back_with_all_its_ancestors(monkeypatch):
     eager(monkeypatch)
     driver = Driver(reorder_wait=0)
-    driver.judge(chain(30))
+    driver.judge(chain(80))
     engine = driver.partition._engine
     space = engine.spaces["ns"]
     assert not space.branches
-    assert not engine.knows_loser("ns", "r", "S29")  # which recalls the run
-    ids = [space.named("r", f"S{n}").id for n in range(30)]
+    assert not engine.knows_loser("ns", "r", "S79")  # which recalls the run
+    ids = [space.named("r", f"S{n}").id for n in range(80)]
     for depth, own in enumerate(ids):
-        assert space.branches[own].ancestors == tuple(reversed(ids[:depth]))
+        assert tuple(space.branches[own].ancestors) == tuple(reversed(ids[:depth]))
 
 
 def test_checkpoints_are_spared_once_a_branch_has_gone_back_over_a_packing():

@@ -6,6 +6,7 @@ from typing import Final
 from monitor.engine import signals
 from monitor.engine.apply.scans import rescan
 from monitor.engine.apply.sight import lose_sight
+from monitor.engine.state.lineage import descend
 from monitor.engine.state.namespace import Run, Space, within
 from monitor.engine.state.rows import COMMITTED, LOST, OPEN, SURVIVED, UNPLACED, Branch
 from monitor.engine.state.versions import checkpoint_of, last_own_step
@@ -79,14 +80,14 @@ def _attach(space: Space, child: Branch, parent: Branch) -> None:
     may_be_above = child is parent or child.id in space.children
     if child.ancestors or (may_be_above and within(parent, child.id)):
         return
-    line = (parent.id, *parent.ancestors)
+    line = descend(parent.id, parent.ancestors)
     if len(line) > MAX_DEPTH:
-        line = line[1:]
+        line = parent.ancestors
         lose_sight(space, child, f"it is nested more than {MAX_DEPTH} branches deep")
     insort(space.children.setdefault(line[0], []), child.id)
     family = list(space.subtree(child))
     for branch in family:
-        branch.ancestors += line
+        branch.ancestors = (*branch.ancestors, *line) if branch.ancestors else line
         space.dirty.add(branch.id)
         if branch.state == SURVIVED and parent.state != SURVIVED:
             branch.state = COMMITTED  # its parent has turned up only now

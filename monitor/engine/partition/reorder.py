@@ -154,7 +154,7 @@ class Reorderer:
 
     def _sort(self, group: list[Event], start: int) -> list[range]:
         """As it would be released. Returns the places of its stragglers, counted from `start`."""
-        if not all([event.seq for event in group]):
+        if None in [event.seq for event in group]:
             return [range(start + at, start + at + 1) for at in self._find_stragglers(group)]
         group.sort(key=_SEQ)
         name, lowest, highest = group[0].namespace, _SEQ(group[0]), _SEQ(group[-1])

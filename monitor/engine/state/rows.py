@@ -8,6 +8,7 @@ from typing import Final, TypeVar
 
 from msgspec import Struct
 
+from monitor.engine.state.lineage import Ancestors
 from monitor.model.event import Event
 
 # A branch is COMMITTED from its own commit until all its ancestors have committed too.
@@ -53,7 +54,7 @@ class Branch(Row):
     birth: int  # tells apart branches of one name, the same way on every run
     heard: float
     checkpoint: int  # UNPLACED while a late fork's moment has not been looked up
-    ancestors: tuple[int, ...] = ()  # nearest first
+    ancestors: Ancestors = ()
     sent: int = 0
     state: int = OPEN
     wrote: bool = False

@@ -29,7 +29,7 @@ def _with_fingerprints(events: list[Event]) -> tuple[bytes, bytes]:
     return encoded, b"".join(map(FINGERPRINT.pack, seqs, checksums))
 
 
-encode_rows: Callable[[object], bytes] = msgpack.Encoder().encode
+encode_rows: Callable[[object], bytes] = msgpack.Encoder(enc_hook=tuple).encode  # for ancestors
 encode_with_fingerprints: Callable[[list[Event]], tuple[bytes, bytes]] = _with_fingerprints
 
 try:

@@ -235,7 +235,7 @@ def _take_runs(
     summary.runs = tuple(going)
     for branch in taken.values():
         if len(branch.ancestors) > 1 and branch.ancestors[0] in taken:
-            branch.ancestors = branch.ancestors[:1]  # `recall_runs` gets the others from the parent
+            branch.ancestors = (branch.ancestors[0],)  # `recall_runs` gets the others from it
     return list(taken.values()), sent
 
 

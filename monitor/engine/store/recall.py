@@ -8,6 +8,7 @@ from msgspec import Struct, msgpack
 from zstandard import ZstdError, decompress
 
 from monitor.engine.state.indexes import index_branches, index_sent, reindex
+from monitor.engine.state.lineage import descend
 from monitor.engine.state.rows import Branch, Sent, Step
 from monitor.engine.store.packing import plan_packing
 from monitor.engine.store.resident import STEP_BYTES, Resident
@@ -70,7 +71,7 @@ def _extend_ancestors(branches: Mapping[int, Branch]) -> None:
             line.append((branch, parent))
             branch = parent
         for child, parent in reversed(line):
-            child.ancestors += parent.ancestors
+            child.ancestors = descend(parent.id, parent.ancestors)
 
 
 def recall_keys(space: Resident, store: Store, wanted: Mapping[str, int], room: float) -> None:
