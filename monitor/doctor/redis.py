@@ -9,6 +9,7 @@ from monitor.doctor import Finding
 from monitor.errors import UserError
 from monitor.settings import Settings
 from monitor.transport.clients import connect_redis, redis_fault, redis_info
+from monitor.transport.redis_transaction import command, run_if
 
 
 def examine_redis(settings: Settings) -> Iterator[Finding]:
@@ -34,11 +35,13 @@ def examine_redis(settings: Settings) -> Iterator[Finding]:
 def _script_problems(settings: Settings, client: Redis, key: str) -> Iterator[Finding]:
     # With this header, Redis refuses the script wherever it would refuse a save.
     try:
-        client.eval("#!lua\nreturn redis.call('HLEN', KEYS[1])", 1, key)
+        check = command("EVAL", "#!lua\nredis.call('HLEN', KEYS[1]) return 0", 1, key)
+        run_if(client, [key], check, [])
     except RedisError as error:
         remedy = (
             "use a Redis 7 or later that is a primary and has memory free, and a user with "
-            f"~{settings.redis_prefix}:* +@read +@write +@scripting +@connection"
+            f"~{settings.redis_prefix}:* +@read +@write +@scripting +@connection "
+            "+@transaction"
         )
         yield Finding("fail", settings.redact(f"a worker could not save: {error}"), remedy)
 

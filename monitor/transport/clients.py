@@ -71,7 +71,7 @@ def consumer_config(settings: Settings, required: Config | None = None) -> Confi
     return client_config(
         settings,
         # With the default of a second, a consumer that is behind spends most of its time idle.
-        {"fetch.queue.backoff.ms": 10, "fetch.wait.max.ms": 100},
+        {"fetch.queue.backoff.ms": 100, "fetch.wait.max.ms": 100},
         {
             "group.id": settings.group,
             "enable.auto.commit": False,

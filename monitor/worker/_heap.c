@@ -11,12 +11,32 @@ enum { HUGE_PAGE = 2 << 20, ARENA = HUGE_PAGE / 2 };
 static PyObjectArenaAllocator ordinary; /* mmap, whose munmap frees ours too */
 static char *other_half;
 
+#ifdef __GLIBC__
+#include <malloc.h>
+
+/* Larger objects are malloc's. Left alone, it would hand the room of each pack and save back to
+   the kernel, and fault it in again for the next. */
+static void tune_malloc(void) {
+    static char *start;
+    if (!start) {
+        start = (char *)((uintptr_t)sbrk(0) / HUGE_PAGE * HUGE_PAGE + HUGE_PAGE);
+        mallopt(M_TOP_PAD, 6 * HUGE_PAGE);
+        mallopt(M_MMAP_THRESHOLD, 4 * HUGE_PAGE);
+    }
+    char *end = sbrk(0);
+    if (end > start) madvise(start, end - start, MADV_HUGEPAGE); /* it may have grown */
+}
+#else
+static void tune_malloc(void) {}
+#endif
+
 static void *allocate(void *context, size_t size) {
     if (size != ARENA) return ordinary.alloc(context, size);
     char *arena = other_half;
     other_half = NULL;
     if (arena) return arena;
 
+    tune_malloc();
     char *room = ordinary.alloc(context, 2 * HUGE_PAGE);
     if (!room) return NULL;
     size_t before = -(uintptr_t)room % HUGE_PAGE;

@@ -119,7 +119,7 @@ class Shard:
 
     def _arrive(self, groups: list[list[Event]], now: float) -> int:
         canaries = sum(len(each) for each in groups if each[0].namespace == self.canary.namespace)
-        return self.partition.arrive_grouped(groups, now) - canaries
+        return self.partition.arrive(groups, now) - canaries
 
     def note_caught_up(self, moment: float) -> None:
         self.caught_up_at = moment

@@ -1,8 +1,10 @@
-"""What caches.h remembers never outlives its truth."""
+"""What caches.h remembers never outlives its truth, and shortcuts.h changes no result."""
 
 import sys
 import sysconfig
+from collections import defaultdict
 from importlib.util import module_from_spec, spec_from_file_location
+from itertools import product
 
 import pytest
 
@@ -18,6 +20,21 @@ def put(thing, value):
 
 def ask(thing):
     return thing.answer(1)
+
+def truth(thing):
+    return "yes" if thing else "no"
+
+def item(thing, key):
+    return thing[key]
+
+def ends(thing):
+    return thing[0], thing[-2]
+
+def look_up(thing, key):
+    return thing.get(key), thing.get(key, 7)
+
+def call(thing):
+    return thing(truth)
 """
 
 
@@ -29,8 +46,10 @@ def probe(tmp_path_factory):
         "probe", source, binary := source.with_suffix(sysconfig.get_config_var("EXT_SUFFIX"))
     )
     code = binary.with_suffix(".c").read_text()
-    for cached in ("CACHED_GetAttrStr(", "CACHED_SetAttrStr(", "CACHED_FastCallMethod("):
-        assert cached in code, "Cython no longer writes what the build replaces"
+    cached = [f"CACHED_{name}(" for name in ("GetAttrStr", "SetAttrStr", "FastCallMethod", "get")]
+    quick = [f"quick_{name}(" for name in ("IsTrue", "FastCall", "GetItem", "GetItemInt")]
+    for replacement in cached + quick:
+        assert replacement in code, "Cython no longer writes what the build replaces"
     spec = spec_from_file_location("probe", binary)
     spec.loader.exec_module(module := module_from_spec(spec))
     return module
@@ -87,5 +106,33 @@ def test_no_reference_is_kept_or_lost(probe):
         probe.put(thing, value)
         probe.get(thing)
         probe.ask(thing)
+        probe.truth(value), probe.item([value], 0), probe.ends([value, value])
+        probe.look_up({1: value}, 1), probe.item({1: value}, 1)
     probe.put(thing, None)
     assert list(map(sys.getrefcount, watched)) == before
+
+
+class Broken:
+    def __bool__(self):
+        raise ValueError
+
+    def __call__(self, argument):
+        return 5
+
+
+def test_each_shortcut_gives_what_python_gives(probe):
+    def outcome(function, *arguments):
+        try:
+            return function(*arguments)
+        except Exception as error:
+            return type(error)
+
+    exec(SOURCE, python := {})
+    plain = [None, True, False, 0, 1, 2, -1, -3, 2**70, 0.0, "", "k", [], (), {}, set(), Broken()]
+    things = [*plain, ["a"], ["a", "b"], ("a", "b"), {0: 1, -2: 3, "k": 4}, callable, bool]
+    things += [type("Own", (list,), {"__getitem__": max})("ab"), defaultdict(None, k=1)]
+    for thing, key in product(things, plain):
+        calls = {"truth": (), "ends": (), "call": (), "item": (key,), "look_up": (key,)}
+        for name, more in calls.items():
+            expected = outcome(python[name], thing, *more)
+            assert outcome(getattr(probe, name), thing, *more) == expected, (name, thing, key)

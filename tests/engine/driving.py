@@ -57,7 +57,7 @@ class Driver:
     def send(self, events, gap=0.0):
         for event in events:
             self.now += gap
-            self.partition.arrive([event], self.now)
+            self.partition.arrive([[event]], self.now)
         return self.collect()
 
     def wait(self, seconds):
@@ -99,9 +99,6 @@ class Driver:
                 for each in ours.keys() - live.dirty:
                     pair = ours[each], theirs[each]
                     assert encode_rows(pair[0]) == encode_rows(pair[1]), pair
-                        ours[each],
-                        theirs[each],
-                    )
         del self.readings[readings:]
 
     def reload(self):

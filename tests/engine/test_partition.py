@@ -178,7 +178,7 @@ def test_an_engine_fault_makes_one_namespace_unverified(monkeypatch):
     driver = Driver()
     broken = history("A write k a; A replay expected=x; A replay expected=x; A abort", "broken")
     for event in broken + history(LEFTOVER, "sound"):
-        driver.partition.arrive([event], NOW)
+        driver.partition.arrive([[event]], NOW)
     driver.partition.advance(NOW + 1)
     assert ["ZeroDivisionError" in fault for fault in driver.partition.take_faults()] == [True] * 2
     found = {(alert.namespace, alert.rule) for alert in driver.collect()}

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from monitor.engine.engine import Engine
+from monitor.engine.partition.reorder import by_namespace
 from tests.engine.driving import Driver, eager
 from tests.engine.executions import Execution
 from tests.engine.histories import EXPECTED, NOW, alerts_of, case, damage, history, proves_itself
@@ -157,7 +158,7 @@ def test_events_of_one_append_time_can_arrive_together_or_apart():
             apart.wait(gap)
             apart.send(batch)
             together.now += gap
-            together.partition.arrive(batch, together.now)
+            together.partition.arrive(by_namespace(batch), together.now)
             together.collect()
             together.reload()
         together.wait(400)

@@ -5,6 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from monitor.engine.partition.reorder import by_namespace
 from tests.engine.driving import Driver
 from tests.engine.executions import ACT, Execution
 from tests.engine.histories import NOW, alerts_of, brief
@@ -29,7 +30,7 @@ def run(timed, reload_chance=0.0, batched=False):
         batches.setdefault(at, []).append(event)
     for at, events in batches.items():
         for batch in [events] if batched else [[event] for event in events]:
-            driver.partition.arrive(batch, at)
+            driver.partition.arrive(by_namespace(batch), at)
             driver.now = at
             driver.collect()
             if (roll := rng.random()) < reload_chance:

@@ -13,6 +13,7 @@ from pathlib import Path
 from monitor.codec.avro import decode_alert
 from monitor.codec.jsonl import event_to_dict
 from monitor.engine.partition.formats import STATE_FORMAT
+from monitor.engine.partition.reorder import by_namespace
 from monitor.worker.persist.redis_state import LAYOUT
 from tests.engine.histories import history
 from tests.support.pipeline import Services, fresh_pipeline_env
@@ -64,7 +65,7 @@ def make(pipeline):
         "remaining_events": [event_to_dict(event) for event in unsent + missing],
     }
     assert {"table:packs", "table:traces"} <= sample["hashes"].keys()
-    claim.shard.partition.arrive(unsent + missing, claim.shard.clock.now)
+    claim.shard.partition.arrive(by_namespace(unsent + missing), claim.shard.clock.now)
     judge(claim, [], then_wait=250)
     found = [decode_alert(entry.value) for entry in claim.outbox]
     exact = sorted(alert.id for alert in found if alert.namespace != "gone")

@@ -7,6 +7,7 @@ import pytest
 from monitor.codec.avro import decode_alert
 from monitor.engine.forgetting.budget import fair_limit
 from monitor.engine.partition.formats import TABLES
+from monitor.engine.partition.reorder import by_namespace
 from monitor.worker.memory import Budgets
 from tests.engine.driving import Driver
 from tests.engine.histories import NOW, history
@@ -20,7 +21,7 @@ def holding(pipeline, run, namespaces=1):
     claim, budgets = take_over(pipeline), Budgets(pipeline.settings, 1, lambda _: nullcontext())
     for number in range(6000):
         events = history(run.format(number), f"ns{number % namespaces}", 2 * number)
-        claim.shard.partition.arrive(events, NOW + number / 100)
+        claim.shard.partition.arrive(by_namespace(events), NOW + number / 100)
         if number % 100 == 0:
             claim.save()
             budgets.tend([claim.shard])
@@ -75,7 +76,7 @@ def test_what_fits_the_memory_is_kept_even_through_a_burst(new_pipeline):
     claim = holding(pipeline, UNDECIDED)
     assert rules_of(claim) == set()
 
-    claim.shard.partition.arrive(history("- read k;" * 3000, "other"), NOW + 66)
+    claim.shard.partition.arrive(by_namespace(history("- read k;" * 3000, "other")), NOW + 66)
     assert claim.shard.partition.weight > pipeline.settings.memory_budget
     Budgets(pipeline.settings, 1, lambda _: nullcontext()).tend([claim.shard])
 

@@ -29,7 +29,7 @@ def test_stored_rows_carry_on_to_the_right_alerts(new_pipeline, path):
     assert claim.shard.offset > 0, "the rows were thrown away as unreadable"
     assert claim.shard.partition.held > 0
     for event in sample["remaining_events"]:
-        claim.shard.partition.arrive([parse_event(json.dumps(event))], claim.shard.clock.now)
+        claim.shard.partition.arrive([[parse_event(json.dumps(event))]], claim.shard.clock.now)
     claim.shard.clock.anchor(time.monotonic())
     judge(claim, [], then_wait=250)
 

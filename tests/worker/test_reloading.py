@@ -91,7 +91,7 @@ def test_a_mute_ends_by_the_brokers_time_even_after_an_outage(new_pipeline, tmp_
     claim.shard.clock.downtime += 3 * 3600
     claim.shard.clock.time += 3 * 3600
     for event in later:
-        claim.shard.partition.arrive([event], claim.shard.clock.now)
+        claim.shard.partition.arrive([[event]], claim.shard.clock.now)
     claim.shard.clock.anchor(time.monotonic())
     judge(claim, [], then_wait=0.001)
 

@@ -9,9 +9,10 @@ from monitor.engine.partition import formats
 from monitor.engine.partition.formats import TABLES
 from monitor.engine.store.tables import StoreFailed
 from monitor.local.servers import RedisServer
-from monitor.worker.persist import redis_state, transaction
+from monitor.transport import redis_transaction as transaction
+from monitor.transport.redis_transaction import command
+from monitor.worker.persist import redis_state
 from monitor.worker.persist.redis_state import ClaimLost, Entry, Position
-from monitor.worker.persist.transaction import command
 from tests.worker.shards import new_tables
 
 TABLE = TABLES[-1]

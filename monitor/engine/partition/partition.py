@@ -12,7 +12,7 @@ from monitor.engine.engine import Engine
 from monitor.engine.forgetting.budget import make_room
 from monitor.engine.order.live import Orderer
 from monitor.engine.partition.dedup import FORGOTTEN, LATE, REPEAT
-from monitor.engine.partition.reorder import Loss, Reorderer, by_namespace
+from monitor.engine.partition.reorder import Loss, Reorderer
 from monitor.engine.partition.sources import Sources
 from monitor.engine.partition.work import SLOW, Work
 from monitor.engine.state.registry import EVERY_NAMESPACE, Losses
@@ -73,12 +73,8 @@ class Partition:
     def prefetch_with(self, prefetch: Callable[[list[Event]], None]) -> None:
         self._reorderer.stragglers.prefetch = prefetch
 
-    def arrive(self, events: list[Event], now: float) -> int:
-        """Take events that were appended at one time. Returns how many are to be judged."""
-        return self.arrive_grouped(by_namespace(events), now)
-
-    def arrive_grouped(self, groups: list[list[Event]], now: float) -> int:
-        """Each namespace's events are in one of the groups."""
+    def arrive(self, groups: list[list[Event]], now: float) -> int:
+        """Take what was appended at one time, `by_namespace`. Returns how many are to be judged."""
         if now > self.now:
             self.advance(now)
         if groups := self.sources.arrive(groups, self.now):

@@ -15,9 +15,9 @@ from monitor.errors import UserError
 from monitor.model.alert import Alert
 from monitor.settings import Settings
 from monitor.transport.clients import redis_for
+from monitor.transport.redis_transaction import Command, PartlyRun, command, run_if
 from monitor.worker.consume.topic_identity import TopicPin
 from monitor.worker.persist import scripts
-from monitor.worker.persist.transaction import Command, PartlyRun, command, run_if
 
 LAYOUT = 1
 """The version of the meta row and the outbox. STATE_FORMAT is that of the engine's rows."""
