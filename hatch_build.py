@@ -48,12 +48,12 @@ def compile_python(module: str, source: Path, target: Path) -> None:
     code = target.with_suffix(".c")
     cython = [sys.executable, "-m", "cython", *_AS_PYTHON, *_SMALLER, "--module-name", module]
     subprocess.run([*cython, source.name, "-o", code], cwd=source.parent, check=True)
-    cached = _OWN_CODE.sub(_with_caches, code.read_text(), count=1)
+    cached = _OWN_CODE.sub(_quickened, code.read_text(), count=1)
     code.write_text(cached)
     compile_c(code, target)
 
 
-def _with_caches(own_code: re.Match[str]) -> str:
+def _quickened(own_code: re.Match[str]) -> str:
     code = own_code[0]
     for pattern, replacement in REPLACEMENTS.items():
         code = re.sub(pattern, replacement, code)
@@ -70,7 +70,7 @@ class HotPath(BuildHookInterface):
             for name in compiled["MODULES"]
         }
         if sysconfig.get_config_var("Py_GIL_DISABLED"):
-            jobs = {}  # the caches rely on the GIL
+            return  # all of it relies on the GIL
         if self._is_editable:
             jobs = {target: job for target, job in jobs.items() if not _is_current(target)}
         try:

@@ -9,7 +9,8 @@
 #include <string.h>
 
 enum { TEXT, NAME, DIGEST, LONG, BOOLEAN, DOUBLE, MAP }; /* as in avro_reader._KINDS */
-enum { MOST_FIELDS = 64, SHARED_NAMES = 1 << 13, SHARED_DIGESTS = 1 << 11, LONGEST_SHARED = 128, HEADER_SIZE = 10 };
+enum { MOST_FIELDS = 64, HEADER_SIZE = 10 };
+enum { SHARED_NAMES = 1 << 13, SHARED_DIGESTS = 1 << 11, LONGEST_SHARED = 128 };
 
 typedef struct {
     int slot, kind, is_nullable, limit;
@@ -184,7 +185,8 @@ static int read_record(PyObject *record, PyObject *plan, PyObject *events) {
             ops = PyTuple_GET_ITEM(version, 1);
     }
     Input in = {data + HEADER_SIZE, data + size};
-    PyObject *namespace = ops ? read_text(&in, PyLong_AsLong(PyTuple_GET_ITEM(plan, 3)), NAME) : NULL;
+    long longest = PyLong_AsLong(PyTuple_GET_ITEM(plan, 3));
+    PyObject *namespace = ops ? read_text(&in, longest, NAME) : NULL;
     int64_t count = 0, end;
     int is_usual = namespace && read_long(&in, &count) && count > 0;
     while (is_usual && count--) {

@@ -39,20 +39,23 @@ RARE int set_and_learn(Site *site, PyObject *object, PyObject **name, PyObject *
     return PyObject_SetAttr(object, *name, new);
 }
 
-RARE PyObject *call_and_learn(Site *site, PyObject **name, PyObject *const *arguments, size_t count) {
+RARE PyObject *call_and_learn(Site *site, PyObject **name, PyObject *const *arguments,
+                              size_t count) {
     PyTypeObject *type = Py_TYPE(arguments[0]);
     /* An object with a dict of its own could hide its type's method. */
     int has_dict = type->tp_dictoffset || PyType_HasFeature(type, Py_TPFLAGS_MANAGED_DICT);
     if (type->tp_getattro == PyObject_GenericGetAttr && !has_dict) {
         PyObject *found = _PyType_Lookup(type, *name);
         int is_method = found && PyType_HasFeature(Py_TYPE(found), Py_TPFLAGS_METHOD_DESCRIPTOR);
-        if (is_method && type->tp_version_tag) *site = (Site){type->tp_version_tag, .method = found};
+        if (is_method && type->tp_version_tag)
+            *site = (Site){type->tp_version_tag, .method = found};
     }
     return PyObject_VectorcallMethod(*name, arguments, count, NULL);
 }
 
 USUAL PyObject *get(Site *site, PyObject *object, PyObject **name) {
-    if (IS_KNOWN(site, object) && likely(*SLOT(object, site))) return Py_NewRef(*SLOT(object, site));
+    if (IS_KNOWN(site, object) && likely(*SLOT(object, site)))
+        return Py_NewRef(*SLOT(object, site));
     return get_and_learn(site, object, name);
 }
 

@@ -120,8 +120,6 @@ def _apply_with_past(space: Resident, event: Event, lacks_past: bool) -> None:
 class Engine(Registry):
     """Judges each namespace on its own. Times are epoch seconds, and must not fall."""
 
-    __slots__ = ()
-
     def feed(self, event: Event, now: float, late: bool = False) -> list[Alert]:
         """`late` says that an event with a higher `seq` has already been fed."""
         timers = self.timers

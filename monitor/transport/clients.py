@@ -71,6 +71,7 @@ def consumer_config(settings: Settings, required: Config | None = None) -> Confi
     return client_config(
         settings,
         # With the default of a second, a consumer that is behind spends most of its time idle.
+        # With much less than a tenth, its thread keeps waking to find the queue still full.
         {"fetch.queue.backoff.ms": 100, "fetch.wait.max.ms": 100},
         {
             "group.id": settings.group,

@@ -10,6 +10,7 @@ else:
     Ancestors = tuple[int, ...]  # as which they are stored and read back
 
 _PART: Final = 32
+_OVERHEAD: Final = 12  # places, for the object that joins the parts
 
 
 class _Shared(Sequence[int]):
@@ -41,3 +42,10 @@ def descend(parent_id: int, above: Ancestors) -> Ancestors:
     if len(above.near) < _PART:
         return _Shared((parent_id, *above.near), above.far, above.depth + 1)
     return _Shared((parent_id,), (above.near, *above.far), above.depth + 1)
+
+
+def own_length(ancestors: Ancestors) -> int:
+    """How many places the list takes, apart from what it shares."""
+    if isinstance(ancestors, _Shared):
+        return _OVERHEAD + len(ancestors.near)
+    return len(ancestors)

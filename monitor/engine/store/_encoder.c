@@ -10,7 +10,7 @@
 #include <structmember.h>
 
 enum { MOST_LAYOUTS = 16, MOST_FIELDS = 32, NAME_BYTES = 16, AHEAD = 4, SMALL = 32 };
-enum { MARK_BYTES = 12, USUAL_EVENT = 200 };
+enum { FINGERPRINT_BYTES = 12, USUAL_EVENT = 200 };
 
 typedef struct {
     PyTypeObject *type;
@@ -77,9 +77,10 @@ static inline __attribute__((always_inline)) int write_value(Output *out, PyObje
         out->at += size;
         return 1;
     }
+    if (!PyLong_CheckExact(value)) return write_other(out, value);
     int overflow;
-    long long number = PyLong_CheckExact(value) ? PyLong_AsLongLongAndOverflow(value, &overflow) : -99;
-    if (number < -32 || (number == -1 && overflow)) return write_other(out, value);
+    long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow || number < -32) return write_other(out, value);
     if (number < 128) *out->at++ = number;
     else if (number < 1 << 8) put(out, 0xCC, number, 1);
     else if (number < 1 << 16) put(out, 0xCD, number, 2);
@@ -171,15 +172,15 @@ static uint32_t crc32(const unsigned char *at, const unsigned char *end) {
     return ~crc;
 }
 
-static int write_event(Output *out, PyObject *event, unsigned char *mark) {
+static int write_event(Output *out, PyObject *event, unsigned char *print) {
     Py_ssize_t start = out->at - out->start;
     PyObject *seq = write_value(out, event) ? PyObject_GetAttr(event, seq_name) : NULL;
     if (!seq) return 0;
     uint64_t number = seq == Py_None ? 0 : PyLong_AsLongLong(seq);
     Py_DECREF(seq);
     uint32_t crc = crc32(out->start + start, out->at);
-    for (int i = 0; i < 8; i++) mark[i] = number >> 8 * i;
-    for (int i = 0; i < 4; i++) mark[8 + i] = crc >> 8 * i;
+    for (int i = 0; i < 8; i++) print[i] = number >> 8 * i;
+    for (int i = 0; i < 4; i++) print[8 + i] = crc >> 8 * i;
     return number != (uint64_t)-1 || !PyErr_Occurred();
 }
 
@@ -187,14 +188,14 @@ static PyObject *encode_events(PyObject *module, PyObject *const *arguments, Py_
     if (given != 2 || !PyList_Check(arguments[1])) return PyErr_BadArgument(), NULL;
     Py_ssize_t count = PyList_GET_SIZE(arguments[1]);
     Output out = {.otherwise = arguments[0]};
-    PyObject *marks = PyBytes_FromStringAndSize(NULL, count * MARK_BYTES);
-    int is_whole = marks && grow(&out, SMALL + count * USUAL_EVENT);
+    PyObject *prints = PyBytes_FromStringAndSize(NULL, count * FINGERPRINT_BYTES);
+    int is_whole = prints && grow(&out, SMALL + count * USUAL_EVENT);
     if (is_whole) put_length(&out, 0x90, 0xDC, count);
     for (Py_ssize_t i = 0; is_whole && i < count; i++) {
-        char *mark = PyBytes_AS_STRING(marks) + i * MARK_BYTES;
-        is_whole = write_event(&out, PyList_GET_ITEM(arguments[1], i), (unsigned char *)mark);
+        char *print = PyBytes_AS_STRING(prints) + i * FINGERPRINT_BYTES;
+        is_whole = write_event(&out, PyList_GET_ITEM(arguments[1], i), (unsigned char *)print);
     }
-    return Py_BuildValue("NN", finish(&out, is_whole), marks);
+    return Py_BuildValue("NN", finish(&out, is_whole), prints);
 }
 
 /* Takes a struct's type, its fields' descriptors, and their defaults unless it is an array. */

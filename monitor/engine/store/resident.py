@@ -13,6 +13,7 @@ from msgspec import Raw, Struct, msgpack
 
 from monitor.engine.partition.dedup import Chunk, Ledger
 from monitor.engine.state.indexes import reindex
+from monitor.engine.state.lineage import own_length
 from monitor.engine.state.namespace import Space, Stats, Timer
 from monitor.engine.state.rows import (
     LOST,
@@ -192,7 +193,7 @@ class Resident(Space):
         """A branch lists its ancestors, and a finding the branches that it waits for."""
         size, count_at = self._lists
         if self.head.moment >= count_at:
-            size = _ID_BYTES * sum([len(each.ancestors) for each in self.branches.values()])
+            size = _ID_BYTES * sum([own_length(each.ancestors) for each in self.branches.values()])
             size += _WAIT_BYTES * sum([len(each.waits) for each in self.findings.values()])
             self._lists = (size, self.head.moment + self.row_count() // 4)
         return size

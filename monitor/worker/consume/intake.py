@@ -10,7 +10,7 @@ from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 from monitor.settings import Settings
 from monitor.transport.clients import client_config, consumer_config, kafka_client
 
-# An alert waits for the rest of its batch, and each batch has a fixed cost of some 60 events.
+# An alert waits for the rest of its batch, but each batch has a fixed cost.
 _EVENTS_PER_BATCH = 3000
 _GATHER = 0.02  # seconds; under load, this much latency buys large batches
 # librdkafka's own limits let the records waiting in it outweigh the memory budget.
