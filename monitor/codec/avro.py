@@ -63,11 +63,11 @@ class Schema:
 
 
 # The first of each is written, and all are read. A field that a version lacks gets its default.
-EVENTS, EVENTS_V1 = Schema("events"), Schema("v1/events")
-ALERT, ALERT_V1 = Schema("alert"), Schema("v1/alert")
+EVENTS, EVENTS_V2, EVENTS_V1 = Schema("events"), Schema("v2/events"), Schema("v1/events")
+ALERT, ALERT_V2, ALERT_V1 = Schema("alert"), Schema("v2/alert"), Schema("v1/alert")
 DEAD_LETTER = Schema("dead_letter")
 
-_EVENT_SCHEMAS = {each.header: each.document for each in (EVENTS, EVENTS_V1)}
+_EVENT_SCHEMAS = {each.header: each.document for each in (EVENTS, EVENTS_V2, EVENTS_V1)}
 _EVENT_READERS = {header: build_reader(schema) for header, schema in _EVENT_SCHEMAS.items()}
 _read_natively = build_native_reader(_EVENT_SCHEMAS)
 _RECORD_NAMES = {op: f"rollwatch.{op.title()}" for op in ALL_FIELDS}
@@ -142,7 +142,7 @@ def encode_alert(alert: Alert) -> bytes:
 
 def decode_alert(data: bytes | None) -> Alert:
     """Raises only BadRecord."""
-    alert = _read(data, Alert, ALERT, ALERT_V1)
+    alert = _read(data, Alert, ALERT, ALERT_V2, ALERT_V1)
     if not 0 <= alert.detected_at < _YEAR_9999:  # NaN too; every reader turns it into a date
         raise BadRecord("the alert's detected_at is not a time")
     return _with_retry(alert) if data and data.startswith(ALERT_V1.header) else alert

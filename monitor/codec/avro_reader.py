@@ -89,7 +89,7 @@ _BY_FREQUENCY = ("Read", "Write", "Undo", "Fork", "Abort", "Commit")
 _KINDS = ("string", "name", "digest", "long", "boolean", "double", "map")
 _SHAPES_BYTES = 8 * 61
 _NAMES = dict.fromkeys(("run", "branch", "parent", "source", "key", "prefix", "run_id"), "name")
-_SHARED = _NAMES | dict.fromkeys(("digest", "before"), "digest")
+_SHARED = _NAMES | dict.fromkeys(("digest", "before", "idempotency_key"), "digest")
 
 
 def build_reader(schema: dict[str, Any]) -> Callable[[bytes, int], tuple[list[Event], int]]:

@@ -192,6 +192,10 @@ def _text(name: str, value: object) -> str:
     return str(value)
 
 
+def _word(name: str, value: object) -> str:
+    return _text(name, value).strip().lower()
+
+
 def _integer(name: str, value: object) -> int:
     if type(value) is int:
         return value
@@ -253,6 +257,7 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     **dict.fromkeys(TEXT_LIMITS, _text),
     **dict.fromkeys(INTEGER_FIELDS, _integer),
     **dict.fromkeys(FLAG_FIELDS, _flag),
+    "status": _word,
     "ts": _time,
     "labels": _labels,
 }

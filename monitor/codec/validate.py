@@ -4,7 +4,7 @@ from math import isfinite
 from operator import attrgetter
 from typing import get_args
 
-from monitor.model.event import Event, Status
+from monitor.model.event import EffectStatus, Event, Status
 from monitor.model.text import printable
 
 MAX_NAME_BYTES = 1024  # of UTF-8; digests too
@@ -20,24 +20,27 @@ MAX_RECORD_BYTES = 2**19
 TEXT_LIMITS = {
     **dict.fromkeys(("namespace", "run", "branch", "parent", "retry_of"), MAX_NAME_BYTES),
     **dict.fromkeys(("digest", "before", "expected", "source", "run_id"), MAX_NAME_BYTES),
-    **dict.fromkeys(("gap", "status"), MAX_NAME_BYTES),
+    **dict.fromkeys(("gap", "status", "idempotency_key"), MAX_NAME_BYTES),
     **dict.fromkeys(("key", "prefix", "journal_key"), MAX_KEY_BYTES),
 }
 INTEGER_FIELDS = ("seq", "generation", "count", "position")
-FLAG_FIELDS = ("snapshot", "inspect", "irreversible", "partial", "unordered")
-STATUSES = get_args(Status)
+FLAG_FIELDS = ("snapshot", "inspect", "irreversible", "partial", "unordered", "discovered")
+STATUSES = {"presence": get_args(Status), "write": get_args(EffectStatus)}
 
 COMMON_FIELDS = ("namespace", "op", "run", "branch", "seq", "source", "ts", "labels")
 OP_FIELDS: dict[str, tuple[str, ...]] = {
-    "fork": ("parent", "generation", "retry_of", "run_id"),
+    "fork": ("parent", "generation", "retry_of", "run_id", "discovered"),
     "read": ("key", "prefix", "digest", "snapshot", "inspect", "unordered"),
-    "write": ("key", "digest", "before", "generation", "journal_key", "irreversible", "unordered"),
+    "write": (
+        *("key", "digest", "before", "generation", "journal_key", "unordered", "discovered"),
+        *("irreversible", "status", "idempotency_key"),
+    ),
     "advance": ("key", "position", "unordered"),
     "undo": ("key", "prefix", "digest", "before", "partial", "unordered"),
     "restore": ("key", "prefix", "generation"),
     "replay": ("expected", "digest"),
-    "commit": ("generation", "count", "gap", "unordered", "irreversible"),
-    "abort": ("count", "gap"),
+    "commit": ("generation", "count", "gap", "unordered", "irreversible", "discovered"),
+    "abort": ("count", "gap", "discovered"),
 }
 ALL_FIELDS = {op: COMMON_FIELDS + own for op, own in OP_FIELDS.items()} | {
     "presence": ("namespace", "op", "source", "ts", "labels", "status", "digest")
@@ -108,6 +111,8 @@ def check_shape(event: Event) -> None:
             raise InvalidEvent(f"{op} needs a key")
         if op == "advance" and event.position is None:
             raise InvalidEvent("advance needs a position")
+        if event.status is not None or event.idempotency_key is not None:
+            _check_effect(event)
     elif event.prefix is not None:
         if event.key is not None:
             raise InvalidEvent(f"{op} takes a key or a prefix, not both")
@@ -140,10 +145,19 @@ def _check_outsider(event: Event) -> None:
     if event.op == "presence":
         if not event.source:
             raise InvalidEvent("presence needs a source")
-        if event.status not in STATUSES:
-            raise InvalidEvent(f"presence needs a status, one of {', '.join(STATUSES)}")
+        if event.status not in STATUSES["presence"]:
+            raise InvalidEvent(f"presence needs a status, one of {', '.join(STATUSES['presence'])}")
     elif event.op not in ("read", "write", "advance"):
         raise InvalidEvent(f"{event.op} needs a run and a branch")
+
+
+def _check_effect(event: Event) -> None:
+    if not event.irreversible:
+        name = "idempotency_key" if event.status is None else "status"
+        raise InvalidEvent(f"{name} describes an effect, so the write must be irreversible")
+    if event.status is not None and event.status not in STATUSES["write"]:
+        shown = printable(event.status, 40)
+        raise InvalidEvent(f'status "{shown}" is not one of {", ".join(STATUSES["write"])}')
 
 
 def _check_labels(labels: object) -> None:

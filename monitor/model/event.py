@@ -9,6 +9,7 @@ Op = Literal[
     "fork", "read", "write", "advance", "undo", "restore", "replay", "commit", "abort", "presence"
 ]
 Status = Literal["start", "alive", "end"]
+EffectStatus = Literal["sent", "done", "failed"]
 
 ABSENT = ""
 """The digest of a key that holds nothing. `None` is a digest that nobody reported."""
@@ -43,7 +44,9 @@ class Event(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
     partial: bool = False
     unordered: bool = False  # nothing proves its place among the events of its key
     gap: str | None = None
-    status: Status | None = None
+    status: Status | EffectStatus | None = None
+    idempotency_key: str | None = None
+    discovered: bool = False  # an integration inferred it; the application did not declare it
 
 
 def share_names(event: Event, namespace: str, sibling: Event) -> None:

@@ -27,7 +27,9 @@ _MEANINGS = {
     "partial": "The undo took out only its own branch's part of the value.",
     "unordered": "Nothing proves its place among its key's events. Set in alerts' evidence.",
     "gap": "Why the reporter may have missed some of what the branch did.",
-    "status": "The process will report here, still does, or has sent everything.",
+    "status": "How far an effect has got. On presence: whether the process still reports here.",
+    "idempotency_key": "The receiver does the effect once for each such key.",
+    "discovered": "An integration inferred this; the application did not declare it.",
     "ts": "Wall time, for people: RFC 3339 or epoch seconds.",
     "labels": "Passed on to alerts.",
     "parent": "The branch that this one is nested in.",
@@ -88,7 +90,7 @@ def _field(name: str, op: str) -> Schema:
     if name in TEXT_LIMITS:
         schema = {"type": "string", "maxLength": TEXT_LIMITS[name]}
         schema |= {"minLength": 1} if name in ("namespace", "run", "branch") else {}
-        schema |= {"enum": list(STATUSES)} if name == "status" else {}
+        schema |= {"enum": list(STATUSES[op])} if name == "status" else {}
     elif name in INTEGER_FIELDS:
         schema = {"type": "integer", "format": "int64"}
         schema |= {"minimum": 0} if name == "count" else {}
@@ -118,6 +120,9 @@ def _event(op: str) -> Schema:
     if op == "undo":
         with_prefix = {"properties": {"digest": {"const": ""}}, "not": {"required": ["before"]}}
         schema["dependentSchemas"] = {"prefix": with_prefix}
+    if op == "write":
+        effect = {"required": ["irreversible"], "properties": {"irreversible": {"const": True}}}
+        schema["dependentSchemas"] = dict.fromkeys(("status", "idempotency_key"), effect)
     if op == "restore":
         schema["not"] = {"required": ["key", "prefix"]}
     return schema

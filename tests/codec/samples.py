@@ -34,13 +34,19 @@ EVENTS_V1 = [
     Event(op="abort", count=0, **_A),
     Event(namespace="café/日本", op="write", key=""),
 ]
-EVENTS = [
+EVENTS_V2 = [
     *EVENTS_V1,
     Event(op="fork", seq=1798700000123457, source="host-1/4711", run_id="5eed", **_A),
     Event(op="undo", source="é", key="k", digest="d", before="", partial=True, **_A),
     Event(op="write", key="k", unordered=True, **_A),
     Event(op="abort", gap="a hook failed", **_A),
     Event("café/日本", "presence", source="host-1/4711", status="alive", digest="d"),
+]
+EVENTS = [
+    Event(op="write", key="k", irreversible=True, status="sent", idempotency_key="i", **_A),
+    Event(op="write", key="k", irreversible=True, status="failed", discovered=True, **_A),
+    *(Event(op=op, discovered=True, **_A) for op in ("fork", "commit", "abort")),
+    *EVENTS_V2,
 ]
 ALERT_V1 = Alert(
     id="0123456789abcdef0123456789abcdef",
@@ -65,7 +71,8 @@ ALERT_V1 = Alert(
     labels={"team": "🦊"},
     retry="never",
 )
-ALERT = replace(ALERT_V1, evidence=EVENTS[:-1], cause=3, effect=0)
+ALERT_V2 = replace(ALERT_V1, evidence=EVENTS_V2[:-1], cause=3, effect=0)
+ALERT = replace(ALERT_V2, evidence=EVENTS[:-1])
 DEAD_LETTER = DeadLetter(
     reason="the record is cut short or corrupt",
     topic="events",
@@ -82,6 +89,9 @@ LARGEST = Event(
     *(NAME, "write", NAME, NAME, 2**62, KEY, NAME, NAME),
     generation=2**62,
     journal_key=KEY,
+    irreversible=True,
+    status="failed",
+    idempotency_key=NAME,
     ts=1.0,
     source=NAME,
     labels={f"{n:02}": "v" * (MAX_LABEL_BYTES // 64 - 2) for n in range(64)},

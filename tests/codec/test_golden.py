@@ -15,12 +15,12 @@ from msgspec.structs import replace
 
 from monitor.codec import avro as records
 from monitor.codec.validate import ALL_FIELDS
-from tests.codec.samples import ALERT, ALERT_V1, DEAD_LETTER, EVENTS, EVENTS_V1
+from tests.codec.samples import ALERT, ALERT_V1, ALERT_V2, DEAD_LETTER, EVENTS, EVENTS_V1, EVENTS_V2
 
 SCHEMAS = Path(__file__).parents[2] / "schemas"
 GOLDEN = Path(__file__).parent / "golden"
 VERSIONS = sorted(folder.name for folder in GOLDEN.iterdir())
-STORED = {"v1": (EVENTS_V1, ALERT_V1), "v2": (EVENTS, ALERT)}
+STORED = {"v1": (EVENTS_V1, ALERT_V1), "v2": (EVENTS_V2, ALERT_V2), "v3": (EVENTS, ALERT)}
 NAMES = ["events", "alert", "dead_letter"]
 
 

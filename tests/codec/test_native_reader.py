@@ -12,7 +12,7 @@ from monitor.codec import avro
 from monitor.codec.avro_reader import build_native_reader, build_reader
 from monitor.codec.validate import ALL_FIELDS, InvalidEvent
 from monitor.model.event import Event
-from tests.codec.samples import EVENTS, EVENTS_V1, mutate
+from tests.codec.samples import EVENTS, EVENTS_V1, EVENTS_V2, mutate
 from tests.codec.test_avro import FRAGMENTS
 
 START = len(avro.EVENTS.header)
@@ -27,7 +27,10 @@ def mutants(records, count):
     return (mutate(rng.choice(records), rng, FRAGMENTS) for _ in range(count))
 
 
-@pytest.mark.parametrize(("schema", "events"), [(avro.EVENTS, EVENTS), (avro.EVENTS_V1, EVENTS_V1)])
+@pytest.mark.parametrize(
+    ("schema", "events"),
+    [(avro.EVENTS, EVENTS), (avro.EVENTS_V2, EVENTS_V2), (avro.EVENTS_V1, EVENTS_V1)],
+)
 def test_both_readers_agree(schema, events):
     native, plain = native_reader(schema), build_reader(schema.document)
     records = [avro.encode_events([event], schema) for event in events]
