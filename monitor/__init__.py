@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         SpeculativeSiblingDivergence,
         UnreportableCommand,
     )
+    from monitor.sdk.instrument.process import instrument
     from monitor.sdk.report.digests import ABSENT
     from monitor.sdk.watch import Watch
 
@@ -29,9 +30,11 @@ __all__ = [
     "SpeculativeSiblingDivergence",
     "UnreportableCommand",
     "Watch",
+    "instrument",
 ]
 
 _MODULES = {"ABSENT": "report.digests", "Branch": "branches", "Run": "branches", "Watch": "watch"}
+_MODULES["instrument"] = "instrument.process"
 
 if not TYPE_CHECKING:
     # Every command imports this package, and most have no use for the SDK.

@@ -15,6 +15,7 @@ from monitor.model.text import printable
 from monitor.version import VERSION
 
 COMMANDS = {
+    "run": "run a Python application, unmodified, and watch it",
     "check": "judge event files, with no services",
     "demo": "run a small fleet with rollback bugs, and show the alerts",
     "workspace": "watch a checkout that coding agents share, and recover erased work",
@@ -74,7 +75,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parsers[name].words = words[1:]
     module.add_arguments(parsers[name])
     parsers[name].set_defaults(command=name, run=module.run)
-    if parsers[name]._subparsers:  # argparse cannot intermix with commands of a command
+    if parsers[name]._subparsers or name == "run":  # argparse cannot intermix with commands
         return parsers[name].parse_args(words[1:])
     return parsers[name].parse_intermixed_args(words[1:])
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from monitor.codec.avro import (
     BadRecord,
@@ -61,8 +61,8 @@ class Shard:
         self.canary = canary = Canary(settings, self.number, self._partitions, tables.token)
         self.loaded_at = time.monotonic()
         self.caught_up_at: float | None = None
-        mutes, evictable = settings.policy.mutes, settings.policy.evictable
-        policy = _PartitionPolicy(mutes, evictable, clock=clock, canary_namespace=canary.namespace)
+        tables_of_policy = astuple(settings.policy)
+        policy = _PartitionPolicy(*tables_of_policy, clock=clock, canary_namespace=canary.namespace)
         work, room = Work(time.perf_counter, time.thread_time), settings.memory_budget
         self.partition = Partition(settings.timing, policy, stored.rows, tables.read, room, work)
         self.partition.prefetch_with(prefetch)
