@@ -1,16 +1,21 @@
-"""The `[[mute]]` and `[[evictable]]` tables of the TOML file."""
+"""The policy's tables in the TOML file."""
 
+import re
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
 
 from monitor.config import values
 from monitor.config.table import Table, read_table
-from monitor.engine.verdicts.catalog import RULES
-from monitor.model.policy import Mute, Policy, Scope
+from monitor.model.policy import DeclaredCall, Mute, Policy, Scope
 
 _T = TypeVar("_T")
+_CALL = re.compile(r"(?P<kind>\S+)\s+(?P<target>\S.*)")
+_KINDS = ("tool", "mcp", "smtp")
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+_CALL_FORMS = 'must be like "POST api.example.com/v1/charges", "mcp SERVER/TOOL" or "tool NAME"'
 
 
 def read_policy(document: Table, path: Path) -> Policy:
@@ -22,7 +27,41 @@ def read_policy(document: Table, path: Path) -> Policy:
             with read_table(path, f"[[{name}]] number {number}:", written) as table:
                 yield read(table)
 
-    return Policy(tuple(each("mute", _mute)), tuple(each("evictable", _scope)))
+    return Policy(
+        mutes=tuple(each("mute", _mute)),
+        evictable=tuple(each("evictable", _scope)),
+        atomic=tuple(each("atomic", _scope)),
+        effects=tuple(each("effect", _effect)),
+    )
+
+
+def _effect(table: Table) -> DeclaredCall:
+    call, fields = table.get("call", _call), table.get("fields", values.list_of(values.text), ())
+    table.get("reason", values.text)
+    table.refuse_unknown_keys()
+    if call is None:
+        raise ValueError(f"needs a call, which {_CALL_FORMS}")
+    return DeclaredCall(call, fields)
+
+
+def _call(value: object) -> str:
+    """In the form that calls are matched in, so that a URL can be pasted as it is."""
+    if not (parts := _CALL.fullmatch(values.text(value))):
+        raise ValueError(_CALL_FORMS)
+    kind, target = parts.groups()
+    if kind.lower() in _KINDS:
+        return f"{kind.lower()} {target}"
+    if not any(fnmatchcase(method, kind.upper()) for method in _METHODS):
+        raise ValueError(_CALL_FORMS)
+    if re.search(r"\?[^/]*=", target):
+        raise ValueError("must have no query, since a call is matched without its own")
+    host, _, path = re.sub(r"(?i)^https?://", "", target).partition("/")
+    if not host or "@" in host:
+        raise ValueError("must start with a host, with no user or password, or with *")
+    host = re.sub(r":(80|443)$", "", host.lower())
+    if not path and not host.endswith("*"):
+        return f"{kind.upper()} {host}/"
+    return f"{kind.upper()} {host}/{path}".removesuffix("/")
 
 
 def _scope(table: Table) -> Scope:
@@ -35,6 +74,8 @@ def _scope(table: Table) -> Scope:
 
 
 def _mute(table: Table) -> Mute:
+    from monitor.engine.verdicts.catalog import RULES  # loads the engine, which is slow
+
     rules = table.get("rules", values.list_of(values.one_of(RULES)))
     until, reason = table.get("until", _moment), table.get("reason", values.text)
     scope = _scope(table)

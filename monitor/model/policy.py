@@ -1,4 +1,4 @@
-"""Sharing that a user has declared deliberate."""
+"""What a user has declared: sharing that is deliberate, effects, and stores that are atomic."""
 
 from fnmatch import fnmatchcase
 
@@ -23,9 +23,16 @@ class Mute(Scope, frozen=True, kw_only=True):
     until: float | None = None  # epoch seconds of log time
 
 
+class DeclaredCall(Struct, frozen=True):
+    call: str  # a shell-style pattern
+    fields: tuple[str, ...] = ()  # the arguments that identify its deed; else all of them
+
+
 class Policy(Struct, frozen=True):
     mutes: tuple[Mute, ...] = ()
     evictable: tuple[Scope, ...] = ()
+    atomic: tuple[Scope, ...] = ()
+    effects: tuple[DeclaredCall, ...] = ()
 
     def is_muted(self, rule: str, namespace: str, key: str | None, now: float) -> bool:
         return any(
@@ -36,8 +43,8 @@ class Policy(Struct, frozen=True):
         )
 
     def mentions(self, namespace: str, key: str) -> bool:
-        """Whether this key may be forgiven what its neighbours are not."""
-        scopes = (*self.mutes, *self.evictable)
+        """Whether this key may be judged otherwise than its neighbours."""
+        scopes = (*self.mutes, *self.evictable, *self.atomic)
         return any(each.key is not None and each.covers(namespace, key) for each in scopes)
 
     @property
@@ -46,3 +53,6 @@ class Policy(Struct, frozen=True):
 
     def is_evictable(self, namespace: str, key: str) -> bool:
         return any(scope.covers(namespace, key) for scope in self.evictable)
+
+    def is_atomic(self, namespace: str, key: str | None) -> bool:
+        return any(scope.covers(namespace, key) for scope in self.atomic)

@@ -1,0 +1,81 @@
+"""What this process has seen, for the summary."""
+
+import threading
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from monitor.sdk.tree import BranchState
+
+MAX_UNDECLARED = 200
+_FIRST_SWEEP = 64
+
+Undeclared = tuple[str, str, str]  # ("effect", call, "") or ("atomic", namespace, key pattern)
+
+
+class Seen:
+    def __init__(self) -> None:
+        self.attached: dict[str, str] = {}  # each library's version
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """In the child of a fork, whose parent tells of what came before."""
+        self.runs: Counter[str] = Counter()
+        self.faults: Counter[str] = Counter()
+        self.alerts: Counter[str] = Counter()
+        self.events = 0
+        self.undeclared: Counter[Undeclared] = Counter()  # by how many attempts
+        self._touched: dict[BranchState, set[Undeclared]] = {}
+        self._sweep_at = _FIRST_SWEEP
+        self._lock = threading.RLock()
+
+    def count_event(self, _: object) -> None:
+        self.events += 1
+
+    def touch(self, branch: "BranchState", what: Undeclared) -> None:
+        """It is listed only if the branch turns out to have lost, or to be a retry."""
+        if (touched := self._touched.get(branch)) is None:
+            with self._lock:
+                if len(self._touched) >= self._sweep_at:
+                    self.sweep()
+                touched = self._touched.setdefault(branch, set())
+        if len(touched) < MAX_UNDECLARED:
+            touched.add(what)
+
+    def repeat(self, what: Undeclared) -> None:
+        if what in self.undeclared or len(self.undeclared) < MAX_UNDECLARED:
+            self.undeclared[what] += 1
+
+    def sweep(self) -> None:
+        with self._lock:
+            for branch in list(self._touched):
+                if any(each.lost or each.retry_of for each in branch.lineage()):
+                    if not branch.is_open:
+                        for what in list(self._touched.pop(branch)):
+                            self.repeat(what)
+                elif branch.decided:
+                    del self._touched[branch]
+            self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._touched))
+
+    def as_note(self) -> dict[str, Any]:
+        self.sweep()
+        return {
+            "attached": self.attached,
+            "runs": self.runs,
+            "faults": self.faults,
+            "alerts": self.alerts,
+            "events": self.events,
+            "undeclared": [[*what, count] for what, count in list(self.undeclared.items())],
+        }
+
+    def add_note(self, note: dict[str, Any]) -> None:
+        self.attached |= note["attached"]
+        self.runs.update(note["runs"])
+        self.faults.update(note["faults"])
+        self.alerts.update(note["alerts"])
+        self.events += note["events"]
+        for table, name, key, count in note["undeclared"]:
+            self.undeclared[table, name, key] += count
+
+
+seen = Seen()

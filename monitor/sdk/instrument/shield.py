@@ -1,0 +1,125 @@
+"""Keeps every error of ours from the application, and every change of ours from its calls."""
+
+from collections.abc import Callable, Generator
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from monitor.sdk.instrument.family import say
+from monitor.sdk.instrument.seen import seen
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+Observation = Generator[None, Any, None]
+Observer = Callable[..., Observation]
+
+
+def note_fault(where: Callable[..., object], error: BaseException) -> None:
+    """The error's own text is left out, since it may quote the application's data."""
+    place = f"{where.__module__.rpartition('.')[2]}.{where.__name__}"
+    seen.faults[place] += 1
+    if seen.faults[place] == 1:
+        last = error.__traceback__
+        while last is not None and last.tb_next is not None:
+            last = last.tb_next
+        at = f" at {last.tb_frame.f_code.co_filename}:{last.tb_lineno}" if last else ""
+        say(f"{place} failed ({type(error).__name__}{at}), so some events are missing.")
+
+
+def shielded(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
+    """For a plain function that a library calls. After an error it returns None."""
+
+    @wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            note_fault(function, error)
+            return None
+
+    return call
+
+
+def around(owner: Any, name: str, *, awaited: bool | None = None) -> Callable[[Observer], Observer]:
+    """Has a generator observe each call of a method, plain or async, which it cannot change.
+
+    It gets the call's arguments. Its one `yield` gives the result, or raises what the call raised.
+    It may return before that, to ignore the call. `awaited` is for what returns a coroutine
+    without being an `async def`.
+    """
+    from inspect import iscoroutinefunction
+
+    original = getattr(owner, name)
+    is_awaited = iscoroutinefunction(original) if awaited is None else awaited
+
+    def install(observer: Observer) -> Observer:
+        wrapper = (_awaiting if is_awaited else _calling)(original, observer)
+        setattr(owner, name, wraps(original)(wrapper))
+        return observer
+
+    return install
+
+
+def _calling(original: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        observation = _begin(observer, args, kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            _raised(observer, observation, error)
+            raise
+        if observation is not None:
+            _returned(observer, observation, result)
+        return result
+
+    return call
+
+
+def _awaiting(original: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        observation = _begin(observer, args, kwargs)
+        try:
+            result = await original(*args, **kwargs)
+        except BaseException as error:
+            _raised(observer, observation, error)
+            raise
+        if observation is not None:
+            _returned(observer, observation, result)
+        return result
+
+    return call
+
+
+def _begin(observer: Observer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Observation | None:
+    try:
+        observation = observer(*args, **kwargs)
+        for _ in observation:
+            return observation
+    except Exception as error:
+        note_fault(observer, error)
+    return None
+
+
+def _returned(observer: Observer, observation: Observation, result: object) -> None:
+    try:
+        observation.send(result)
+    except StopIteration:
+        pass
+    except Exception as error:
+        note_fault(observer, error)
+
+
+def _raised(observer: Observer, observation: Observation | None, error: BaseException) -> None:
+    """The traceback is left as it would be unwatched, with no frame of ours."""
+    traceback = error.__traceback__
+    try:
+        if observation is not None:
+            observation.throw(error)
+    except StopIteration:
+        pass
+    except BaseException as raised:
+        is_the_calls = raised is error or raised.__cause__ is error
+        if not is_the_calls and not isinstance(raised, Exception):
+            raise
+        if not is_the_calls:
+            note_fault(observer, raised)
+    error.__traceback__ = traceback and traceback.tb_next
