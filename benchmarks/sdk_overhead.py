@@ -25,7 +25,7 @@ def record(number):
     return {"id": number, "title": f"document {number}", "score": number / 7, "tags": ["a", "b"]}
 
 
-def measure(watch, order="clock"):
+def measure(watch):
     """Two branches for each fan-out: one commits, and one is rolled back."""
     times = {}
 
@@ -35,8 +35,8 @@ def measure(watch, order="clock"):
         times.setdefault(name, []).append((perf_counter_ns() - start) / 1000)
 
     bare = {f"n/{key}": key for key in range(KEYS)} | {f"r/{n}": record(n) for n in range(KEYS)}
-    mapping = watch.mapping("mapping", dict(bare), order=order)
-    plain = watch.namespace("plain", order=order)
+    mapping = watch.mapping("mapping", dict(bare))
+    plain = watch.namespace("plain")
     for number in range(FAN_OUTS):
         with watch.run(f"run-{number}") as run:
             branches = run.branch("winner"), run.branch("loser")
@@ -81,8 +81,6 @@ def main():
     report("observe only", measure(Watch(stream=False, observe=True, **options)))
     if settings.kafka:
         report("guard, streaming to Kafka", measure(Watch(**options)))
-    if settings.redis:
-        report('guard, order="redis"', measure(Watch(stream=False, **options), "redis"))
 
 
 if __name__ == "__main__":

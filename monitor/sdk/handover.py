@@ -21,7 +21,6 @@ class Membership(msgspec.Struct, array_like=True):
     last_seq: int
     checkpoint: bool
     advanced: bool
-    shared_order: bool
 
 
 class Token(msgspec.Struct):
@@ -78,7 +77,6 @@ def _membership(branch: BranchState, channel: Channel) -> Membership:
         channel.last_seq,
         channel in branch.checkpoints,
         channel in branch.run.advanced,
-        channel.uses_redis_clock,
     )
 
 
@@ -116,9 +114,6 @@ def take_over(core: Core, branch: BranchState, token: Token) -> None:
     _remember(core, branch, away=False)
     for name, there in token.namespaces.items():
         channel = core.channel(name)
-        if there.shared_order:
-            core.reporter.counter.connect()
-            channel.uses_redis_clock = True
         channel.last_seq = max(channel.last_seq, there.last_seq)
         if branch.parent is not None:
             core.join(channel, branch.parent)

@@ -24,7 +24,6 @@ class Channel:
     """What this process knows of one namespace."""
 
     name: str
-    uses_redis_clock: bool = False
     last_seq: int = 0
     sees_all: bool = False  # every act on it passes through this process, in its true order
     keeper: "Participant | None" = None  # a shared store, which makes all of its events itself

@@ -6,7 +6,7 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 from secrets import token_hex
-from typing import Any, Literal, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from monitor.codec.validate import validate
@@ -30,7 +30,6 @@ V = TypeVar("V")
 Graph = TypeVar("Graph")
 Client = TypeVar("Client")
 Wrapper = TypeVar("Wrapper")
-Order = Literal["clock", "redis"]
 
 
 class Watch:
@@ -88,7 +87,6 @@ class Watch:
         data: MutableMapping[K, V] | None = None,
         *,
         private: bool = False,
-        order: Order = "clock",
     ) -> WatchedMapping[K, V]:
         """`name` stands for this one piece of state, in all of the fleet.
 
@@ -102,7 +100,7 @@ class Watch:
                 "process writes it, pass private=True."
             )
         make = partial(WatchedMapping, data={} if data is None else data)
-        return self._adapter(name, None if data is None else id(data), make, order)
+        return self._adapter(name, None if data is None else id(data), make)
 
     def directory(
         self,
@@ -110,10 +108,9 @@ class Watch:
         path: str | PathLike[str],
         *,
         ignore: Iterable[str] = IGNORED,
-        order: Order = "clock",
     ) -> WatchedDirectory:
         root = Path(path).resolve()
-        return self._adapter(name, root, partial(WatchedDirectory, path=root, ignore=ignore), order)
+        return self._adapter(name, root, partial(WatchedDirectory, path=root, ignore=ignore))
 
     def namespace(
         self,
@@ -121,13 +118,12 @@ class Watch:
         *,
         read_back: Callable[[Any], object] | None = None,
         private: bool = False,
-        order: Order = "clock",
     ) -> Namespace:
         """Plain calls. `read_back(key)` gives what the store holds, or ABSENT, around an undo.
 
         `private` says that every act is reported here, and under one lock with its report.
         """
-        channel = self._channel(name, order)
+        channel = self._channel(name)
         channel.sees_all |= private
         return Namespace(self._core, channel, read_back)
 
@@ -140,7 +136,6 @@ class Watch:
         strict: bool = False,
         wait: float = 60.0,
         rewind_window: float = 900.0,
-        order: Order = "clock",
     ) -> Graph:
         """A copy of a compiled graph, with its Store and its nodes watched: docs/langgraph.md."""
         try:
@@ -149,7 +144,7 @@ class Watch:
         except ModuleNotFoundError as error:
             raise UserError(f"{error}: install rollwatch with its `langgraph` extra") from error
         options = Options(name, wait, rewind_window, strict, undo)
-        setup = Setup(self._core, partial(self._adapter, order=order), options)
+        setup = Setup(self._core, self._adapter, options)
         return cast(Graph, setup.watch(graph))
 
     def redis(
@@ -216,14 +211,9 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _channel(self, name: str, order: Order) -> Channel:
+    def _channel(self, name: str) -> Channel:
         validate(Event(name, "read", key=""))
-        if order not in ("clock", "redis"):
-            raise ValueError('order must be "clock" or "redis"')
         channel = self._core.channel(name)
-        if order == "redis":
-            self._core.reporter.counter.connect()
-            channel.uses_redis_clock = True
         self._core.reporter.attend(channel)
         return channel
 
@@ -232,10 +222,9 @@ class Watch:
         name: str,
         store: object,
         make: Callable[[Core, Channel], Wrapper],
-        order: Order = "clock",
     ) -> Wrapper:
         """One adapter for one store: two would each undo without knowing of the other's writes."""
-        channel = self._channel(name, order)
+        channel = self._channel(name)
         with self._opening:
             if (adapter := self._adapters.get((name, store))) is None:
                 adapter = self._adapters[name, store] = make(self._core, channel)

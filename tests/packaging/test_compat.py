@@ -15,11 +15,6 @@ pytestmark = pytest.mark.compat
 
 ROOT = Path(__file__).parents[2]
 SDK = ROOT / "packaging" / "sdk"
-ORDER_FROM_REDIS = """
-from monitor import Watch
-with Watch() as watch:
-    watch.mapping("ordered", order="redis")["key"] = 1
-"""
 
 
 def run(*command, **variables):
@@ -50,8 +45,6 @@ def stream_the_demo(python, env):
         worker.wait_until_ready()
         with Process("demo", env=env, command=[python.with_name("rollwatch")]):
             alerts.wait_for_output("BYZANTINE ROLLBACK")
-    with Process("-Ic", ORDER_FROM_REDIS, env=env, command=[python]) as agent:
-        assert (agent.wait(), agent.output) == (0, "")
 
 
 def test_beside_the_latest_langchain_its_redis_store_and_google_adk(install, pipeline_env):

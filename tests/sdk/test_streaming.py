@@ -1,9 +1,5 @@
 """Against real Kafka and Redis. What arrives on the topic is judged as the worker would."""
 
-import dataclasses
-import logging
-import time
-
 import pytest
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
@@ -17,7 +13,7 @@ from monitor.transport.topics import ensure_topics, partition_for
 from tests.sdk.support import KEY, Taped, run_python, verdicts
 from tests.support.pipeline import settings_from
 from tests.support.processes import Worker
-from tests.support.servers import KafkaServer, RedisServer, free_port
+from tests.support.servers import KafkaServer, free_port
 from tests.support.waiting import PATIENCE
 
 
@@ -252,31 +248,3 @@ def test_a_token_needs_the_same_digest_key(watch):
         Watch(digest_key=KEY * 2).adopt(watch.run().branch().hand_over())
     with pytest.raises(ValueError, match="not a token"):
         watch.adopt("{}")
-
-
-def test_the_redis_counter_orders_hosts_whose_clocks_disagree(settings, monkeypatch):
-    settings = dataclasses.replace(settings, redis_prefix=settings.group)
-    events, real = [], time.time
-    hosts = [Taped(settings=settings, stream=False, on_event=events.append) for _ in range(2)]
-    stores = [host.namespace("n", order="redis") for host in hosts]
-    for number in range(20):
-        skew = 3600 * (number % 2)
-        monkeypatch.setattr(time, "time", lambda skew=skew: real() + skew)
-        stores[number % 2].write("k", number)
-    seqs = [event.seq for event in events]
-    assert seqs == sorted(set(seqs))
-
-
-def test_with_redis_down_the_clock_stands_in_and_the_branch_is_unverified(settings, caplog):
-    with RedisServer() as redis:
-        watch = Taped(settings=dataclasses.replace(settings, redis=redis.url))
-        data = watch.mapping("m", order="redis")
-        with watch.run().branch() as branch:
-            data["k"] = 1
-            redis.stop()
-            data["k"] = 2
-        branch.commit()
-    assert watch.close(PATIENCE)
-    assert on_the_topic(settings)[-1].op == "commit"
-    assert verdicts(on_the_topic(settings)) == ["evidence_gap"]
-    assert [each.levelno for each in caplog.records] == [logging.WARNING]

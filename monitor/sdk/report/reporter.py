@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from monitor.codec.jsonl import event_to_json
 from monitor.model.event import Event, Op
-from monitor.sdk.report.counter import RedisCounter
 from monitor.sdk.report.presence.heartbeats import Presence
 from monitor.sdk.tree import BranchState, Channel
 from monitor.settings import Settings
@@ -30,7 +29,6 @@ class Reporter:
     def __init__(self, settings: Settings) -> None:
         self.clock = 0  # microseconds, and never the same twice
         self.source = _new_source()
-        self.counter = RedisCounter(settings)
         self.stream: Stream | None = None
         self.outlets: list[Callable[[Event], object]] = []
         self._settings = settings
@@ -62,16 +60,14 @@ class Reporter:
 
     @property
     def blind_spots(self) -> int:
-        """Grows with each event that was dropped, or could not be put in order."""
-        return self.counter.failures + (self.stream.dropped if self.stream else 0)
+        """Grows with each event that was dropped."""
+        return self.stream.dropped if self.stream else 0
 
     def report(
         self, channel: Channel, branch: BranchState | None, op: Op, fields: dict[str, Any]
     ) -> Event:
         now = time.time()
         seq = self.clock = max(int(now * 1e6), self.clock + 1)
-        if channel.uses_redis_clock:
-            seq = self.counter.after(channel.name, channel.last_seq) or seq
         seq = channel.last_seq = max(seq, channel.last_seq + 1)
         run, name = (None, None) if branch is None else (branch.run.name, branch.name)
         event = Event(channel.name, op, run, name, seq, ts=now, source=self.source, **fields)
