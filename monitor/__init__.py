@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from monitor.sdk.adapters.base import Adapter, SharedAdapter
+    from monitor.sdk.adapters.loans import Kept
+    from monitor.sdk.adapters.versions import VersionedAdapter
     from monitor.sdk.branches import Branch, Run
     from monitor.sdk.errors import (
         ByzantineRollbackViolation,
@@ -20,21 +23,34 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ABSENT",
+    "Adapter",
     "Branch",
     "ByzantineRollbackViolation",
+    "Kept",
     "RollbackContaminationError",
     "RollbackDivergenceError",
     "RollbackError",
     "RolledBackElsewhere",
     "Run",
+    "SharedAdapter",
     "SpeculativeSiblingDivergence",
     "UnreportableCommand",
+    "VersionedAdapter",
     "Watch",
     "instrument",
 ]
 
-_MODULES = {"ABSENT": "report.digests", "Branch": "branches", "Run": "branches", "Watch": "watch"}
-_MODULES["instrument"] = "instrument.process"
+_MODULES = {
+    "ABSENT": "report.digests",
+    "Adapter": "adapters.base",
+    "Branch": "branches",
+    "Kept": "adapters.loans",
+    "Run": "branches",
+    "SharedAdapter": "adapters.base",
+    "VersionedAdapter": "adapters.versions",
+    "Watch": "watch",
+    "instrument": "instrument.process",
+}
 
 if not TYPE_CHECKING:
     # Every command imports this package, and most have no use for the SDK.

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Mapping
-from functools import wraps
+from functools import partial, wraps
 from inspect import iscoroutinefunction
 from typing import Any, Self, TypeVar, cast
 
@@ -14,9 +14,11 @@ from monitor.sdk.adapters.base import Adapter
 from monitor.sdk.core import Core, merge_labels
 from monitor.sdk.errors import refusal
 from monitor.sdk.guard import checks, outcomes
+from monitor.sdk.guard.commit import WAIT, commit
 from monitor.sdk.guard.hold import HOLD_TIMEOUT
 from monitor.sdk.guard.reconcile import Reconciled, reconcile
-from monitor.sdk.tree import BranchState, RunState
+from monitor.sdk.guard.waiting import aside
+from monitor.sdk.tree import BranchState, RunState, subtrees
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -62,17 +64,29 @@ class Branch(BranchState):
         """A child, such as a savepoint. It falls with this branch, even after its own commit."""
         return self.run.branch(name, parent=self, retry_of=retry_of, labels=labels)
 
-    def commit(self, *, generation: int | None = None, force: bool = False) -> None:
-        """Raises a RollbackError, and changes nothing, unless the commit is clean or forced."""
-        outcomes.commit(self.run.core, [self], generation, force)
+    def commit(
+        self, *, generation: int | None = None, force: bool = False, wait: float | None = None
+    ) -> None:
+        """Raises a RollbackError, and changes nothing, unless the commit is clean or forced.
+
+        It waits `wait` seconds for undecided writers that it has read from. The default is 5, and
+        none on an event loop or for a branch that this thread made.
+        """
+        commit(self.run.core, [self], generation, force, wait)
+
+    async def acommit(
+        self, *, generation: int | None = None, force: bool = False, wait: float = WAIT
+    ) -> None:
+        """As `commit`, but the event loop goes on while it waits."""
+        await aside(partial(self.commit, generation=generation, force=force, wait=wait))
 
     def rollback(self, *, force: bool = False) -> None:
         """Take out the writes of this branch and its descendants, newest first, and abort."""
-        outcomes.roll_back(self.run.core, [self], force)
+        self.run.rollback(self, force=force)
 
     def abort(self) -> None:
-        """Report that a rollback of your own is finished. Undoes nothing, and never refuses."""
-        outcomes.abort(self.run.core, [self])
+        """Report that a rollback of your own is finished. Changes no data, and never refuses."""
+        outcomes.abort(self.run.core, _declared([self]))
 
     def hand_over(self, *namespaces: str | Adapter) -> str:
         """A token for `Watch.adopt` in another process. Works on an ended branch too.
@@ -160,13 +174,19 @@ class Run(RunState):
             waiting = [cast(Branch, each) for each in self.undecided.values() if each.is_open]
             return [e for e in waiting if not (e.is_resting or self.core.travelled.get(e.id))]
 
-    def commit(self, *branches: Branch, generation: int | None = None, force: bool = False) -> None:
+    def commit(
+        self,
+        *branches: Branch,
+        generation: int | None = None,
+        force: bool = False,
+        wait: float | None = None,
+    ) -> None:
         """Commit them as one set, so that they may have read from each other."""
-        outcomes.commit(self.core, self._own(*branches), generation, force)
+        commit(self.core, self._own(*branches), generation, force, wait)
 
     def rollback(self, *branches: Branch, force: bool = False) -> None:
         """Roll them back as one set, in the reverse order of all their writes."""
-        outcomes.roll_back(self.core, self._own(*branches), force)
+        outcomes.roll_back(self.core, _declared(self._own(*branches)), force)
 
     def reconcile(
         self,
@@ -199,6 +219,15 @@ class Run(RunState):
         if any(branch.run is not self for branch in branches):
             raise ValueError(f"not all of these are branches of run {self.name!r}")
         return list(dict.fromkeys(branches))
+
+
+def _declared(losers: list[Branch]) -> list[Branch]:
+    """The application itself says that they have lost, whoever discovered them."""
+    for branch in losers:
+        with branch.run.core.lock:
+            for each in subtrees([branch]):
+                each.is_discovered = False
+    return losers
 
 
 def _inside_branch(work: Callable[[Branch], Any] | None) -> Callable[[Branch], Any] | None:

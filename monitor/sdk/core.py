@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from monitor.codec.validate import validate
+from monitor.engine.verdicts.catalog import RULES
 from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Event, Op
 from monitor.sdk.errors import error_for
@@ -143,6 +144,9 @@ class Core:
                         member.is_irreversible = True
                 if op in ("commit", "abort"):
                     fields["count"] = branch.counts[channel]
+                    fields["discovered"] = branch.is_discovered
+                elif branch.claims is not None:
+                    branch.claims.note(channel.name, op, fields)
                 branch.counts[channel] += 1
             event = self.reporter.report(channel, branch, op, fields)
             place = self.reporter.clock
@@ -205,7 +209,7 @@ class Core:
                 if alert.event_class == "hazard" and not self.hazards:
                     continue
                 culprit = BranchName(alert.culprit_run or "", alert.culprit or "")
-                if alert.rule in ("evidence_gap", "abandoned_branch") and culprit in self.travelled:
+                if RULES[alert.rule].topic == "missing_events" and culprit in self.travelled:
                     continue  # the rest of its events are another process's
                 if error_for(alert):
                     self._condemn(alert)

@@ -1,7 +1,7 @@
 """The guard's refusals, and what else the SDK raises into an application."""
 
-from collections.abc import Sequence
-from typing import Any, get_args
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, get_args
 
 from monitor.engine.verdicts.catalog import RULES, Refusal
 from monitor.model.alert import Alert, BranchName
@@ -10,6 +10,8 @@ from monitor.model.text import printable
 
 class RollbackError(Exception):
     """`alert` is what the monitor would say if the act went ahead, and `alerts` all of it."""
+
+    is_pending = False  # it rests only on writers that are undecided, so waiting may mend it
 
     def __init__(self, message: str, alerts: Sequence[Alert]) -> None:
         super().__init__(message)
@@ -32,7 +34,11 @@ class RollbackContaminationError(RollbackError):
     """A commit rests on a write that was rolled back, or still may be. Run the branch again."""
 
 
-# The other three are RuntimeErrors, which retry policies such as LangGraph's leave alone.
+class UnrepeatableContaminationError(RollbackContaminationError, RuntimeError):
+    """The same, of a branch that did what cannot be undone. Do not run it again."""
+
+
+# That one and the next three are RuntimeErrors, which LangGraph's retry policy leaves alone.
 class ByzantineRollbackViolation(RollbackError, RuntimeError):
     """A rollback would erase a survivor's write, or has. Invalidate; do not retry."""
 
@@ -72,9 +78,36 @@ def error_for(alert: Alert) -> type[RollbackError] | None:
     return _BY_NAME[name] if name else None
 
 
-def refusal(what: str, alerts: Sequence[Alert]) -> RollbackError:
+def grounds(alerts: Iterable[Alert]) -> list[Alert]:
+    """Those that the guard refuses for."""
+    return [alert for alert in alerts if error_for(alert)]
+
+
+def refusal(what: str, alerts: Sequence[Alert], pending: bool = False) -> RollbackError:
     """The exception for the gravest of `alerts`. `what` is a sentence that says what stopped."""
     gravest_first = [*get_args(Refusal), None]
     ranked = sorted(alerts, key=lambda alert: gravest_first.index(RULES[alert.rule].refusal))
     first, error = ranked[0], error_for(ranked[0]) or RollbackDivergenceError
-    return error(f"{printable(what)} [{first.rule}] {first.summary}", ranked)
+    if error is RollbackContaminationError and first.retry == "never":
+        error = UnrepeatableContaminationError
+    made = error(f"{printable(what)} [{first.rule}] {first.summary}", ranked)
+    made.is_pending = pending
+    return made
+
+
+class Objection(NamedTuple):
+    alerts: list[Alert]
+    is_pending: bool = False  # they are raised only if a writer that is undecided loses
+
+    @property
+    def is_final(self) -> bool:
+        return bool(self.alerts) and not self.is_pending
+
+    def refuse(self, what: str) -> None:
+        """Raises, if there are any alerts. `what` says what stopped, with no full stop."""
+        if self.alerts and self.is_pending:
+            source = self.alerts[0].culprit
+            what += f", which rests on {source!r}, still undecided. If that loses:"
+            raise refusal(what, self.alerts, pending=True)
+        if self.alerts:
+            raise refusal(f"{what}.", self.alerts)

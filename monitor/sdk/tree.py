@@ -1,5 +1,6 @@
 """What a process knows of its runs, their branches, and the stores that those have touched."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,12 +12,14 @@ from weakref import WeakSet
 
 from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Op
+from monitor.sdk.claims import Claims, UndoScope
+from monitor.sdk.errors import Objection
 
 State = Literal["open", "committed", "survived", "lost"]
 Outcome = Literal["commit", "abort"]
 Report = tuple["BranchState", Op, dict[str, Any]]  # an event that is not numbered yet
 
-_numbers = count()
+next_number = count().__next__  # orders the branches of a process, and moments between them
 
 
 @dataclass(eq=False)
@@ -40,6 +43,17 @@ class Step(NamedTuple):
     apply: Callable[[], object]
     blunt: bool = False  # it takes no care of others' writes
 
+    @property
+    def key(self) -> str | None:
+        return self.events[0][2].get("key") if self.events else None
+
+
+class Standing(NamedTuple):
+    """What stands in the way of a commit."""
+
+    objection: Objection
+    awaited: "Sequence[BranchState]"  # the undecided writers whose loss would be grounds to refuse
+
 
 class Participant:
     """What the core asks of a store that a branch is enlisted in: see docs/adapters.md.
@@ -50,6 +64,23 @@ class Participant:
     channel: Channel
     can_be_held = False  # whether its callers wait at `Holds.admit`
     is_shared = False  # whether it has a say in outcomes, through the hooks at the end
+    can_fail_to_commit = False  # these two follow from the hooks that a subclass has
+    rolls_back_itself = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        inherited = Participant.prepare, Participant.commit
+        cls.can_fail_to_commit = (cls.prepare, cls.commit) != inherited
+        cls.rolls_back_itself = cls.rollback is not Participant.rollback
+
+    def prepare(self, branches: Sequence["BranchState"]) -> None:
+        """The guard has passed their commit, and no store has committed. Raising stops it."""
+
+    def commit(self, branches: Sequence["BranchState"]) -> None:
+        """Make their writes last. Raising keeps them open, and no commit is reported."""
+
+    def rollback(self, losers: Sequence["BranchState"]) -> None:
+        """Take out all of their writes. Only a rollback calls it, and never an abort."""
 
     def exclusive(self) -> AbstractContextManager[object]:
         """Entered around a whole rollback."""
@@ -77,8 +108,13 @@ class Participant:
     def against_rollback(self, losers: Collection["BranchState"]) -> list[Alert]:
         return []
 
-    def conclude(self, branches: Sequence["BranchState"], op: Outcome, checked: bool) -> None:
-        """Record the outcome, before anyone hears of it. Raising keeps the branches open."""
+    def conclude(
+        self, branches: Sequence["BranchState"], op: Outcome, checked: bool, waiting: bool = False
+    ) -> None:
+        """Record the outcome, before anyone hears of it. Raising keeps the branches open.
+
+        `waiting` says that the core will call again if the refusal is pending.
+        """
 
     def pack(self, branch: "BranchState") -> str:
         """What the store in the adopting process must be told, at a hand-over."""
@@ -109,6 +145,13 @@ class RunState:
 
 
 class BranchState:
+    is_discovered = False  # an integration inferred it, and the application did not declare it
+    undo_scope: UndoScope | None = None  # set for the time of an automatic undo
+    standing: Callable[[], Standing] | None = None  # set while it waits to commit
+    is_cleared = False  # it has passed the guard together with others, which count on it
+    # Grounds to refuse it that the engine has forgotten, each with the writer that must lose.
+    remembered: "tuple[tuple[Alert, BranchState | None], ...]" = ()
+
     def __init__(
         self,
         run: RunState,
@@ -126,7 +169,9 @@ class BranchState:
         self.id = BranchName(run.name, name)
         self.run_id: str = parent.run_id if parent else run.run_id
         self.born = time.time()
-        self.number = next(_numbers)
+        self.number = next_number()
+        self.thread = threading.get_ident()
+        self.claims: Claims | None = parent.claims if parent else None  # where undo is automatic
         self.parent_name = parent.name if parent else None  # the parent may be another process's
         self.children: dict[BranchState, None] = {}  # the undecided ones
         self.counts: dict[Channel, int] = {}  # events sent
@@ -170,6 +215,7 @@ class BranchState:
             "retry_of": self.retry_of,
             "labels": self.labels,
             "run_id": self.run_id,
+            "discovered": self.is_discovered,
         }
 
     def introduction(self, has_joined: Callable[["BranchState"], bool]) -> Iterator[Report]:

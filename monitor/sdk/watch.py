@@ -14,22 +14,25 @@ from monitor.errors import UserError
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 from monitor.sdk import handover
+from monitor.sdk.adapters.base import Adapter
 from monitor.sdk.adapters.directory import IGNORED, WatchedDirectory
 from monitor.sdk.adapters.manual import Namespace
 from monitor.sdk.adapters.mapping import WatchedMapping, is_private
+from monitor.sdk.attempts import Options
 from monitor.sdk.branches import Branch, Run
+from monitor.sdk.claims import UndoScope
 from monitor.sdk.core import Core, merge_labels
+from monitor.sdk.guard.checks import remember_grounds
 from monitor.sdk.report.digests import Digests
 from monitor.sdk.report.reporter import Recording
 from monitor.sdk.report.secret import digest_secret
-from monitor.sdk.tree import Channel
 from monitor.settings import Settings, load_settings
 
 K = TypeVar("K")
 V = TypeVar("V")
 Graph = TypeVar("Graph")
 Client = TypeVar("Client")
-Wrapper = TypeVar("Wrapper")
+AnyAdapter = TypeVar("AnyAdapter", bound=Adapter)
 
 
 class Watch:
@@ -68,8 +71,11 @@ class Watch:
             core.reporter.outlets.append(on_event)
         if brokers:
             core.reporter.stream_to_kafka(buffer, core.wind_up, core.digests.sample, core.labels)
-        self._opening = threading.Lock()
-        self._adapters: WeakValueDictionary[tuple[str, object], Any] = WeakValueDictionary()
+        core.engine.before_forgetting = partial(remember_grounds, core)
+        self._opening = threading.RLock()
+        self._adapters: WeakValueDictionary[tuple[str, type, object], Any] = WeakValueDictionary()
+        self._own_data: dict[str, dict[Any, Any]] = {}  # of the mappings that were given none
+        self._own_data_limit = 1024
 
     def run(self, name: object = None, *, labels: Mapping[str, object] | None = None) -> Run:
         """The run of that name that is still under way in this process, or a new one."""
@@ -80,6 +86,23 @@ class Watch:
     @property
     def current(self) -> Branch | None:
         return cast(Branch | None, self._core.caller())
+
+    def use(self, adapter: AnyAdapter) -> AnyAdapter:
+        """Attach an adapter, and return it: docs/adapters.md.
+
+        If its store has one already, that one is returned, since two would each undo without
+        knowing of the other's writes.
+        """
+        validate(Event(adapter.name, "read", key=""))
+        channel = self._core.channel(adapter.name)
+        self._core.reporter.attend(channel)
+        store = adapter.name, type(adapter), adapter.identity
+        with self._opening:
+            if (known := self._adapters.get(store)) is not None:
+                return cast(AnyAdapter, known)
+            adapter.attach(self._core, channel)
+            self._adapters[store] = adapter
+        return adapter
 
     def mapping(
         self,
@@ -99,8 +122,12 @@ class Watch:
                 "client), and for another shared store, watch.namespace(name). If only this "
                 "process writes it, pass private=True."
             )
-        make = partial(WatchedMapping, data={} if data is None else data)
-        return self._adapter(name, None if data is None else id(data), make)
+        if data is not None:
+            return self.use(WatchedMapping(name, data))
+        with self._opening:
+            if len(self._own_data) >= self._own_data_limit:
+                self._drop_empty_data()
+            return self.use(WatchedMapping(name, self._own_data.setdefault(name, {})))
 
     def directory(
         self,
@@ -109,8 +136,7 @@ class Watch:
         *,
         ignore: Iterable[str] = IGNORED,
     ) -> WatchedDirectory:
-        root = Path(path).resolve()
-        return self._adapter(name, root, partial(WatchedDirectory, path=root, ignore=ignore))
+        return self.use(WatchedDirectory(name, Path(path).resolve(), ignore))
 
     def namespace(
         self,
@@ -123,16 +149,14 @@ class Watch:
 
         `private` says that every act is reported here, and under one lock with its report.
         """
-        channel = self._channel(name)
-        channel.sees_all |= private
-        return Namespace(self._core, channel, read_back)
+        return self.use(Namespace(name, read_back, private))
 
     def langgraph(
         self,
         graph: Graph,
         name: str | None = None,
         *,
-        undo: bool = False,
+        undo: bool | str | Iterable[str] = False,
         strict: bool = False,
         wait: float = 60.0,
         rewind_window: float = 900.0,
@@ -140,12 +164,11 @@ class Watch:
         """A copy of a compiled graph, with its Store and its nodes watched: docs/langgraph.md."""
         try:
             from monitor.sdk.adapters.langgraph import Setup
-            from monitor.sdk.adapters.langgraph.turns import Options
         except ModuleNotFoundError as error:
             raise UserError(f"{error}: install rollwatch with its `langgraph` extra") from error
-        options = Options(name, wait, rewind_window, strict, undo)
-        setup = Setup(self._core, self._adapter, options)
-        return cast(Graph, setup.watch(graph))
+        scope = UndoScope.of(undo, self._core.settings.policy)
+        options = Options(wait, rewind_window, strict, scope)
+        return cast(Graph, Setup(self._core, self.use, name, options).watch(graph))
 
     def redis(
         self, name: str, client: Client, *, lease: float = 60.0, blocking: Any = None
@@ -154,8 +177,7 @@ class Watch:
         from monitor.sdk.adapters.redis.client import stand_in
         from monitor.sdk.adapters.redis.journal import Journal
 
-        make = partial(Journal, client=client, lease=lease, blocking=blocking)
-        return cast(Client, stand_in(self._adapter(name, Journal, make), client))
+        return cast(Client, stand_in(self.use(Journal(name, client, lease, blocking)), client))
 
     def adopt(self, token: str | bytes) -> Branch:
         """Go on with a branch that `hand_over` gave up, or take it back."""
@@ -211,21 +233,9 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _channel(self, name: str) -> Channel:
-        validate(Event(name, "read", key=""))
-        channel = self._core.channel(name)
-        self._core.reporter.attend(channel)
-        return channel
-
-    def _adapter(
-        self,
-        name: str,
-        store: object,
-        make: Callable[[Core, Channel], Wrapper],
-    ) -> Wrapper:
-        """One adapter for one store: two would each undo without knowing of the other's writes."""
-        channel = self._channel(name)
-        with self._opening:
-            if (adapter := self._adapters.get((name, store))) is None:
-                adapter = self._adapters[name, store] = make(self._core, channel)
-        return cast(Wrapper, adapter)
+    def _drop_empty_data(self) -> None:
+        """A name that holds nothing, and that nobody has open, is as good as a new one."""
+        for name, data in list(self._own_data.items()):
+            if not data and (name, WatchedMapping, id(data)) not in self._adapters:
+                del self._own_data[name]
+        self._own_data_limit = 1024 + 2 * len(self._own_data)

@@ -87,6 +87,6 @@ class TestTheRecipe(Conformance):
     def store(self, watch):
         page, names, texts = (Path(__file__).parents[2] / "docs/adapters.md").read_text(), {}, {}
         exec(dedent(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]), names)
-        notes = watch._adapter("notes", id(texts), partial(names["Notes"], texts=texts))
+        notes = watch.use(names["Notes"]("notes", texts))
         notes.peek = texts.get
         return notes

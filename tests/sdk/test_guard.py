@@ -369,5 +369,7 @@ def test_an_evictable_cache_may_be_wiped(tmp_path, monkeypatch):
     store.put(b, "k", 1)
     store.put(a, "k", 2)
     a.commit()
-    b.rollback()
+    with b, watch.namespace("store").undoing("k", ABSENT):
+        del store.data["k"]
+    b.abort()
     assert (store.data, watch.alerts) == ({}, [])

@@ -28,6 +28,7 @@ from tests.sdk.support import Signal
 from tests.support.waiting import wait_for
 
 SHOP = ("shop",)
+COUNTERS = ["shop/count*"]  # they start out absent, and so look like claims
 THREAD = {"configurable": {"thread_id": "chat"}}
 RETRY = RetryPolicy(retry_on=ConnectionError, initial_interval=0.001, jitter=False)
 
@@ -260,8 +261,9 @@ def test_trap_2_each_retry_is_a_branch_so_counting_twice_is_seen(observer, call)
 
     graph = observer.langgraph(build(counts, counts={"retry_policy": RETRY}))
     assert call(graph, {})["seen"] == [2]
-    assert len({e.branch for e in observer.events if e.op == "write"}) == 2
-    assert rules(observer) == ["contaminated_read"]
+    first, second = (e for e in observer.events if e.op == "fork" and "counts" in e.branch)
+    assert second.retry_of == first.branch
+    assert rules(observer) == ["unproven_retry"]
 
 
 def test_what_a_failed_attempt_left_and_no_retry_replaced_is_reported(watch):
@@ -471,7 +473,7 @@ def test_a_retried_subgraph_that_counts_twice_is_flagged(observer, saved, as_nod
     node, saver = inner if as_node else subgraph, InMemorySaver() if saved else None
     graph = observer.langgraph(build(node, subgraph={"retry_policy": RETRY}, saver=saver))
     assert graph.invoke({}, THREAD)["seen"] == [2]
-    assert rules(observer) == ["contaminated_read"]
+    assert rules(observer) == ["unproven_retry"]
 
 
 def test_a_subgraph_that_is_resumed_keeps_its_finished_nodes(watch):
@@ -604,7 +606,7 @@ def test_the_default_retry_policy_retries_contamination_and_no_other_refusal():
 
 @pytest.mark.parametrize("travel", TRAVELS)
 def test_undo_takes_back_what_time_travel_went_past(watch, call, travel):
-    graph = watch.langgraph(build(prepare, count, saver=InMemorySaver()), undo=True)
+    graph = watch.langgraph(build(prepare, count, saver=InMemorySaver()), undo=COUNTERS)
     call(graph, {}, THREAD)
     assert call(graph, *TRAVELS[travel](graph, before_counting(graph)))["seen"] == [1]
     assert (graph.store.get(SHOP, "prepared").value, rules(watch)) == ({"value": True}, [])
@@ -619,20 +621,9 @@ def test_undo_lets_a_retry_count_once_and_puts_back_a_change_in_place(watch, cal
         flaky()
         return update
 
-    graph = watch.langgraph(build(counts, counts={"retry_policy": RETRY}), undo=True)
+    graph = watch.langgraph(build(counts, counts={"retry_policy": RETRY}), undo=COUNTERS)
     assert call(graph, {})["seen"] == [1]
     assert (graph.store.get(SHOP, "price").value, rules(watch)) == ({"value": 101}, [])
-
-
-def test_without_undo_a_retry_that_counts_twice_is_refused(watch):
-    flaky = failing(1)
-
-    def counts(state):
-        count(state)
-        flaky()
-
-    with pytest.raises(RollbackContaminationError):
-        watch.langgraph(build(counts, counts={"retry_policy": RETRY})).invoke({})
 
 
 def test_a_retry_that_only_uses_its_failed_write_is_reported_and_goes_on(watch):
@@ -652,7 +643,7 @@ def test_undo_takes_back_a_subgraph_that_runs_again(watch, call, saved):
     flaky = failing(1)
     inner = build(count, lambda state: flaky())
     graph = build(inner, subgraph={"retry_policy": RETRY}, saver=InMemorySaver() if saved else None)
-    assert call(watch.langgraph(graph, undo=True), {}, THREAD)["seen"] == [1]
+    assert call(watch.langgraph(graph, undo=COUNTERS), {}, THREAD)["seen"] == [1]
     assert rules(watch) == []
 
 
@@ -711,7 +702,11 @@ def test_one_chat_waits_for_another_chats_node_only_if_strict(watch, strict):
 @pytest.mark.parametrize("route", ["copy", "attribute", "config"])
 def test_a_store_that_a_server_puts_in_is_watched(watch, call, route):
     builder = StateGraph(State).add_node(count).add_edge(START, "count")
-    graph, store, config = watch.langgraph(builder.compile(), undo=True), InMemoryStore(), THREAD
+    graph, store, config = (
+        watch.langgraph(builder.compile(), undo=COUNTERS),
+        InMemoryStore(),
+        THREAD,
+    )
     if route == "copy":
         graph = graph.copy(update={"store": store, "checkpointer": InMemorySaver()})
     elif route == "attribute":

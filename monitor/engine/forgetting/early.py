@@ -109,6 +109,7 @@ def _forget_precious(engine: Registry, space: Resident, share: float) -> list[Al
         if _sweep_early(engine, space, cutoff):
             go_blind(space, cutoff + engine.timing.residue_retention)
         return []
+    engine.before_giving_up(space)
     doomed = give_up(space, cutoff, _NO_ROOM)
     alerts = publish(space, engine.policy)
     discard(space, doomed)

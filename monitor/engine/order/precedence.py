@@ -43,7 +43,9 @@ def family_order(stretch: Stretch) -> dict[int, list[int]]:
     for name, life in lives.items():
         first = events[life[0]]
         tried = (first.run, first.retry_of)
-        if tried != name and rollbacks.get(tried) is not None:
+        is_rolled_back = tried != name and rollbacks.get(tried) is not None
+        # One process may well abort an attempt after its retry, which can still clean up.
+        if is_rolled_back and events[lives[tried][-1]].source != first.source:
             follows.setdefault(life[0], []).append(lives[tried][-1])
         for ancestor in ancestors(name, stretch.parents, stretch.past):
             if ancestor in lives and events[lives[ancestor][0]].op == first.op == "fork":

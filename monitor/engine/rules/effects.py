@@ -26,6 +26,7 @@ ZOMBIE_WRITE = Rule(
 )
 IRREVERSIBLE_EFFECT = Rule(
     name="irreversible_effect",
+    topic="leftover",
     event_class="byzantine_rollback",
     action="compensate",
     refusal="RollbackDivergenceError",

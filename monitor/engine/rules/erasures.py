@@ -27,6 +27,7 @@ from monitor.model.event import ABSENT, Event
 
 ORPHANED_EFFECT = Rule(
     name="orphaned_effect",
+    topic="erasure",
     event_class="byzantine_rollback",
     action="invalidate_subtree",
     refusal="ByzantineRollbackViolation",

@@ -11,6 +11,7 @@ from monitor.model.text import printable
 
 UNREPORTED_WRITE = Rule(
     name="unreported_write",
+    topic="unseen_write",
     event_class="unverified_rollback",
     action="investigate",
     refusal=None,
@@ -28,6 +29,7 @@ UNREPORTED_WRITE = Rule(
 )
 EVIDENCE_GAP = Rule(
     name="evidence_gap",
+    topic="missing_events",
     event_class="unverified_rollback",
     action="investigate",
     refusal=None,
@@ -59,6 +61,7 @@ CONFLICTING_OUTCOME = Rule(
 )
 ABANDONED_BRANCH = Rule(
     name="abandoned_branch",
+    topic="missing_events",
     event_class="unverified_rollback",
     action="investigate",
     refusal=None,

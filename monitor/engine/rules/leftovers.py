@@ -20,6 +20,7 @@ from monitor.model.text import quoted
 
 JOURNAL_KEY_DRIFT = Rule(
     name="journal_key_drift",
+    topic="leftover",
     event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",
@@ -68,6 +69,7 @@ UNDO_ORDER = Rule(
 )
 INCOMPLETE_UNDO = Rule(
     name="incomplete_undo",
+    topic="leftover",
     event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",

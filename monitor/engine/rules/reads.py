@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from monitor.engine import signals
 from monitor.engine.rules.gaps import gap_verdict
+from monitor.engine.rules.rewrites import last_rewrite, retried, rewrite_verdict
 from monitor.engine.rules.unproven import may_be_the_original, race_verdict
 from monitor.engine.state.namespace import Key, Space, is_judging, within
 from monitor.engine.state.rows import LOST, OPEN, ORIGINAL, WRITE, Branch, Finding, Step
@@ -147,6 +148,12 @@ def _judge_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return None
     reader, writer, read = space.branch(finding.branch), space.branch(saw.branch), finding.event
     assert read is not None
+    chain = retried(space, reader, writer)
+    if rewrite := last_rewrite(space, chain[0], key, finding.at) if chain else None:
+        if rewrite.digest is not None and rewrite.digest == saw.digest:
+            return inquiry.dismiss()
+        if unproven_retry := rewrite_verdict(space, finding, chain, rewrite):
+            return unproven_retry
     if not _digest_proves(finding, saw) or space.is_adrift(reader) or space.is_adrift(writer):
         if space.has_gap(reader) or space.has_gap(writer):
             return inquiry.dismiss()

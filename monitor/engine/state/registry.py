@@ -54,6 +54,9 @@ class Registry:
         self._weight = self._stored = 0
         self._timer_limit = 4096
 
+    def before_giving_up(self, space: Resident) -> None:
+        """For a subclass: some of the namespace's undecided branches are about to be forgotten."""
+
     def attach(self, rows: Rows, read: Reader) -> None:
         """Carry on from saved tables. `rows` need only hold the directory and the traces."""
         self.store = Store(read)

@@ -13,6 +13,8 @@ Refusal = Literal[
     "SpeculativeSiblingDivergence",
 ]
 
+Topic = Literal["leftover", "erasure", "missing_events", "unseen_write"]
+
 CLASS_TITLES: dict[EventClass, str] = {
     "byzantine_rollback": "Byzantine rollback",
     "unverified_rollback": "Unverified rollback",
@@ -45,6 +47,7 @@ class Rule:
     remedy: str
     blind_spot: str
     has_victim: bool = False  # if so, an alert with no victim has harmed an outsider
+    topic: Topic | None = None  # for the guard, which names no rule
     yields_to: "Rule | None" = None  # it is not said of a culprit that broke that rule too
 
     def __post_init__(self) -> None:

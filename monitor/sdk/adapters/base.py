@@ -1,7 +1,7 @@
 """What an adapter builds on, to report a store and take part in its branches' outcomes."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from monitor.engine.engine import Engine
@@ -11,23 +11,46 @@ from monitor.model.alert import Alert
 from monitor.model.event import Event, Op
 from monitor.model.text import printable
 from monitor.sdk.core import Core
-from monitor.sdk.errors import error_for, refusal
+from monitor.sdk.errors import grounds, refusal
 from monitor.sdk.tree import BranchState, Channel, Participant
 
 
 class Adapter(Participant):
-    """Reports one store to one namespace. The engine in this process guards it."""
+    """Reports one store to the namespace `name`, once `Watch.use` has attached it."""
 
-    def __init__(self, core: Core, channel: Channel) -> None:
+    is_private = False  # whether every act on the store passes through this process, in order
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def identity(self) -> Hashable:
+        """Adapters of one class, name and identity are for one store: only the first is used."""
+        return id(self)
+
+    def attach(self, core: Core, channel: Channel) -> None:
         if channel.keeper is not None or (self.is_shared and channel.last_seq):
             raise UserError(
                 f"{printable(channel.name)!r} is already another store's name, and a shared store "
                 "orders its namespace itself: give each a name of its own"
             )
-        self.core = core
-        self.channel = channel
-        self.digests = core.digests
-        self.name = channel.name
+        self.core, self.channel = core, channel
+        self.digests, self.lock = core.digests, core.lock
+        channel.sees_all |= self.is_private
+        if self.is_shared:
+            channel.keeper = self
+        try:
+            self.open()
+        except BaseException:
+            channel.keeper = None
+            raise
+
+    def open(self) -> None:
+        """Called once, as soon as the adapter can report."""
+
+    def caller(self) -> BranchState | None:
+        """The branch of this thread or task. None is an outsider."""
+        return self.core.caller()
 
     def report(self, branch: BranchState | None, op: Op, **fields: Any) -> int:
         """An act that has just happened. Returns its place in this process's order."""
@@ -42,9 +65,13 @@ class Adapter(Participant):
         if branch is not None and branch.lost and self.core.guarded:
             run, name = branch.run.name, branch.name
             events = [Event(self.name, op, run, name) for op in ("fork", "abort")]
-            alerts = self.judge([*events, Event(self.name, "write", run, name, key=key)])
-            if alerts := [alert for alert in alerts if error_for(alert)]:
+            write = Event(self.name, "write", run, name, key=key)
+            if alerts := grounds(self.judge([*events, write])):
                 raise refusal(f"Refused a write by {name!r}.", alerts)
+
+    def may_undo(self, branch: BranchState, key: str, is_claim: bool) -> bool:
+        """Whether the rollback under way may take this key out. The core asks it of each `Step`."""
+        return branch.undo_scope is None or branch.undo_scope.covers(self.name, key, is_claim)
 
     def judge(self, events: Iterable[Event]) -> list[Alert]:
         """What `rollwatch check` says of these events alone, under the user's policy."""
@@ -60,13 +87,9 @@ class SharedAdapter(Adapter):
 
     is_shared = True
 
-    def __init__(self, core: Core, channel: Channel) -> None:
-        super().__init__(core, channel)
-        channel.keeper = self
-
     def enlist(self, branch: BranchState) -> dict[Any, Any]:
         """With its ancestors, whose outcomes decide its fate."""
-        with self.core.lock:
+        with self.lock:
             for each in branch.lineage():
                 if not each.decided:
                     each.notes.setdefault(self, {})
@@ -74,5 +97,5 @@ class SharedAdapter(Adapter):
 
     def publish(self, event: Event) -> None:
         """Send an event that is complete as it is."""
-        with self.core.lock:
+        with self.lock:
             self.core.reporter.send(event)

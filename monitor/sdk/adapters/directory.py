@@ -15,15 +15,14 @@ from tempfile import mkdtemp
 from msgspec.structs import replace
 
 from monitor.engine.engine import Engine
-from monitor.engine.verdicts.catalog import RULES
 from monitor.errors import UserError
 from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Event
 from monitor.sdk.adapters.base import SharedAdapter
-from monitor.sdk.core import Core
-from monitor.sdk.errors import RollbackContaminationError, error_for, refusal
+from monitor.sdk.errors import Objection
 from monitor.sdk.guard.outcomes import roll_back
-from monitor.sdk.tree import BranchState, Channel, Outcome, Step, named
+from monitor.sdk.guard.questions import to_commit, to_rollback
+from monitor.sdk.tree import BranchState, Outcome, Step, named
 from monitor.workspace import losers as rollbacks
 from monitor.workspace import turns, verdicts
 from monitor.workspace.directory import Directory, look
@@ -73,16 +72,22 @@ class ToolCall:
 class WatchedDirectory(SharedAdapter):
     """A key is a file's path inside it. A branch's checkpoint is taken at its first tool call."""
 
-    def __init__(self, core: Core, channel: Channel, path: Path, ignore: Iterable[str]) -> None:
+    def __init__(self, name: str, path: Path, ignore: Iterable[str]) -> None:
         if not path.is_dir():
             raise NotADirectoryError(f"{path} is not a directory")
-        super().__init__(core, channel)
+        super().__init__(name)
         self.path = path
         self._ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-        self._directory = Directory(str(path), folder=self._journal_folder())
         self._turns: weakref.WeakKeyDictionary[BranchState, int] = weakref.WeakKeyDictionary()
         self._calls: set[ToolCall] = set()
         self._restoring: dict[frozenset[BranchState], None] = {}
+
+    @property
+    def identity(self) -> Path:
+        return self.path
+
+    def open(self) -> None:
+        self._directory = Directory(str(self.path), folder=self._journal_folder())
         with self._looking() as journal:
             journal.state["namespace"] = self.name
 
@@ -219,12 +224,11 @@ class WatchedDirectory(SharedAdapter):
             if lost := self._family(journal, losers):
                 rollbacks.take_out(journal, lost)
                 rollbacks.abort(journal, lost)
-            return self._against_commit(journal, branches)
+            return self._against_commit(journal, branches).alerts
 
-    def _against_commit(self, journal: Journal, branches: Sequence[BranchState]) -> list[Alert]:
+    def _against_commit(self, journal: Journal, branches: Sequence[BranchState]) -> Objection:
         winners = self._turns_of(journal, branches)
         family = turns.with_descendants(journal, winners)
-        mine = {(turn.run, turn.branch) for turn in family}
         seen = verdicts.history(journal, family)
         same_fate = {each.id for turn in family for each in journal.lineage(turn)}
         rivals = [
@@ -234,14 +238,12 @@ class WatchedDirectory(SharedAdapter):
         ]
         commits = [verdicts.supposed(journal, turn, "commit") for turn in winners]
 
-        def grounds(events: list[Event]) -> list[Alert]:
-            alerts = self._preview([*seen, *events])
-            return [a for a in alerts if error_for(a) and (a.victim_run, a.victim) in mine]
+        def foresee(outcome: Outcome | None) -> list[Alert]:
+            if outcome is None:
+                return self._preview([*seen, *commits])
+            return self._preview([*seen, *rivals, *commits]) if rivals else []
 
-        if (alerts := grounds(commits)) or not rivals:
-            return alerts
-        alerts = grounds([*rivals, *commits])
-        return [alert for alert in alerts if error_for(alert) is RollbackContaminationError]
+        return to_commit(foresee, _names(family))
 
     def _is_resting(self, turn: Turn) -> bool:
         branch = self.core.find(BranchName(turn.run, turn.branch))
@@ -257,20 +259,19 @@ class WatchedDirectory(SharedAdapter):
     ) -> list[Alert]:
         if not (family := self._family(journal, losers)):
             return []
-        mine, last = {(turn.run, turn.branch) for turn in family}, journal.state["seq"]
+        last = journal.state["seq"]
         with journal.dry_run():
             first(journal)
             rollbacks.abort(journal, family)
             seen = verdicts.history(journal, family)
-            # A write that is still undecided deserves the same care: it may well survive.
-            alerts = self._raised_after(last, [*seen, *verdicts.if_all_commit(journal, seen)])
-        return [
-            alert
-            for alert in alerts
-            if error_for(alert) not in (None, RollbackContaminationError)
-            and ((alert.culprit_run, alert.culprit) in mine or not RULES[alert.rule].has_victim)
-            and (alert.victim_run, alert.victim) not in mine
-        ]
+            hopes = verdicts.if_all_commit(journal, seen)
+
+        def foresee(outcome: Outcome | None) -> list[Alert]:
+            if outcome is None:
+                return self._raised_after(last, seen)
+            return self._raised_after(last, [*seen, *hopes]) if hopes else []
+
+        return to_rollback(foresee, _names(family))
 
     def steps(self, losers: Collection[BranchState]) -> Iterable[Step]:
         def apply() -> None:
@@ -294,22 +295,24 @@ class WatchedDirectory(SharedAdapter):
             if call.branch in losers and is_elsewhere and call.thread and call.thread.is_alive():
                 call.has_ended.wait()
 
-    def conclude(self, branches: Sequence[BranchState], op: Outcome, checked: bool) -> None:
-        alerts: list[Alert] = []
+    def conclude(
+        self, branches: Sequence[BranchState], op: Outcome, checked: bool, waiting: bool = False
+    ) -> None:
+        objection = Objection([])
         with self._looking() as journal:
             if checked and op == "commit":
-                what = f"Refused to commit {named(branches)}."
-                alerts = self._against_commit(journal, branches)
+                objection = self._against_commit(journal, branches)
             elif checked:
-                what = f"Rolling back {named(branches)} did not work."
-                alerts = self._against_abort(journal, branches, lambda _: None)
-            if not alerts and op == "commit":
+                objection = Objection(self._against_abort(journal, branches, lambda _: None))
+            if not objection.alerts and op == "commit":
                 for turn in self._turns_of(journal, branches):
                     turns.end_turn(journal, turn, op)
-            elif not alerts and (family := self._family(journal, branches)):
+            elif not objection.alerts and (family := self._family(journal, branches)):
                 rollbacks.abort(journal, family)
-        if alerts:
-            raise refusal(what, alerts)
+        who = named(branches)
+        objection.refuse(
+            f"Refused to commit {who}" if op == "commit" else f"Rolling back {who} did not work"
+        )
 
     def _turns_of(self, journal: Journal, branches: Iterable[BranchState]) -> list[Turn]:
         return [turn for branch in branches if (turn := self._known(journal, branch))]
@@ -363,6 +366,10 @@ class WatchedDirectory(SharedAdapter):
             weakref.finalize(self, _remove, private, os.getpid())
             return os.path.join(private, "workspaces", "journal")
         return folder
+
+
+def _names(family: Iterable[Turn]) -> set[BranchName]:
+    return {BranchName(turn.run, turn.branch) for turn in family}
 
 
 def _several(paths: Paths) -> list[AnyPath]:

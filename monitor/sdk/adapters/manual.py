@@ -1,29 +1,30 @@
 """Plain calls for every op, for a store that the SDK does not wrap."""
 
 import functools
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from operator import index
 from typing import Any, NamedTuple
 
 from monitor.codec.validate import validate
+from monitor.engine.verdicts.catalog import RULES
 from monitor.model.event import Event, Op
 from monitor.sdk.adapters.base import Adapter
-from monitor.sdk.core import Core
 from monitor.sdk.errors import refusal
 from monitor.sdk.guard import checks
 from monitor.sdk.report.digests import UNKNOWN
-from monitor.sdk.tree import BranchState, Channel, Step
+from monitor.sdk.tree import BranchState, Step
 
 Fields = dict[str, Any]
 
-# What later steps of the same rollback can still put right.
-_NOT_YET = ("incomplete_undo", "journal_key_drift", "irreversible_effect")
+log = logging.getLogger("rollwatch")
 
 
 class _UndoRecord(NamedTuple):
     key: object
     before: str | None
+    wrote: str | None  # what the key must still hold, or the undo would erase another's write
     undo: Callable[[], object]
     partial: bool
 
@@ -35,9 +36,10 @@ class Namespace(Adapter):
     """
 
     def __init__(
-        self, core: Core, channel: Channel, read_back: Callable[[Any], object] | None = None
+        self, name: str, read_back: Callable[[Any], object] | None = None, private: bool = False
     ) -> None:
-        super().__init__(core, channel)
+        super().__init__(name)
+        self.is_private = private
         self._read_back = read_back
 
     def fork(self, *, generation: int | None = None) -> None:
@@ -86,9 +88,10 @@ class Namespace(Adapter):
             place = self.report(branch, "write", irreversible=bool(irreversible), **fields)
             if undo is not None and branch is not None and not branch.decided:
                 if journal_key is None or journal_key == key:
-                    record = _UndoRecord(key, None if partial else fields["before"], undo, partial)
+                    old, new = (None, None) if partial else (fields["before"], fields["digest"])
+                    record = _UndoRecord(key, old, new, undo, partial)
                 else:
-                    record = _UndoRecord(journal_key, None, undo, partial)
+                    record = _UndoRecord(journal_key, None, None, undo, partial)
                 self.enlist(branch)[place] = record
 
     def advance(self, key: object, position: int) -> None:
@@ -166,7 +169,8 @@ class Namespace(Adapter):
         if self.core.guarded:
             with self.core.lock:
                 alerts = checks.against_undo(self.core, self.channel, (branch, op, fields), others)
-            if alerts := [alert for alert in alerts if alert.rule not in _NOT_YET]:
+            # Later steps of the same rollback can still take a leftover out.
+            if alerts := [alert for alert in alerts if RULES[alert.rule].topic != "leftover"]:
                 raise refusal(f"Refused the {op} of {branch.name!r}.", alerts)
         with self._reporting(branch, op, key, fields):
             yield
@@ -199,9 +203,27 @@ class Namespace(Adapter):
 
     def _apply(self, branch: BranchState, place: int, fields: Fields) -> None:
         record = branch.notes[self][place]
+        if self._read_back is not None and record.wrote is not None:
+            held = self.digests.of(self._read_back(record.key))
+            if held not in (record.wrote, None):
+                del branch.notes[self][place]
+                return self._leave_alone(branch, fields["key"], held, record)
+            fields = {**fields, "before": held}
         with self._reporting(branch, "undo", record.key, fields):
             record.undo()
             del branch.notes[self][place]
+
+    def _leave_alone(
+        self, branch: BranchState, key: str, held: str | None, record: _UndoRecord
+    ) -> None:
+        """The write is gone already. An undo with no digest says that no other was touched."""
+        if held == record.before:
+            self.report(branch, "undo", key=key, digest=held)
+            return
+        what = "the rollback of %r left %r in %r alone, since it holds another's value"
+        log.warning(what, branch.name, key, self.name)
+        self.report(None, "read", key=key, digest=held, inspect=True)
+        self.report(branch, "undo", key=key)
 
     def _scope(self, op: Op, key: object, prefix: str | None, **fields: Any) -> Fields:
         if key is not None:

@@ -4,11 +4,11 @@ from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict
 from collections.abc import ItemsView, Iterator, MutableMapping, ValuesView
 from typing import Any, TypeVar
 
+from monitor.sdk.adapters.key_names import KeyNames
 from monitor.sdk.adapters.loans import IMMUTABLE, Kept, Loans
 from monitor.sdk.adapters.versions import VersionedAdapter
-from monitor.sdk.core import Core
 from monitor.sdk.report.digests import ABSENT, UNKNOWN
-from monitor.sdk.tree import BranchState, Channel
+from monitor.sdk.tree import BranchState
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -32,13 +32,22 @@ def is_private(data: object) -> bool:
 class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
     """Works on the mapping that it was given, in place. Safe for threads."""
 
-    can_be_held = True
+    can_be_held = is_private = True
 
-    def __init__(self, core: Core, channel: Channel, data: MutableMapping[K, V]) -> None:
-        super().__init__(core, channel)
-        channel.sees_all = True
+    def __init__(self, name: str, data: MutableMapping[K, V]) -> None:
+        super().__init__(name)
         self._data = data
         self._loans = Loans(self.wrote)
+
+    @property
+    def identity(self) -> int:
+        return id(self._data)
+
+    def open(self) -> None:
+        self._name_of = KeyNames(self.digests, self._is_in_use).of
+
+    def _is_in_use(self, key: Any, name: str) -> bool:
+        return key in self._data or name in self.versions
 
     def __repr__(self) -> str:
         return f"<WatchedMapping {self.name!r}>"
@@ -118,7 +127,7 @@ class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
             found = dict(self._data)
             for key, value in found.items():
                 if type(value) not in IMMUTABLE and branch is not None:
-                    name = self.digests.key(key)
+                    name = self._name_of(key)
                     self._lend(branch, name, self._look(key, name))
             return found
 
@@ -141,13 +150,13 @@ class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
         return branch
 
     def _read(self, branch: BranchState | None, key: Any) -> Any:
-        found = self._look(key, name := self.digests.key(key))
+        found = self._look(key, name := self._name_of(key))
         self.report(branch, "read", key=name, digest=found.digest)
         self._lend(branch, name, found)
         return found.value
 
     def _write(self, branch: BranchState | None, key: K, value: Any) -> None:
-        self.refuse_zombie(branch, name := self.digests.key(key))
+        self.refuse_zombie(branch, name := self._name_of(key))
         old = self._look(key, name, branch)
         if value is ABSENT:
             del self._data[key]

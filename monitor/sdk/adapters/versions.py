@@ -8,8 +8,7 @@ from operator import itemgetter
 
 from monitor.sdk.adapters.base import Adapter
 from monitor.sdk.adapters.loans import Kept
-from monitor.sdk.core import Core
-from monitor.sdk.tree import BranchState, Channel, Report, Step
+from monitor.sdk.tree import BranchState, Report, Step
 
 
 @dataclass(slots=True, eq=False)
@@ -26,8 +25,8 @@ class VersionedAdapter(Adapter):
 
     is_atomic = True  # whether a key cannot change between a look at it and a write
 
-    def __init__(self, core: Core, channel: Channel) -> None:
-        super().__init__(core, channel)
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         self.versions: dict[str, list[Version]] = {}
 
     def put_back(self, name: str, old: Kept) -> str | None:

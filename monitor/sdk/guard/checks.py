@@ -1,18 +1,20 @@
-"""The questions that the guard puts to the engine. The rules, and the policy, are the engine's.
+"""The guard's questions, put to the engine in this process, which has the rules and the policy.
 
 Each returns the alerts that are grounds to refuse, changes nothing, and needs the core's lock.
 """
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from monitor.engine.verdicts.catalog import RULES
 from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Event, Op
 from monitor.sdk.core import Core
-from monitor.sdk.errors import ByzantineRollbackViolation, RollbackDivergenceError, error_for
-from monitor.sdk.tree import BranchState, Channel, Report, subtrees
+from monitor.sdk.errors import Objection
+from monitor.sdk.guard import questions
+from monitor.sdk.guard.questions import concerning, culprit_of
+from monitor.sdk.tree import BranchState, Channel, Outcome, Report, Standing, subtrees
 
 Source = tuple[Channel, BranchName]
 
@@ -21,13 +23,13 @@ class Draft:
     """Events that have not happened, to ask the engine what it would say."""
 
     def __init__(self, core: Core) -> None:
-        self._core = core
+        self.core = core
         self._events: list[Event] = []
         self._counts: dict[tuple[Channel, BranchState], int] = {}
         self.ended: set[BranchState] = set()
 
     def copy(self) -> "Draft":
-        other = Draft(self._core)
+        other = Draft(self.core)
         other._events, other._counts = self._events.copy(), self._counts.copy()
         other.ended = self.ended.copy()
         return other
@@ -51,7 +53,7 @@ class Draft:
                 self._append(channel, branch, op, fields)
 
     def add_by_name(self, channel: Channel, name: BranchName, op: Op, **fields: Any) -> None:
-        core = self._core
+        core = self.core
         fields["ts"] = time.time()
         seq = max(core.reporter.clock, channel.last_seq) + len(self._events) + 1
         source = core.reporter.source  # or the engine would allow for another process's clock
@@ -67,13 +69,19 @@ class Draft:
         count = self._counts.get((channel, branch), branch.counts.get(channel, 0))
         self._counts[channel, branch] = count + 1
         if op in ("commit", "abort"):
-            fields = {**fields, "count": count}
+            fields = {**fields, "count": count, "discovered": branch.is_discovered}
         if op == "commit":
             fields["irreversible"] = branch.is_irreversible
         self.add_by_name(channel, branch.id, op, **fields)
 
+    def losing(self, sources: Iterable[Source]) -> "Draft":
+        other = self.copy()
+        for channel, name in sources:
+            other.add_by_name(channel, name, "abort")
+        return other
+
     def alerts(self) -> list[Alert]:
-        return self._core.proven(self._core.engine.preview(self._events))
+        return self.core.proven(self.core.engine.preview(self._events))
 
 
 def condemned(branches: Sequence[BranchState]) -> list[Alert]:
@@ -82,21 +90,71 @@ def condemned(branches: Sequence[BranchState]) -> list[Alert]:
     return list({alert.id: alert for alert in standing if alert}.values())
 
 
+def standing(
+    core: Core, branches: Sequence[BranchState], generation: int | None = None
+) -> Standing:
+    """What stands in the way of their commit, as the application's own call would make it."""
+    if alerts := condemned(branches):
+        return Standing(Objection(alerts), ())
+    sources = undecided_sources(core, branches)
+    objection = against_commit(Draft(core), branches, sources, generation)
+    writers = [core.find(culprit_of(alert)) for alert in objection.alerts]
+    if objection.is_final or None in writers:
+        return Standing(objection, ())
+    deciders = (each for writer in writers if writer for each in _deciders(writer, branches))
+    return Standing(objection, list(dict.fromkeys(deciders)))
+
+
 def against_commit(
-    draft: Draft, branches: Sequence[BranchState], generation: int | None = None
-) -> list[Alert]:
-    """What committing after `draft` would make final: tainted reads, or writes since erased."""
-    draft = draft.copy()
-    draft.end(branches, "commit", generation=generation)
-    mine = {each.id for each in subtrees(branches)}
-    return [alert for alert in draft.alerts() if error_for(alert) and _concerns(alert, mine)]
+    draft: Draft,
+    branches: Sequence[BranchState],
+    undecided: Sequence[Source],
+    generation: int | None = None,
+    minds: Callable[[BranchName], bool] = lambda culprit: True,
+) -> Objection:
+    """To committing after `draft`. Only the alerts whose culprit it `minds` count."""
+    family = subtrees(branches)
+
+    def foresee(outcome: Outcome | None) -> list[Alert]:
+        alerts = [
+            alert
+            for each in family
+            for alert, writer in each.remembered
+            if writer is None
+            or writer.lost
+            or (outcome is not None and _deciders(writer, branches))
+        ]
+        if outcome is None or undecided:
+            supposed = draft.losing(undecided if outcome else ())
+            supposed.end(branches, "commit", generation=generation)
+            alerts += supposed.alerts()
+        return [alert for alert in alerts if minds(culprit_of(alert))]
+
+    return questions.to_commit(foresee, {each.id for each in family})
 
 
-def _concerns(alert: Alert, names: Collection[BranchName]) -> bool:
-    """Whether one of them is its victim or, where the rule has none, its culprit."""
-    if RULES[alert.rule].has_victim:
-        return BranchName(alert.victim_run or "", alert.victim or "") in names
-    return BranchName(alert.culprit_run or "", alert.culprit or "") in names
+def remember_grounds(core: Core, suspects: Iterable[BranchName]) -> None:
+    """The engine is about to forget undecided branches, so each keeps what is held against it."""
+    for branch in map(core.find, suspects):
+        if branch is None or not branch.is_open:
+            continue
+        final = against_commit(Draft(core), [branch], ()).alerts
+        grounds: list[tuple[Alert, BranchState | None]] = [(alert, None) for alert in final]
+        if sources := [] if final else undecided_sources(core, [branch]):
+            pending = against_commit(Draft(core), [branch], sources).alerts
+            grounds += [(alert, core.find(culprit_of(alert))) for alert in pending]
+        known = {alert.id for alert, _ in branch.remembered}
+        branch.remembered += tuple(each for each in grounds if each[0].id not in known)
+
+
+def _deciders(writer: BranchState, readers: Sequence[BranchState]) -> list[BranchState]:
+    """Those of the writer and its ancestors that can still make it lose without the readers."""
+    same_fate = {each for reader in readers for each in reader.lineage()}
+    return [
+        each
+        for each in writer.lineage()
+        if each.is_open and not each.is_resting and each not in same_fate
+    ]
 
 
 def undecided_sources(
@@ -105,29 +163,14 @@ def undecided_sources(
     """Writers that `branches` read from, and that can still lose without them."""
     found = []
     for branch in branches:
-        same_fate = {*branches, *branch.lineage()}
         for channel in branch.counts:
             for name in core.engine.undecided_sources(channel.name, branch.id):
                 source = core.find(name)
                 if core.travelled.get(name) or source in ended:
                     continue
-                if source is None or any(
-                    each.is_open and not each.is_resting and each not in same_fate
-                    for each in source.lineage()
-                ):
+                if source is None or _deciders(source, branches):
                     found.append((channel, name))
     return list(dict.fromkeys(found))
-
-
-def if_they_lose(
-    draft: Draft, branches: Sequence[BranchState], sources: Sequence[Source]
-) -> list[Alert]:
-    if not sources:
-        return []
-    draft = draft.copy()
-    for channel, name in sources:
-        draft.add_by_name(channel, name, "abort")
-    return against_commit(draft, branches)
 
 
 def barrier(draft: Draft, winner: BranchState) -> list[Alert]:
@@ -143,7 +186,7 @@ def barrier(draft: Draft, winner: BranchState) -> list[Alert]:
     return [
         alert
         for alert in draft.alerts()
-        if alert.rule == "barrier_breach" and alert.culprit_run == run.name
+        if RULES[alert.rule].action == "replay" and alert.culprit_run == run.name
     ]
 
 
@@ -151,27 +194,20 @@ def against_rollback(
     draft: Draft, losers: Sequence[BranchState], blunt: Collection[Channel]
 ) -> list[Alert]:
     """`draft` holds the undos and the aborts. In `blunt`, those can hit others' writes."""
-    kinds = (ByzantineRollbackViolation, RollbackDivergenceError)
-    alerts = [alert for alert in draft.alerts() if error_for(alert) in kinds]
-    mine = {(each.run.name, each.name) for each in losers}
-    if blunt:
-        # A write that is still undecided deserves the same care: it may well survive.
-        hopeful = draft.copy()
+
+    def foresee(outcome: Outcome | None) -> list[Alert]:
+        if outcome is None:
+            return draft.alerts()
+        if not blunt:
+            return []
+        supposed = draft.copy()
         for channel in blunt:
             for other in sorted(channel.open, key=lambda each: -each.number):
                 if other not in draft.ended:
-                    hopeful.add(channel, other, "commit")
-        alerts += [
-            alert
-            for alert in hopeful.alerts()
-            if alert.rule == "orphaned_effect" and (alert.culprit_run, alert.culprit) in mine
-        ]
-    once = {
-        (each.namespace, each.rule, each.culprit_run, each.culprit, each.victim): each
-        for each in alerts
-        if (each.victim_run, each.victim) not in mine  # its own abort comes later in the draft
-    }
-    return list(once.values())
+                    supposed.add(channel, other, outcome)
+        return supposed.alerts()
+
+    return questions.to_rollback(foresee, {each.id for each in losers})
 
 
 def against_undo(
@@ -195,4 +231,4 @@ def against_fork(core: Core, branch: BranchState, channels: Iterable[Channel]) -
     draft = Draft(core)
     for channel in channels:
         draft.join(channel, branch)
-    return [alert for alert in draft.alerts() if error_for(alert) and _concerns(alert, {branch.id})]
+    return concerning(draft.alerts(), {branch.id})

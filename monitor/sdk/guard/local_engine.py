@@ -5,8 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from monitor.engine.engine import Engine
+from monitor.engine.store.resident import Resident
 from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Event
+from monitor.model.policy import Policy
+from monitor.model.timing import Timing
 from monitor.settings import Settings
 
 log = logging.getLogger("rollwatch")
@@ -16,13 +19,26 @@ _UPKEEP_EVENTS = 128
 _FAILED = "the guard's engine failed, and has forgotten this namespace"
 
 
+class _Engine(Engine):
+    """Tells the guard which branches are under suspicion, before it forgets any of them."""
+
+    warn: Callable[[list[BranchName]], None]
+
+    def before_giving_up(self, space: Resident) -> None:
+        involved = {each for f in space.findings.values() for each in (f.branch, *f.waits)}
+        involved.update(*(space.branch(each).ancestors for each in list(involved)))
+        firsts = (space.branch(each).first for each in involved if each)
+        self.warn([BranchName(each.run or "", each.branch or "") for each in firsts])
+
+
 class LocalEngine:
     """Not safe for threads: the core's lock covers it."""
 
     def __init__(
         self, settings: Settings, memory: int, announce: Callable[[list[Alert]], None]
     ) -> None:
-        self.engine = Engine(settings.timing._replace(hears_others=False), settings.policy)
+        self.before_forgetting: Callable[[list[BranchName]], None] = lambda suspects: None
+        self.engine = self._new(settings.timing._replace(hears_others=False), settings.policy)
         self._memory = memory
         self._announce = announce
         self._now = 0.0
@@ -70,6 +86,11 @@ class LocalEngine:
             self._announce(self._start_again([namespace]))
             return False
 
+    def _new(self, timing: Timing, policy: Policy) -> Engine:
+        engine = _Engine(timing, policy)
+        engine.warn = lambda suspects: self.before_forgetting(suspects)
+        return engine
+
     def _time(self) -> float:
         self._now = max(time.time(), self._now)
         return self._now
@@ -89,6 +110,6 @@ class LocalEngine:
         try:
             return [alert for name in suspects for alert in broken.reset(name, _FAILED, self._now)]
         except Exception:
-            fresh = self.engine = Engine(timing=broken.timing, policy=broken.policy)
+            fresh = self.engine = self._new(broken.timing, broken.policy)
             names = suspects | dict.fromkeys(broken.records)
             return [alert for name in names for alert in fresh.reset(name, _FAILED, self._now)]

@@ -1,17 +1,16 @@
-"""Commit, rollback and abort: ask the guard, act, and tell every namespace that was touched."""
+"""Rollback and abort: ask the guard, act, and tell every namespace that was touched."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from monitor.codec.validate import validate
 from monitor.model.alert import Alert
-from monitor.model.event import Event
 from monitor.sdk.core import Core
 from monitor.sdk.errors import RollbackError, refusal
 from monitor.sdk.guard import checks
 from monitor.sdk.guard.checks import Draft
-from monitor.sdk.tree import BranchState, Participant, Step, named, subtrees
+from monitor.sdk.guard.questions import erasures
+from monitor.sdk.tree import BranchState, Participant, Report, Step, named, subtrees
 
 log = logging.getLogger("rollwatch")
 
@@ -29,48 +28,8 @@ def shared_stores(core: Core, branches: Branches) -> list[Participant]:
     return [store for store in core.stores_of(branches) if store.is_shared]
 
 
-def commit(core: Core, branches: Branches, generation: int | None, force: bool) -> None:
-    if generation is not None:
-        validate(Event("-", "commit", "-", "-", generation=generation))
-    checked = core.guarded and not force
-    catch_up(core, branches)
-    with core.lock:
-        branches = [each for each in branches if each.is_open or each.lost]
-        if branches and checked:
-            _check_commit(core, branches, generation)
-        if not (shared := shared_stores(core, branches)):
-            return _announce_commit(core, branches, generation)
-    # The first store checks as it concludes. By then the others must have agreed.
-    for store in shared[1:] if checked else ():
-        if alerts := store.against_commit(branches, ()):
-            raise refusal(f"Refused to commit {named(branches)}.", alerts)
-    for store in shared:
-        store.conclude(branches, "commit", checked)
-    _announce_commit(core, branches, generation)
-
-
-def _announce_commit(core: Core, branches: Branches, generation: int | None) -> None:
-    with core.lock:
-        for branch in branches:
-            core.end(branch, "commit", generation=generation)
-            core.mark_committed(branch)
-
-
-def _check_commit(core: Core, branches: Branches, generation: int | None) -> None:
-    what, draft = f"Refused to commit {named(branches)}", Draft(core)
-    if lost := [each for each in branches if each.lost]:
-        raise RuntimeError(f"cannot commit {named(lost)}: already rolled back")
-    if alerts := checks.condemned(branches) or checks.against_commit(draft, branches, generation):
-        raise refusal(f"{what}.", alerts)
-    if alerts := checks.if_they_lose(draft, branches, checks.undecided_sources(core, branches)):
-        source = alerts[0].culprit
-        raise refusal(f"{what}, which rests on {source!r}, still undecided. If that loses:", alerts)
-    if alerts := checks.barrier(draft, branches[0]):
-        raise refusal(f"{what}.", alerts)
-
-
 def abort(core: Core, branches: Branches, checked: bool = False) -> None:
-    """If `checked`, a shared store that cannot record it keeps the branches open."""
+    """Changes no data. If `checked`, a shared store that cannot record it keeps them open."""
     catch_up(core, branches)
     with core.lock:
         losers = [each for each in subtrees(branches) if not each.lost]
@@ -102,18 +61,30 @@ def exclusive(stores: Sequence[Participant]) -> Iterator[None]:
 class Rollback:
     """The plan for one set of branches. Make it and use it with their stores held."""
 
-    def __init__(
-        self, core: Core, branches: Branches, instead: Mapping[Participant, Step] | None = None
-    ) -> None:
-        """`instead` replaces a store's own steps with another way to roll it back."""
+    def __init__(self, core: Core, branches: Branches) -> None:
         self._core, self._branches = core, branches
         catch_up(core, branches)
         with core.lock:
             self.losers = subtrees(branches)
-            losers, instead = set(self.losers), instead or {}
-            own = [store for store in core.stores_of(branches) if store not in instead]
-            self._steps = [*instead.values(), *(s for each in own for s in each.steps(losers))]
-        self._steps.sort(key=lambda step: step.place, reverse=True)
+            losers, stores = set(self.losers), core.stores_of(branches)
+            steps = [s for each in stores for s in each.steps(losers) if _is_in_scope(s)]
+            steps.sort(key=lambda step: step.place, reverse=True)
+            self._steps = steps + [self._whole(each) for each in stores if each.rolls_back_itself]
+
+    def _whole(self, store: Participant) -> Step:
+        """The store's own rollback, which takes out all that the losers wrote there."""
+        undos: list[Report] = [
+            (each, "undo", {"prefix": ""})
+            for each in self.losers
+            if store.channel in each.counts and not store.is_shared
+        ]
+
+        def apply() -> None:
+            store.rollback(self.losers)
+            for branch, op, fields in undos:
+                self._core.emit(store.channel, branch, op, **fields)
+
+        return Step(0, store.channel, undos, apply)
 
     def draft(self) -> Draft:
         draft = Draft(self._core)
@@ -146,15 +117,14 @@ class Rollback:
 
     def spare(self, alerts: Sequence[Alert]) -> None:
         """Leave out the steps that would erase a survivor's write."""
-        for alert in alerts:
-            if alert.rule == "orphaned_effect":
-                every = alert.key_count > len(alert.keys)
-                self._steps = [
-                    step
-                    for step in self._steps
-                    if not (step.blunt and step.channel.name == alert.namespace)
-                    or not (every or step.events[0][2].get("key") in alert.keys)
-                ]
+        for alert in erasures(alerts):
+            every = alert.key_count > len(alert.keys)
+            self._steps = [
+                step
+                for step in self._steps
+                if not (step.blunt and step.channel.name == alert.namespace)
+                or not (every or step.key in alert.keys)
+            ]
 
     def carry_out(self, checked: bool) -> None:
         """If `checked` and it did not work, the branches stay open."""
@@ -176,6 +146,16 @@ class Rollback:
         abort(self._core, self._branches, checked)
 
 
+def _is_in_scope(step: Step) -> bool:
+    """An automatic undo keeps claims and muted keys. A rollback that was asked for keeps none."""
+    name, key = step.channel.name, step.key
+    for branch, _, _ in step.events if key is not None else ():
+        is_claim = branch.claims is not None and (name, key) in branch.claims.made
+        if branch.undo_scope and not branch.undo_scope.covers(name, key or "", is_claim):
+            return False
+    return True
+
+
 def to_roll_back(core: Core, branches: Branches, force: bool) -> list[BranchState]:
     final = [each for each in branches if each.state == "survived"]
     if final and core.guarded and not force:
@@ -183,14 +163,12 @@ def to_roll_back(core: Core, branches: Branches, force: bool) -> list[BranchStat
     return [each for each in branches if not each.lost]
 
 
-def roll_back(
-    core: Core, branches: Branches, force: bool, instead: Mapping[Participant, Step] | None = None
-) -> None:
+def roll_back(core: Core, branches: Branches, force: bool) -> None:
     if not (branches := to_roll_back(core, branches, force)):
         return
     stores, checked = core.stores_of(branches), core.guarded and not force
     with exclusive(stores), core.holds.on(stores):
-        rollback = Rollback(core, branches, instead)
+        rollback = Rollback(core, branches)
         if checked and (alerts := rollback.objections() or rollback.owed_replays()):
             raise refusal(f"Refused to roll back {named(branches)}.", alerts)
         rollback.carry_out(checked)

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from monitor.engine.verdicts.catalog import RULES
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 from monitor.sdk.tree import BranchState
@@ -115,7 +116,7 @@ class PartialView:
 
 def is_guess(alert: Alert) -> bool:
     """Whether writes that this process never saw could explain it."""
-    if alert.rule == "unreported_write":
+    if RULES[alert.rule].topic == "unseen_write":
         return True
     if alert.effect is None:
         return False

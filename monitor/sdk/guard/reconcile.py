@@ -8,7 +8,8 @@ from monitor.sdk.core import Core
 from monitor.sdk.errors import RollbackContaminationError, error_for, refusal
 from monitor.sdk.guard import checks
 from monitor.sdk.guard.checks import Draft
-from monitor.sdk.guard.outcomes import Rollback, catch_up, commit, exclusive, give_up, shared_stores
+from monitor.sdk.guard.commit import commit
+from monitor.sdk.guard.outcomes import Rollback, catch_up, exclusive, give_up, shared_stores
 from monitor.sdk.tree import BranchState
 
 B = TypeVar("B", bound=BranchState)
@@ -44,7 +45,7 @@ def reconcile(
                 hold.insider = winner = retry()
                 result = reexecute(winner)
             replayed = replay is not None and _replay(core, winner, replay)
-            commit(core, [winner], None, force=False)
+            commit(core, [winner], wait=0.0)  # others are held up meanwhile
         except BaseException:
             if again and winner.is_open:
                 give_up(core, [winner])  # the caller has no handle on the retry
@@ -63,8 +64,8 @@ def _plan(
     with core.lock:
         draft = rollback.draft()
         sources = checks.undecided_sources(core, [winner], draft.ended)
-        alerts += checks.condemned([winner]) + checks.against_commit(draft, [winner])
-        alerts += checks.if_they_lose(draft, [winner], sources)
+        alerts += checks.condemned([winner])
+        alerts += checks.against_commit(draft, [winner], sources).alerts
     if again := can_retry and set(map(error_for, alerts)) == {RollbackContaminationError}:
         rollback, alerts = Rollback(core, [*losers, winner]), []
         kept = BranchState(winner.run, winner.run.free_name("retry"), winner.parent)  # supposed

@@ -1,12 +1,8 @@
 """Makes the watched copy of a compiled graph. It needs the `langgraph` extra."""
 
-import asyncio
 import copy
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager, contextmanager
-from functools import partial
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, nullcontext
 from secrets import token_hex
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -22,27 +18,26 @@ from langgraph.pregel._read import PregelNode
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 
-from monitor.sdk.adapters.langgraph.attempt import Attempt
 from monitor.sdk.adapters.langgraph.reports import Reports
 from monitor.sdk.adapters.langgraph.store import WatchedStore
-from monitor.sdk.adapters.langgraph.turns import Options, Thread, Turn, Turns
+from monitor.sdk.attempts import Attempt, Options, Task, Thread, Turn, Turns
 from monitor.sdk.core import Core
-from monitor.sdk.errors import refusal
 
 _TURN = "__rollwatch_turn"  # LangGraph keeps keys that start so out of its checkpoints
 _private_names: WeakKeyDictionary[BaseStore, str] = WeakKeyDictionary()
-
-# Work that may block. It is done there and then, or else off the event loop.
-_Chore = Callable[[], object]
+_HANDLER = "node_error_handler"
+_PAUSES = (GraphBubbleUp,)  # an interrupt, or a command for the parent graph
 
 
 class Setup:
-    """One call of `Watch.langgraph`. `adapter` finds or makes a namespace's one adapter."""
+    """One call of `Watch.langgraph`. `use` is `Watch.use`."""
 
-    def __init__(self, core: Core, adapter: Callable[..., Reports], options: Options) -> None:
+    def __init__(
+        self, core: Core, use: Callable[[Reports], Reports], name: str | None, options: Options
+    ) -> None:
         self.turns = Turns.of(core)
         self.options = options
-        self._adapter = adapter
+        self._use, self._name = use, name
         self._in_use: Reports | None = None  # so that it lasts between calls
 
     def watch(self, graph: Any) -> Any:
@@ -58,15 +53,14 @@ class Setup:
 
     def store(self, store: BaseStore) -> WatchedStore:
         inner = store.inner if isinstance(store, WatchedStore) else store
-        make = partial(Reports, private=isinstance(inner, InMemoryStore))
-        self._in_use = reports = self._adapter(self.namespace(inner), Reports, make)
-        return WatchedStore(inner, reports, self.options.undo)
+        self._in_use = self._use(Reports(self.namespace(inner), isinstance(inner, InMemoryStore)))
+        return WatchedStore(inner, self._in_use, self.options.undo is not None)
 
     def namespace(self, store: BaseStore | None) -> str:
         """An InMemoryStore is not the same state as any other, here or in another process."""
         inner = store.inner if isinstance(store, WatchedStore) else store
-        if self.options.name or not isinstance(inner, InMemoryStore):
-            return self.options.name or "langgraph-store"
+        if self._name or not isinstance(inner, InMemoryStore):
+            return self._name or "langgraph-store"
         return _private_names.setdefault(inner, f"langgraph-store-{token_hex(6)}")
 
     def _node(self, node: PregelNode) -> PregelNode:
@@ -76,117 +70,63 @@ class Setup:
         steps = watched.node
         if isinstance(steps, RunnableSeq) and (at := len(steps.steps) - len(watched.flat_writers)):
             steps = copy.copy(steps)
-            steps.steps = [*steps.steps[:at], _Gate(self), *steps.steps[at:]]
-            watched.__dict__["node"] = _Attempted(self.turns, steps)
+            steps.steps = [*steps.steps[:at], _Gate(self.turns.core), *steps.steps[at:]]
+            watched.__dict__["node"] = _Attempted(steps)
         return watched
 
 
-async def _aside(chore: _Chore) -> None:
-    """On a thread of its own, as it may wait for the loop's pool. Cancelling does not stop it."""
-    pool = ThreadPoolExecutor(1, "rollwatch-undo")
-    done = asyncio.wrap_future(pool.submit(chore))
-    pool.shutdown(wait=False)
-    await asyncio.shield(done)
-
-
 class _Gate(Runnable[Any, Any]):
-    """A node that read a running sibling's write waits here to learn that sibling's fate."""
+    """Between a node's function and its state update, where a refusal keeps the result out."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, core: Core) -> None:
+        self._core = core
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        for pause in self._pauses():
-            time.sleep(pause)
+        if isinstance(attempt := self._core.caller(), Attempt):
+            attempt.check_result()
         return input
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        for pause in self._pauses():
-            await asyncio.sleep(pause)
+        if isinstance(attempt := self._core.caller(), Attempt):
+            await attempt.acheck_result()
         return input
-
-    def _pauses(self) -> Iterator[float]:
-        core = self._setup.turns.core
-        attempt = core.caller()
-        if not (core.guarded and isinstance(attempt, Attempt)):
-            return
-        attempt.returned = True
-        deadline, pause = time.monotonic() + self._setup.options.wait, 0.001
-        while True:
-            with core.lock:
-                alerts, awaited = attempt.standing()
-                if alerts:
-                    raise refusal(f"Refused the result of {attempt.name!r}.", alerts)
-                # Past the deadline it passes: should the sibling fail, there will be an alert.
-                if attempt.will_commit(awaited) or time.monotonic() >= deadline:
-                    return
-            yield pause
-            pause = min(pause * 2, 0.05)
 
 
 class _Attempted(Runnable[Any, Any]):
     """A node and its outgoing edges. LangGraph calls this once for each attempt."""
 
-    def __init__(self, turns: Turns, steps: RunnableSeq) -> None:
-        self._turns = turns
+    def __init__(self, steps: RunnableSeq) -> None:
         self._steps = steps
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        if config is None or (turn := config["configurable"].get(_TURN)) is None:
+        with _attempt(Turn.attempt, config):
             return self._steps.invoke(input, config, **kwargs)
-        attempt = self._turns.start(turn, config)
-        try:
-            with self._running(turn, attempt):
-                if undo := self._undo(turn, attempt.earlier):
-                    undo()
-                return self._steps.invoke(input, config, **kwargs)
-        finally:
-            if undo := self._undo(turn, [attempt]):
-                undo()
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        async with self._attempt(config):
+        async with _attempt(Turn.aattempt, config):
             return await self._steps.ainvoke(input, config, **kwargs)
 
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
-        async with self._attempt(config):
+        async with _attempt(Turn.aattempt, config):
             chunks = [chunk async for chunk in self._steps.astream(input, config, **kwargs)]
         for chunk in chunks:
             yield chunk
 
-    @asynccontextmanager
-    async def _attempt(self, config: RunnableConfig | None) -> AsyncIterator[None]:
-        if config is None or (turn := config["configurable"].get(_TURN)) is None:
-            yield
-            return
-        attempt = self._turns.start(turn, config)
-        try:
-            with self._running(turn, attempt):
-                if undo := self._undo(turn, attempt.earlier):
-                    await _aside(undo)
-                yield
-        finally:
-            if undo := self._undo(turn, [attempt]):
-                await _aside(undo)
 
-    @contextmanager
-    def _running(self, turn: Turn, attempt: Attempt) -> Iterator[None]:
-        try:
-            with attempt:
-                yield
-        except GraphBubbleUp:  # an interrupt, or a command for the parent graph
-            self._turns.succeed(attempt)
-            raise
-        except BaseException:
-            self._turns.fail(turn, attempt)
-            raise
-        self._turns.succeed(attempt)
-
-    def _undo(self, turn: Turn, attempts: list[Attempt]) -> _Chore | None:
-        losers = [each for each in attempts if each.doomed and not each.decided]
-        return partial(self._turns.settle, losers, True) if losers and turn.options.undo else None
+def _attempt(run: Callable[..., Any], config: RunnableConfig | None) -> Any:
+    """A node that is called outside any turn is not watched."""
+    if config is None or (turn := config["configurable"].get(_TURN)) is None:
+        return nullcontext()
+    metadata = config["metadata"]
+    node, path = str(metadata["langgraph_node"])[:200], tuple(metadata["langgraph_path"])
+    handles_error = _HANDLER in path
+    path = path[: path.index(_HANDLER)] if handles_error else path[:3]
+    # That of the outermost graph. These ids grow with time.
+    checkpoint = next(iter(config["configurable"]["checkpoint_map"].values()))
+    task = Task((checkpoint, metadata["langgraph_step"], path), node, checkpoint, handles_error)
+    return run(turn, task, {"node": node}, _PAUSES)
 
 
 class _Watched(Pregel[Any, Any, Any, Any]):
@@ -210,7 +150,7 @@ class _Watched(Pregel[Any, Any, Any, Any]):
             yield from super().stream(input, config, **kwargs)
         finally:
             if turn is not None:
-                self._end(turn, self._setup.turns.stop(turn))
+                self._setup.turns.end(turn)
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         await self._anotice_rewind(config)
@@ -222,11 +162,7 @@ class _Watched(Pregel[Any, Any, Any, Any]):
                     yield chunk
         finally:
             if turn is not None:
-                losers = self._setup.turns.stop(turn)
-                if any(turn.options.undo or each.puts_under_way for each in losers):
-                    await _aside(partial(self._end, turn, losers))
-                else:
-                    self._end(turn, losers)
+                await self._setup.turns.aend(turn)
 
     def bulk_update_state(self, config: RunnableConfig, *args: Any, **kwargs: Any) -> Any:
         self._notice_rewind(config)
@@ -256,12 +192,8 @@ class _Watched(Pregel[Any, Any, Any, Any]):
         # A subgraph shares its parent's turn. A missing thread_id is for LangGraph to refuse.
         if _TURN in given or (self.checkpointer and not given):
             return None, config
-        turn = self._setup.turns.begin(self._setup.options, self._thread(given))
+        turn = self._setup.turns.begin(self._setup.options, self._thread(given), "graph")
         return turn, patch_configurable(config, {_TURN: turn})
-
-    def _end(self, turn: Turn, losers: list[Attempt]) -> None:
-        self._setup.turns.settle(losers, turn.options.undo)
-        self._setup.turns.end(turn)
 
     def _head(self, given: dict[str, Any]) -> RunnableConfig | None:
         """What asks for the thread's latest checkpoint, if the call names one of its own."""
@@ -271,19 +203,16 @@ class _Watched(Pregel[Any, Any, Any, Any]):
         return {"configurable": {"thread_id": thread.id, "checkpoint_ns": ""}} if thread else None
 
     def _notice_rewind(self, config: RunnableConfig | None) -> None:
+        """Asked up front, since the checkpointer's `put` comes after the nodes have run."""
         head = self._head(given := self._given(config))
-        if head and (undo := self._rewind(given, self._saver(given).get_tuple(head))):
-            undo()
+        if head and (thread := self._rewound(given, self._saver(given).get_tuple(head))):
+            self._setup.turns.rewind(self._setup.options, thread, given["checkpoint_id"])
 
     async def _anotice_rewind(self, config: RunnableConfig | None) -> None:
         head = self._head(given := self._given(config))
-        if head and (undo := self._rewind(given, await self._saver(given).aget_tuple(head))):
-            await _aside(undo)
+        if head and (thread := self._rewound(given, await self._saver(given).aget_tuple(head))):
+            await self._setup.turns.arewind(self._setup.options, thread, given["checkpoint_id"])
 
-    def _rewind(self, given: dict[str, Any], latest: Any) -> _Chore | None:
-        """Asked up front, since the checkpointer's `put` comes after the nodes have run."""
-        thread, turns = self._thread(given), self._setup.turns
-        if thread is None or latest is None or latest.checkpoint["id"] == given["checkpoint_id"]:
-            return None
-        losers = turns.rewind(thread, given["checkpoint_id"])
-        return partial(turns.settle, losers, True) if self._setup.options.undo else None
+    def _rewound(self, given: dict[str, Any], latest: Any) -> Thread | None:
+        is_latest = latest is None or latest.checkpoint["id"] == given["checkpoint_id"]
+        return None if is_latest else self._thread(given)

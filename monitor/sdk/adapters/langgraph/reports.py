@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from langgraph.store.base import BaseStore, Item
 
-from monitor.model.alert import BranchName
-from monitor.sdk.adapters.langgraph.attempt import PATIENCE, Attempt, Wrote
+from monitor.sdk.adapters.langgraph.retries import Retries
 from monitor.sdk.adapters.loans import Kept, Loans
 from monitor.sdk.adapters.versions import VersionedAdapter
-from monitor.sdk.core import Core
+from monitor.sdk.attempts import PATIENCE, Attempt
 from monitor.sdk.errors import refusal
 from monitor.sdk.guard import checks
+from monitor.sdk.guard.questions import erasures, victim_of
 from monitor.sdk.report.digests import ABSENT
-from monitor.sdk.tree import BranchState, Channel
+from monitor.sdk.tree import BranchState
 
 
 class Place(NamedTuple):
@@ -32,15 +32,19 @@ class Place(NamedTuple):
 class Reports(VersionedAdapter):
     """One for a namespace, though a server may reach it through several Store objects."""
 
-    def __init__(self, core: Core, channel: Channel, private: bool) -> None:
-        super().__init__(core, channel)
-        channel.sees_all = self.is_atomic = private
+    def __init__(self, name: str, private: bool) -> None:
+        super().__init__(name)
+        self.is_private = self.is_atomic = private
         self.loans = Loans(self.write)  # an InMemoryStore hands out the very dict that it holds
         self.last_op: dict[str, Future[None]] = {}  # the latest under way on each key
         self.stamps: dict[str, datetime] = {}  # the Store's time for our latest write to a key
         self.puts_begun = self.puts_ended = 0
         self._left: dict[str, str | None] = {}  # what an undo found, and left alone
-        self._heirs: dict[str, set[Attempt]] = {}
+        self._retries = Retries()
+
+    @property
+    def identity(self) -> str:
+        return self.name
 
     def kept(self, place: Place, item: object) -> Kept:
         value = item.value if isinstance(item, Item) else ABSENT
@@ -53,7 +57,7 @@ class Reports(VersionedAdapter):
         """Gives the ops to wait for, so that a key's events are in the Store's order."""
         mine: Future[None] = Future()
         mine.set_running_or_notify_cancel()  # so that no waiter can cancel it
-        under_way = branch.puts_under_way if has_puts and isinstance(branch, Attempt) else set()
+        under_way = branch.writes_under_way if has_puts and isinstance(branch, Attempt) else set()
         with self.core.lock:
             ahead = {self.last_op[name] for name in names if name in self.last_op}
             self.last_op.update(dict.fromkeys(names, mine))
@@ -71,28 +75,28 @@ class Reports(VersionedAdapter):
             mine.set_result(None)
 
     def read(self, branch: BranchState | None, name: str, found: Kept) -> None:
-        inspect = False
         with self.core.lock:
             found = self.loans.look(name, found)
-            if isinstance(branch, Attempt) and branch.is_open:
-                self.enlist(branch)
-                if found.value is ABSENT:
-                    branch.found_absent.add(name)
-                elif self.is_atomic and not branch.doomed:
-                    self.loans.lend(branch, name, found)
-                earlier = branch.earlier_writes(name)
-                if earlier and earlier[-1][1].digest == found.digest and name not in branch.wrote:
-                    # A handler looks on purpose. What a retry makes of it shows at its next put.
-                    inspect = True
-                    if not branch.handles_error:
-                        branch.inherited[name] = found
-                        self._heirs.setdefault(name, set()).add(branch)
-            self.report(branch, "read", key=name, digest=found.digest, inspect=inspect)
+            if not (isinstance(branch, Attempt) and branch.is_open):
+                self.report(branch, "read", key=name, digest=found.digest)
+                return
+            self.enlist(branch)
+            if found.value is ABSENT:
+                self._retries.found_absent(branch, name)
+            elif self.is_atomic and not branch.doomed:
+                self.loans.lend(branch, name, found)
+            inherited = self._retries.inherited(branch, name, found.digest)
+            on_purpose = inherited is not None and branch.task.handles_error
+            self.report(branch, "read", key=name, digest=found.digest, inspect=on_purpose)
+            if inherited and inherited.if_absent and not on_purpose:
+                self._adopt(branch, name, found)
 
-    def scan(self, branch: BranchState | None, prefix: str) -> None:
-        # Among the keys are those of its own failed attempts, which `read` has dealt with.
-        if not (isinstance(branch, Attempt) and any(each.wrote for each in branch.earlier)):
-            self.report(branch, "read", prefix=prefix)
+    def _adopt(self, retry: Attempt, name: str, found: Kept) -> None:
+        """Creating a key unless it exists makes a node safe to retry. The write is now its own."""
+        self._retries.found_absent(retry, name)
+        if retry.claims is not None:
+            retry.claims.made.add((self.name, name))
+        self.write(retry, name, found, found)
 
     def before_write(self, branch: BranchState | None, name: str, old: Kept, new: Kept) -> Kept:
         """Raises for a node that has lost, or a compensation that erases a write."""
@@ -106,37 +110,22 @@ class Reports(VersionedAdapter):
         return old.frozen() if old.key.undoes and branch else old
 
     def _check_compensation(self, handler: Attempt, name: str, digest: str | None) -> None:
-        if (failed := handler.compensates(name, digest)) is None:
+        if (failed := self._retries.compensated(handler, name, digest)) is None:
             return
         doomed = [each for each in self.channel.open if isinstance(each, Attempt) and each.doomed]
         fields = {"key": name, "digest": digest}
-        alerts = [
-            alert
-            for alert in checks.against_undo(
-                self.core, self.channel, (failed, "undo", fields), doomed
-            )
-            if alert.rule == "orphaned_effect"
-            and handler.call.minds(BranchName(alert.victim_run or "", alert.victim or ""))
-        ]
-        if alerts:
+        alerts = checks.against_undo(self.core, self.channel, (failed, "undo", fields), doomed)
+        if alerts := [each for each in erasures(alerts) if handler.minds(victim_of(each))]:
             raise refusal(f"Refused a put by {handler.name!r}.", alerts)
 
     def write(self, branch: BranchState | None, name: str, old: Kept, new: Kept) -> None:
         with self.core.lock:
-            for heir in self._heirs.pop(name, ()):
-                if heir is not branch:  # overwritten, so there is nothing left to take over
-                    heir.inherited.pop(name, None)
             before = old.digest if self.is_atomic else None
             if isinstance(branch, Attempt):
-                if failed := branch.compensates(name, new.digest):
+                if failed := self._retries.compensated(branch, name, new.digest):
                     self.report(failed, "undo", key=name, digest=new.digest, before=before)
                     return
-                inherited = branch.inherited.pop(name, new).digest
-                if inherited != new.digest:  # it built on the value, as a counter does
-                    self.report(branch, "read", key=name, digest=inherited)
-                if_absent = name in branch.found_absent
-                first = branch.wrote.get(name) or Wrote(old.digest, new.digest, if_absent)
-                branch.wrote[name] = first._replace(digest=new.digest)
+                self._retries.wrote(branch, name, old.digest, new.digest)
             if new.key.undoes:
                 self.wrote(branch, name, old, new)
             else:
@@ -148,23 +137,13 @@ class Reports(VersionedAdapter):
             for name, place in self.loans.lent(branch):
                 self.loans.look(name, self.kept(place, place.peek()), branch)
             self.loans.release(branch)
-            if isinstance(branch, Attempt):
-                self._settle_inheritance(branch)
 
-    def _settle_inheritance(self, retry: Attempt) -> None:
-        """It found what its failed attempt had written, and left it as it was."""
-        for name, found in list(retry.inherited.items()):
-            if retry not in self._heirs.get(name, ()):
-                continue  # another Store's
-            if retry.earlier_writes(name)[-1][1].if_absent:
-                # "Create it unless it exists" makes a node safe to retry. The write is now its own.
-                retry.found_absent.add(name)
-                self.write(retry, name, found, found)
-            else:
-                self.report(retry, "read", key=name, digest=retry.inherited.pop(name).digest)
-                self._heirs[name].discard(retry)
-                if not self._heirs[name]:
-                    del self._heirs[name]
+    def _take_out(self, name: str, branches: list[BranchState]) -> None:
+        super()._take_out(name, branches)
+        with self.core.lock:
+            for branch in branches:
+                if isinstance(branch, Attempt):
+                    self._retries.undone(branch, name)
 
     @contextmanager
     def key_lock(self, name: str) -> Iterator[None]:

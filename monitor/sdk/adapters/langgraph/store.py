@@ -10,9 +10,9 @@ import msgspec
 from langgraph.store.base import BaseStore, GetOp, Item, Op, PutOp, Result, SearchOp
 from langgraph.store.base.batch import AsyncBatchedBaseStore
 
-from monitor.sdk.adapters.langgraph.attempt import PATIENCE
 from monitor.sdk.adapters.langgraph.reports import Place, Reports
 from monitor.sdk.adapters.loans import Kept
+from monitor.sdk.attempts import PATIENCE
 from monitor.sdk.report.digests import ABSENT
 from monitor.sdk.tree import BranchState
 
@@ -177,5 +177,8 @@ class WatchedStore(BaseStore):
         with reports.core.lock:
             for name, item in zip(names, found, strict=True):
                 reports.read(branch, name, self._kept(item, item))
-            if lists_all and reports.puts_begun == settled_puts:  # no put ran beside it
-                reports.scan(branch, reports.digests.prefix(_folder(op.namespace_prefix)))
+            is_scan = lists_all and reports.puts_begun == settled_puts  # no put ran beside it
+            # Any search shows a key to be absent, so that creating it may be a claim.
+            if is_scan or (branch is not None and branch.claims is not None):
+                prefix = reports.digests.prefix(_folder(op.namespace_prefix))
+                reports.report(branch, "read", prefix=prefix, inspect=not is_scan)

@@ -24,9 +24,8 @@ from monitor.model.event import Event, Op
 from monitor.model.text import printable
 from monitor.sdk.adapters.base import SharedAdapter
 from monitor.sdk.adapters.redis.script import address_of, blocking_client, evaluate
-from monitor.sdk.core import Core
 from monitor.sdk.errors import RolledBackElsewhere, error_for, refusal
-from monitor.sdk.tree import BranchState, Channel, named
+from monitor.sdk.tree import BranchState, named
 
 log = logging.getLogger("rollwatch")
 
@@ -54,23 +53,27 @@ class Request:
 
 
 class Journal(SharedAdapter):
-    def __init__(
-        self, core: Core, channel: Channel, client: object, lease: float, blocking: Redis | None
-    ) -> None:
+    def __init__(self, name: str, client: object, lease: float, blocking: Redis | None) -> None:
         if not 0 < lease <= 86400:
             raise UserError("lease must be a number of seconds, up to a day")
         self._address = address_of(client)
         self._blocking = blocking_client(client, blocking)
-        super().__init__(core, channel)
+        super().__init__(name)
         self._lease = lease
         self._common = {
             "journals": JOURNALS,
             "prefix": f"{JOURNALS}{quote(self.name, safe='')}:",
             "lease": lease * 1000,
-            "away": core.settings.timing.branch_timeout * 1000,
         }
         self._held: WeakKeyDictionary[BranchState, str] = WeakKeyDictionary()
         self._renewing_in: int | None = None  # the process in which a thread renews the leases
+
+    @property
+    def identity(self) -> str:
+        return self.name
+
+    def open(self) -> None:
+        self._common["away"] = self.core.settings.timing.branch_timeout * 1000
 
     def admit(self, client: object) -> None:
         """Another client for the same name shares this journal."""
@@ -120,7 +123,9 @@ class Journal(SharedAdapter):
         losing = [member.id for each in losers if (member := self._member(each))]
         return self._alerts(self._ask("check", branches, losing))
 
-    def conclude(self, branches: Sequence[BranchState], op: Op, checked: bool) -> None:
+    def conclude(
+        self, branches: Sequence[BranchState], op: Op, checked: bool, waiting: bool = False
+    ) -> None:
         if op == "abort":
             self._ask("abort", branches)
         elif not checked:

@@ -1,0 +1,76 @@
+"""A retry read what its own failed attempt had written, and then wrote that key again."""
+
+from monitor.engine.state.namespace import Key, Space
+from monitor.engine.state.rows import LOST, Branch, Finding, Step
+from monitor.engine.state.windows import writes_on
+from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.evidence import Proof, Verdict
+
+_LINKS_SHOWN = 4
+
+UNPROVEN_RETRY = Rule(
+    name="unproven_retry",
+    event_class="unverified_rollback",
+    action="investigate",
+    refusal=None,
+    has_victim=True,
+    title="A retry built on its failed attempt's write",
+    sentence="{victim} read {keys} as its failed attempt {culprit} had left it, and wrote another "
+    "value; check that the change was not applied twice.",
+    captions=Captions("Failed, and stayed", "feeds", "Its retry starts from this"),
+    meaning="A retry read a value that an earlier attempt at the same work had written, and then "
+    "changed it. That is harmless for a merge that only sets a new `updated_at`, and wrong for a "
+    "counter that goes up again. Digests cannot tell the two apart. If the retry writes the very "
+    "value that it read, nothing is reported.",
+    remedy="Check the value by hand. To prevent it, take a failed attempt's writes out before "
+    "its retry starts.",
+    blind_spot="Retries that do not set `retry_of`, whose read is a `contaminated_read`.",
+)
+
+
+def retried(space: Space, reader: Branch, writer: Branch) -> list[Branch]:
+    """The chain of attempts from the reader's back to the writer's, or nothing if there is none."""
+    run = writer.first.run
+    if reader.first.run != run:
+        return []
+    losers = {each.first.branch: each for each in _lineage(space, writer)}
+    for attempt in _lineage(space, reader):
+        chain = [attempt]
+        while (name := chain[-1].first.retry_of) is not None:
+            if name in losers:
+                return [*chain, losers[name]]
+            earlier = space.named(run, name)
+            if earlier is None or earlier.id >= chain[-1].id:
+                break
+            chain.append(earlier)
+    return []
+
+
+def last_rewrite(space: Space, retry: Branch, key: Key, after: int) -> Step | None:
+    writes = writes_on(space, retry, key, after)
+    return next((each for each in writes if space.branch(each.branch).state != LOST), None)
+
+
+def rewrite_verdict(
+    space: Space, finding: Finding, chain: list[Branch], rewrite: Step
+) -> Verdict | None:
+    """None where the earlier attempt did not fail, but finished and was rewound in a later turn."""
+    retry, tried = chain[0], chain[-1]
+    if tried.commit is not None and tried.first.parent != retry.first.parent:
+        return None
+    saw, reader, read = space.steps[finding.step], space.branch(finding.branch), finding.event
+    assert read is not None
+
+    def prove(proof: Proof) -> None:
+        proof.value(saw)
+        proof.add(finding.at, read, reader)
+        proof.step(rewrite)
+        for attempt in chain[:_LINKS_SHOWN]:
+            proof.cast(attempt)
+        proof.cause, proof.effect = saw.id, finding.at
+
+    return Verdict(UNPROVEN_RETRY, space.branch(saw.branch), saw.key, prove, reader)
+
+
+def _lineage(space: Space, branch: Branch) -> list[Branch]:
+    return [space.branch(each) for each in (branch.id, *branch.ancestors)]

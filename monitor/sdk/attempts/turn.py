@@ -1,0 +1,154 @@
+"""One call of an agent is a branch, and each attempt at one of its tasks is a child of that."""
+
+import os
+from collections.abc import AsyncIterator, Hashable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from secrets import token_hex
+from typing import NamedTuple
+
+from monitor.sdk.attempts.attempt import Attempt, Call, Options, Task, settle
+from monitor.sdk.branches import Branch
+from monitor.sdk.claims import Claims
+from monitor.sdk.core import merge_labels
+from monitor.sdk.guard.commit import commit
+from monitor.sdk.guard.outcomes import catch_up
+from monitor.sdk.guard.waiting import aside
+from monitor.sdk.tree import next_number
+
+MAX_FAILED_TASKS = 2000
+
+Exceptions = tuple[type[BaseException], ...]
+Labels = Mapping[str, object] | None
+
+
+class Thread(NamedTuple):
+    """A conversation whose turns can be resumed or rewound. Its `id` names the run."""
+
+    namespace: str
+    id: str
+
+
+@dataclass(eq=False)
+class Turn:
+    """Made by `Turns.begin`."""
+
+    options: Options
+    branch: Branch
+    call: Call
+    thread: Thread | None
+    rewound: list[Attempt]  # what the thread went back past, with its writes still there
+    failed: dict[Hashable, list[Attempt]]  # shared by all turns, since a later one may resume
+    tasks: dict[Hashable, list[Attempt]] = field(default_factory=dict)
+    process: int = field(default_factory=os.getpid)
+
+    @contextmanager
+    def attempt(
+        self, task: Task, labels: Labels = None, pauses: Exceptions = ()
+    ) -> Iterator[Attempt]:
+        """Runs the block as an attempt. An exception fails it, unless it is one of `pauses`."""
+        attempt = self.start(task, labels)
+        try:
+            with self._running(attempt, pauses):
+                settle(self._to_undo(attempt.earlier), self.options.undo)
+                yield attempt
+        finally:
+            settle(self._to_undo([attempt]), self.options.undo)
+
+    @asynccontextmanager
+    async def aattempt(
+        self, task: Task, labels: Labels = None, pauses: Exceptions = ()
+    ) -> AsyncIterator[Attempt]:
+        attempt = self.start(task, labels)
+        try:
+            with self._running(attempt, pauses):
+                await self._undo_aside(attempt.earlier)
+                yield attempt
+        finally:
+            await self._undo_aside([attempt])
+
+    def start(self, task: Task, labels: Labels = None) -> Attempt:
+        """For a framework with callbacks, which then calls `succeed` or `fail`."""
+        core = self.branch.run.core
+        above = core.caller()
+        outer = above if isinstance(above, Attempt) and above.parent is self.branch else None
+        task = task._replace(id=(outer and outer.task.id, task.id))
+        name, merged = f"{task.name[:200]}-{token_hex(4)}", merge_labels(self.branch.labels, labels)
+        attempt = Attempt(self.branch, name, task, merged, self.call)
+        attempt.enclosing, attempt.is_discovered = outer, self.options.discovered
+        if self.options.undo:
+            attempt.claims = Claims()
+        with core.lock:
+            if outer is not None:
+                outer.inner.append(attempt)
+            tried = self._link_to_earlier(attempt)
+            core.add(attempt)
+            if tried is not None:
+                attempt.retry_of = tried.name
+                # Each namespace hears of every link, or it could not follow the chain of retries.
+                for channel in list(tried.counts):
+                    core.join(channel, attempt)
+            return attempt
+
+    def succeed(self, attempt: Attempt) -> None:
+        """Also at a pause: the writes stay, and the resumption may be another process's."""
+        if not attempt.doomed:
+            commit(attempt.run.core, [attempt], force=True)
+            for each in attempt.earlier:
+                each.superseded_at = next_number()
+
+    def fail(self, attempt: Attempt) -> None:
+        core = attempt.run.core
+        catch_up(core, [attempt])
+        with core.lock:
+            attempt.doomed, attempt.standing, attempt.is_cleared = True, None, False
+            if self.thread:
+                self.failed[attempt.task.id] = self.tasks.get(attempt.task.id, [])
+                if len(self.failed) > MAX_FAILED_TASKS:
+                    del self.failed[next(iter(self.failed))]
+
+    def attempts(self) -> list[Attempt]:
+        """Those whose fate is still open."""
+        return [each for each in list(self.branch.children) if isinstance(each, Attempt)]
+
+    def _link_to_earlier(self, attempt: Attempt) -> Attempt | None:
+        """Finds the attempts that this one replaces, and returns the one that it does again."""
+        task = attempt.task
+        before = self.tasks.setdefault(task.id, self.failed.pop(task.id, []))
+        for each in before:
+            # A retry may resume its inner steps, and then those that had finished stand.
+            # They have lost only if they are run again, or if a handler takes over.
+            done_again = each.enclosing is not None and each.enclosing.doomed
+            if done_again or (each.doomed and task.handles_error):
+                for loser in each.with_inner():
+                    loser.doomed = True
+        attempt.earlier = [a for each in before for a in each.with_inner() if a.doomed]
+        again = [] if task.handles_error else [e for e in self.rewound if e.task.name == task.name]
+        attempt.earlier[:0] = [each for each in again if each not in attempt.earlier]
+        tried = [
+            each for each in (*again, *before) if each.doomed and each.run.name == attempt.run.name
+        ]
+        before.append(attempt)
+        return tried[-1] if tried and not task.handles_error else None
+
+    @contextmanager
+    def _running(self, attempt: Attempt, pauses: Exceptions) -> Iterator[None]:
+        try:
+            try:
+                with attempt:
+                    yield
+            except pauses:
+                self.succeed(attempt)
+                raise
+            self.succeed(attempt)
+        finally:
+            if attempt.is_open:
+                self.fail(attempt)
+
+    def _to_undo(self, attempts: list[Attempt]) -> list[Attempt]:
+        return [each for each in attempts if self.options.undo and each.doomed and not each.decided]
+
+    async def _undo_aside(self, attempts: list[Attempt]) -> None:
+        if losers := self._to_undo(attempts):
+            await aside(partial(settle, losers, self.options.undo))

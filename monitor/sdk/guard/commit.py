@@ -1,0 +1,179 @@
+"""A commit: ask the guard, wait for undecided writers, commit the stores, and then report."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from monitor.codec.validate import validate
+from monitor.model.alert import Alert
+from monitor.model.event import Event
+from monitor.sdk.core import Core
+from monitor.sdk.errors import Objection, RollbackError
+from monitor.sdk.guard import checks
+from monitor.sdk.guard.outcomes import Branches, catch_up
+from monitor.sdk.guard.questions import culprit_of
+from monitor.sdk.guard.waiting import passes_together, pauses
+from monitor.sdk.tree import Participant, named
+
+WAIT = 5.0  # seconds, for writers that another thread or process will decide
+
+
+def commit(
+    core: Core,
+    branches: Branches,
+    generation: int | None = None,
+    force: bool = False,
+    wait: float | None = None,
+) -> None:
+    if generation is not None:
+        validate(Event("-", "commit", "-", "-", generation=generation))
+    catch_up(core, branches)
+    with core.lock:
+        work = _Commit(core, branches, generation, core.guarded and not force, wait)
+        if not work.has_hooks and work.passes_guard():
+            return work.announce()
+    work.carry_out()
+
+
+class _Commit:
+    def __init__(
+        self,
+        core: Core,
+        branches: Branches,
+        generation: int | None,
+        checked: bool,
+        wait: float | None,
+    ) -> None:
+        self._core, self._generation, self._checked, self._wait = core, generation, checked, wait
+        self._branches = [each for each in branches if each.is_open or each.lost]
+        self._stores = core.stores_of(self._branches)
+        self._shared = [store for store in self._stores if store.is_shared]
+        self._pauses: Iterator[float] | None = None
+        self._interruption: BaseException | None = None
+        self.has_hooks = any(store.is_shared or store.can_fail_to_commit for store in self._stores)
+
+    def passes_guard(self) -> bool:
+        """False says to ask again later. It raises where waiting cannot help."""
+        try:
+            self._ask_guard()
+        except RollbackError as error:
+            if not (error.is_pending and self._can_wait_for(error.alerts)):
+                raise
+            return False
+        return True
+
+    def carry_out(self) -> None:
+        """Every hook runs without the core's lock."""
+        try:
+            self._commit_stores()
+            self.announce()
+        finally:
+            for branch in self._branches:
+                branch.is_cleared = False
+            if self._interruption is not None:
+                raise self._interruption
+
+    def _commit_stores(self) -> None:
+        self._await_local_writers()
+        own = [store for store in self._stores if not store.is_shared]
+        is_last_word = self._checked and not any(store.can_fail_to_commit for store in own)
+        # A shared store can check as it concludes only if nothing has been made final by then.
+        if self._checked:
+            for store in self._shared[1:] if is_last_word else self._shared:
+                Objection(self._objects(store)).refuse(self._what)
+        for store in self._stores:
+            store.prepare(self._branches)
+        for store in own:
+            store.commit(self._branches)
+        for store in self._shared:
+            self._patiently(partial(store.conclude, self._branches, "commit", is_last_word))
+
+    def announce(self) -> None:
+        with self._core.lock:
+            for branch in self._branches:
+                if branch.is_open or branch.lost:  # or another thread has just committed it
+                    self._core.end(branch, "commit", generation=self._generation)
+                    self._core.mark_committed(branch)
+
+    def _ask_guard(self) -> None:
+        core, branches = self._core, self._branches
+        if not (branches and self._checked):
+            return
+        with core.lock:
+            if lost := [each for each in branches if each.lost]:
+                raise RuntimeError(f"cannot commit {named(lost)}: already rolled back")
+            objection, awaited = checks.standing(core, branches, self._generation)
+            owed = [] if objection.is_final else checks.barrier(checks.Draft(core), branches[0])
+            if owed or not (awaited and passes_together(branches, awaited)):
+                objection.refuse(self._what)
+            Objection(owed).refuse(self._what)
+
+    def _await_local_writers(self) -> None:
+        def ask(waiting: bool) -> None:
+            try:
+                with self._core.lock:
+                    self._set_standing(False)
+                    self._ask_guard()
+            except RollbackError as error:
+                # Others may count on this commit only if no shared store is going to refuse it.
+                if waiting and error.is_pending and not any(map(self._objects, self._shared)):
+                    self._set_standing(True)
+                raise
+
+        try:
+            self._patiently(ask)
+        finally:
+            self._set_standing(False)
+
+    def _set_standing(self, is_waiting: bool) -> None:
+        standing = partial(checks.standing, self._core, self._branches, self._generation)
+        for branch in self._branches:
+            branch.standing = standing if is_waiting else None
+
+    def _objects(self, store: Participant) -> list[Alert]:
+        return store.against_commit(self._branches, ())
+
+    def _patiently(self, ask: Callable[[bool], object]) -> None:
+        """Asks while it rests on undecided writers. The last time, `waiting` is false."""
+        if self._pauses is None:
+            self._pauses = pauses(self._seconds() if self._checked else 0.0)
+        for pause in self._pauses:
+            try:
+                ask(True)
+                return
+            except RollbackError as error:
+                if not error.is_pending:
+                    raise
+                if not self._can_wait_for(error.alerts):
+                    break
+            try:
+                time.sleep(pause)
+            except BaseException as interruption:
+                # Others may be counting on this commit, so it is settled before that is raised.
+                self._interruption, self._pauses = interruption, iter(())
+                break
+        ask(False)
+
+    def _seconds(self) -> float:
+        if self._wait is not None:
+            return self._wait
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return WAIT
+        return 0.0  # sleeping would stop every task of the loop
+
+    def _can_wait_for(self, alerts: Sequence[Alert]) -> bool:
+        """A branch that this very thread made is not going to end while the thread sleeps."""
+        if self._wait is not None:
+            return self._wait > 0
+        with self._core.lock:
+            writers = [self._core.find(culprit_of(alert)) for alert in alerts]
+        me = threading.get_ident()
+        return self._seconds() > 0 and not any(each and each.thread == me for each in writers)
+
+    @property
+    def _what(self) -> str:
+        return f"Refused to commit {named(self._branches)}"
