@@ -121,6 +121,7 @@ def parse_event(line: str, on_ignored: OnIgnored | None = None) -> Event:
         MIN_INTEGER <= (event.seq or 0) <= MAX_INTEGER
         and MIN_INTEGER <= (event.generation or event.position or 0) <= MAX_INTEGER
         and (event.count or 0) <= MAX_INTEGER
+        and event.acked is None
     ):
         return validate(event)
     check_shape(event)

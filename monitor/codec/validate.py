@@ -23,11 +23,11 @@ TEXT_LIMITS = {
     **dict.fromkeys(("gap", "status", "idempotency_key"), MAX_NAME_BYTES),
     **dict.fromkeys(("key", "prefix", "journal_key"), MAX_KEY_BYTES),
 }
-INTEGER_FIELDS = ("seq", "generation", "count", "position")
-FLAG_FIELDS = ("snapshot", "inspect", "irreversible", "partial", "unordered", "discovered")
+INTEGER_FIELDS = ("seq", "generation", "count", "position", "acked")
+FLAG_FIELDS = ("snapshot", "inspect", "irreversible", "partial", "unordered", "discovered", "exact")
 STATUSES = {"presence": get_args(Status), "write": get_args(EffectStatus)}
 
-COMMON_FIELDS = ("namespace", "op", "run", "branch", "seq", "source", "ts", "labels")
+COMMON_FIELDS = ("namespace", "op", "run", "branch", "seq", "source", "exact", "ts", "labels")
 OP_FIELDS: dict[str, tuple[str, ...]] = {
     "fork": ("parent", "generation", "retry_of", "run_id", "discovered"),
     "read": ("key", "prefix", "digest", "snapshot", "inspect", "unordered"),
@@ -43,9 +43,9 @@ OP_FIELDS: dict[str, tuple[str, ...]] = {
     "abort": ("count", "gap", "discovered"),
 }
 ALL_FIELDS = {op: COMMON_FIELDS + own for op, own in OP_FIELDS.items()} | {
-    "presence": ("namespace", "op", "source", "ts", "labels", "status", "digest")
+    "presence": ("namespace", "op", "source", "ts", "labels", "status", "digest", "seq", "acked")
 }
-"""By op. Presence is about a process, so it has no branch and no place in the order."""
+"""By op. Presence is about a process, so it has no branch. Its `seq` says how far it has sent."""
 
 _BLANK = Event("", "fork")
 _FOREIGN = {

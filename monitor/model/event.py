@@ -39,7 +39,7 @@ class Event(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
     irreversible: bool = False
     ts: float | None = None  # epoch seconds
     labels: dict[str, str] | None = None
-    source: str | None = None  # the process whose clock stamped `seq`
+    source: str | None = None  # the process that reports it
     run_id: str | None = None
     partial: bool = False
     unordered: bool = False  # nothing proves its place among the events of its key
@@ -47,6 +47,14 @@ class Event(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
     status: Status | EffectStatus | None = None
     idempotency_key: str | None = None
     discovered: bool = False  # an integration inferred it; the application did not declare it
+    exact: bool = False  # a store gave `seq`, which is otherwise microseconds on the source's clock
+    acked: int | None = None  # the source's clock when Kafka acknowledged its previous presence
+    shift: int = 0  # what the engine has added to `seq` to correct that clock; never sent
+
+    @property
+    def clock(self) -> str | None:
+        """The source whose clock stamped `seq`. None says that the order is exact."""
+        return None if self.exact else self.source
 
 
 def share_names(event: Event, namespace: str, sibling: Event) -> None:

@@ -25,9 +25,9 @@ class Part(NamedTuple):
 
 def is_earlier(one: Event | None, other: Event | None) -> bool:
     """Across namespaces, only one source's own clock shows an order."""
-    if one is None or other is None or one.source != other.source:
+    if one is None or other is None or one.clock != other.clock:
         return False
-    if one.source is not None and one.seq is not None and other.seq is not None:
+    if one.clock is not None and one.seq is not None and other.seq is not None:
         return one.seq < other.seq
     return one.ts is not None and other.ts is not None and one.ts < other.ts
 

@@ -231,7 +231,7 @@ def _with_acceptances_stamped(events: Iterable[Event]) -> Iterator[Event]:
     clocked: dict[str, int] = {}  # by namespace, the highest stamp so far
     for event in events:
         if event.seq is not None:
-            if event.source is not None:
+            if event.clock is not None:
                 clocked[event.namespace] = max(event.seq, clocked.get(event.namespace, event.seq))
         elif event.namespace in clocked and event.labels and ACCEPTED_BY in event.labels:
             stamp = max(clocked[event.namespace], round((event.ts or 0) * MICROS))

@@ -46,7 +46,9 @@ EVENTS = [
     Event(op="write", key="k", irreversible=True, status="sent", idempotency_key="i", **_A),
     Event(op="write", key="k", irreversible=True, status="failed", discovered=True, **_A),
     *(Event(op=op, discovered=True, **_A) for op in ("fork", "commit", "abort")),
+    Event(op="replay", expected="s1", seq=7, source="host-1/4711", exact=True, **_A),
     *EVENTS_V2,
+    Event("café/日本", "presence", source="host-1/4711", status="alive", seq=9, acked=8),
 ]
 ALERT_V1 = Alert(
     id="0123456789abcdef0123456789abcdef",
@@ -72,7 +74,7 @@ ALERT_V1 = Alert(
     retry="never",
 )
 ALERT_V2 = replace(ALERT_V1, evidence=EVENTS_V2[:-1], cause=3, effect=0)
-ALERT = replace(ALERT_V2, evidence=EVENTS[:-1])
+ALERT = replace(ALERT_V2, evidence=EVENTS[:-2])
 DEAD_LETTER = DeadLetter(
     reason="the record is cut short or corrupt",
     topic="events",
