@@ -39,7 +39,7 @@ def racing_steps(space: Space, branch: Branch, restore: Event, fork: int) -> dic
     """By key, a change that may lie on either side of the restore, or of its checkpoint."""
     skew = space.timing.clock_skew
     found: dict[str, Step] = {}
-    if restore.source is None or restore.generation is not None:
+    if restore.clock is None or restore.generation is not None:
         return found
     names = [restore.key] if restore.key is not None else None
     if names is None and space.key_index().count(restore.prefix or "") < RECENT:

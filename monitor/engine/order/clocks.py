@@ -23,7 +23,7 @@ def corrected_stamps(stretch: Stretch) -> list[float] | None:
     offsets = _offsets(_meetings(stretch))
     stamps, last = [], dict[object, float]()
     for event, name, stamp in zip(stretch.events, stretch.names, stretch.stamps, strict=True):
-        stamp -= offsets.get(event.source, 0)
+        stamp -= offsets.get(event.clock, 0)
         if event.branch is not None:  # it may have moved between sources, and keeps its order
             stamp = last[name] = max(stamp, last.get(name, stamp))
         stamps.append(stamp)
@@ -38,8 +38,8 @@ def _meetings(stretch: Stretch) -> list[list[_Sighting]]:
         for index in indexes:
             event = stretch.events[index]
             for digest in dict.fromkeys((found_by(event), event.digest)):
-                if digest is not None and event.source is not None:
-                    by_value[key, digest].append((event.source, stretch.stamps[index] - start))
+                if digest is not None and event.clock is not None:
+                    by_value[key, digest].append((event.clock, stretch.stamps[index] - start))
     return [
         seen
         for seen in by_value.values()

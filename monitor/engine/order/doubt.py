@@ -64,7 +64,7 @@ def _among_equal_values(stretch: Stretch, key: str) -> Iterator[int]:
         event, stamp = events[index], stamps[index]
         own = _count_near(by_branch.get(stretch.names[index], []), stamp, stretch.skew)
         if (
-            event.source is not None
+            event.clock is not None
             and (event.op != "read" or event.digest in twice)
             and _count_near(changes, stamp, stretch.skew) > own
             and _count_near(rewrites, stamp, stretch.reach)

@@ -184,7 +184,7 @@ class Orderer:
 
 
 def _has_source(groups: list[list[Event]]) -> bool:
-    return any(event.source is not None for group in groups for event in group)
+    return any(event.clock is not None for group in groups for event in group)
 
 
 def _row(namespace: str, number: int) -> bytes:

@@ -16,7 +16,7 @@ def own_order(stretch: Stretch) -> dict[int, list[int]]:
     last: dict[Name | None, int] = {}
     for index, (event, name) in enumerate(zip(stretch.events, stretch.names, strict=True)):
         chains: list[Name | None] = [name] if event.branch is not None else []
-        if event.source is None or event.seq is None:
+        if event.clock is None or event.seq is None:
             chains.append(None)
         for chain in chains:
             if chain in last:
@@ -45,7 +45,7 @@ def family_order(stretch: Stretch) -> dict[int, list[int]]:
         tried = (first.run, first.retry_of)
         is_rolled_back = tried != name and rollbacks.get(tried) is not None
         # One process may well abort an attempt after its retry, which can still clean up.
-        if is_rolled_back and events[lives[tried][-1]].source != first.source:
+        if is_rolled_back and events[lives[tried][-1]].clock != first.clock:
             follows.setdefault(life[0], []).append(lives[tried][-1])
         for ancestor in ancestors(name, stretch.parents, stretch.past):
             if ancestor in lives and events[lives[ancestor][0]].op == first.op == "fork":
@@ -70,13 +70,13 @@ def _final_rollback(stretch: Stretch, life: list[int]) -> int | None:
 def _last_before(stretch: Stretch, life: list[int], rollback: int, abort: int) -> list[int]:
     """A descendant's last event, unless it wrote later than its clock can explain: a zombie."""
     events, stamps = stretch.events, stretch.stamps
-    if events[life[-1]].source == events[rollback].source:
+    if events[life[-1]].clock == events[rollback].clock:
         # One process rolls a family back as one set, in the order of the writes.
         life = [e for e in life if e < rollback or events[e].op not in (*ROLLBACKS, "abort")]
         if not life:
             return []
     write = next((each for each in reversed(life) if events[each].op == "write"), -1)
-    skew = stretch.skew if events[write].source != events[abort].source else 0
+    skew = stretch.skew if events[write].clock != events[abort].clock else 0
     if write > abort and stamps[write] >= stamps[abort] + skew:
         return life[: bisect_left(life, rollback)][-1:]
     return life[-1:]

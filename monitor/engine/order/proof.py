@@ -25,7 +25,7 @@ def hangs_on_order(evidence: list[Event], effect: Event | None, clock_skew: floa
 
 
 def _only_clocks_order(first: Event, second: Event, skew: float) -> bool:
-    if first.source == second.source or first.seq is None or second.seq is None:
+    if first.clock == second.clock or first.seq is None or second.seq is None:
         return False
     if second.seq - first.seq >= skew:
         return False

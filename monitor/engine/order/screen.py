@@ -44,7 +44,7 @@ class Screen:
         """Notes that ended by `now` do not count. This is on the worker's hot path."""
         keys, older, gone, suspect = self._keys, self._older_keys, self._gone, False
         self.last_due = due
-        if any(event.source is not None for event in events):
+        if any(event.clock is not None for event in events):
             self.sourced_until = due
         for event in events:
             op, key, seq = event.op, event.key, event.seq or 0
@@ -66,7 +66,7 @@ class Screen:
                 held, changed, latest, is_shared = before, 0, seq, False
             else:
                 held, changed, latest, run, branch, source, is_shared, _ = last
-                is_shared = is_shared or source != event.source
+                is_shared = is_shared or source != event.clock
                 if seq < (changed if is_read else latest):
                     suspect = True
                 elif before is not None and before != held:
@@ -85,7 +85,7 @@ class Screen:
                     gone[held] = due
             elif seq > latest:
                 latest = seq
-            run, branch, source = event.run, event.branch, event.source
+            run, branch, source = event.run, event.branch, event.clock
             keys[key] = (digest, changed, latest, run, branch, source, is_shared, due)
         return suspect and self.sourced_until > now
 
@@ -149,5 +149,5 @@ def _current(notes: dict[Any, Any], now: float) -> dict[Any, Any]:
 
 
 def is_suspect(events: Sequence[Event], past: Past) -> bool:
-    has_source = any(event.source is not None for event in events)
+    has_source = any(event.clock is not None for event in events)
     return has_source and Screen(past).suspects(events, 0.0, 1.0)

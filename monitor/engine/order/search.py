@@ -139,7 +139,7 @@ class _Attempt:
     def _fill_queues(self) -> None:
         stretch = self._stretch
         for index, event in enumerate(self._events):
-            self._enqueue(self._of_source, event.source, index)
+            self._enqueue(self._of_source, event.clock, index)
             moves = stretch.moves.get(index, ())
             if index in stretch.needs:
                 self._enqueue(
@@ -212,9 +212,9 @@ class _Attempt:
         stretch, event = self._stretch, self._events[top]
         for other in self._given.own_order.get(top, ()):
             yield Pull.OWN_ORDER, other
-        if event.source != self._events[self._stack[0]].source:
+        if event.clock != self._events[self._stack[0]].clock:
             # If this one's clock is ahead, so it is for all that its source stamped earlier.
-            other = next(iter(self._of_source[event.source]))
+            other = next(iter(self._of_source[event.clock]))
             if other not in self._depths:
                 yield Pull.SAME_CLOCK, other
         follows = self._follows.get(top)

@@ -114,7 +114,7 @@ class Stretch:
     def _fits_one_clock(self, key: str, sweeps: list[int]) -> bool:
         """Whether one process stamped all of the key's events, in an order that fits."""
         indexes, events = self.on_key[key], self.events
-        if len({events[each].source for each in indexes}) > 1:
+        if len({events[each].clock for each in indexes}) > 1:
             return False
         held, last = self.start[key], -1
         for index in indexes:

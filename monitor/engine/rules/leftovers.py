@@ -130,7 +130,7 @@ def _look_for_leftovers(space: Space, names: Iterable[str], ended_at: int) -> No
         # A reviver that is still open may be in mid-rollback; its own end looks again.
         if not value.reported and (just_lost or not reviver or reviver.state != OPEN):
             finding = Finding(space.next_moment(), "leftover", 0, value.id, keys[name].steps[-1])
-            if just_lost and value.event.source is not None and space.timing.hears_others:
+            if just_lost and value.event.clock is not None and space.timing.hears_others:
                 file_paused(space, finding, space.timing.clock_skew)
             else:
                 file(space, finding)
@@ -155,7 +155,7 @@ def _racing_cover(space: Space, key: Key, aborter: Branch, moment: int) -> Step 
     began_after = (
         cover.branch > aborter.aborted_at and space.branch(cover.branch).first.op == "fork"
     )
-    return None if began_after and cover.event.source == abort.source else cover
+    return None if began_after and cover.event.clock == abort.clock else cover
 
 
 def _has_drifted(write: Step) -> bool:
@@ -172,7 +172,7 @@ def _judge_leftover(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return None
     aborter = space.branch(writer.lost_with)
     cover = _racing_cover(space, key, aborter, finding.moment)
-    if cover and aborter.abort and cover.event.source != aborter.abort.source:
+    if cover and aborter.abort and cover.event.clock != aborter.abort.clock:
         return None
     if revival and space.has_gap(space.branch(revival.branch)):
         return None

@@ -178,7 +178,7 @@ def _other_source(inquiry: Inquiry, key: Key, saw: Step, finding: Finding) -> St
     """A survivor's write with the same digest, which the read may have seen instead."""
     space, read = inquiry.space, finding.event
     answer: bool | None = False
-    if saw.digest is None or read is None or not (finding.stale or read.source):
+    if saw.digest is None or read is None or not (finding.stale or read.clock):
         return False
     for twin in islice(with_digest(space, key, saw.digest), LOOK_BACK):
         older = finding.stale and twin.age <= finding.moment

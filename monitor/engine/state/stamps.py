@@ -5,7 +5,7 @@ from monitor.model.event import Event
 
 def apart(first: Event, second: Event) -> float | None:
     """Seconds from one stamp to the other, or None if their order needs no clock."""
-    if first.source is None or second.source is None or first.seq is None or second.seq is None:
+    if first.clock is None or second.clock is None or first.seq is None or second.seq is None:
         return None
     if first.branch is not None and (first.run, first.branch) == (second.run, second.branch):
         return None
@@ -15,7 +15,7 @@ def apart(first: Event, second: Event) -> float | None:
 def raced(first: Event, second: Event, skew: float) -> bool:
     """Whether two processes stamped these too close together to tell which came first."""
     seconds = apart(first, second)
-    return seconds is not None and first.source != second.source and abs(seconds) < skew
+    return seconds is not None and first.clock != second.clock and abs(seconds) < skew
 
 
 def follows(later: Event, earlier: Event, margin: float) -> bool:

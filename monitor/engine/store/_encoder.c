@@ -9,7 +9,7 @@
 #include <string.h>
 #include <structmember.h>
 
-enum { MOST_LAYOUTS = 16, MOST_FIELDS = 32, NAME_BYTES = 16, AHEAD = 4, SMALL = 32 };
+enum { MOST_LAYOUTS = 16, MOST_FIELDS = 48, NAME_BYTES = 16, AHEAD = 4, SMALL = 32 };
 enum { FINGERPRINT_BYTES = 12, USUAL_EVENT = 200 };
 
 typedef struct {

@@ -111,7 +111,7 @@ def _needs_last_steps(space: Resident, key: Key, event: Event) -> bool:
     if event.op == "undo" and not key.standing and space.steps[key.held].kind == WRONG:
         return True  # it may pass over one more survivor
     found = event.digest if event.op == "read" else event.before
-    if found is not None or event.source is None or len(key.steps) > 1 or event.op == "restore":
+    if found is not None or event.clock is None or len(key.steps) > 1 or event.op == "restore":
         return False
     # Only the stamps put it after the key's last change, which must then be no close thing.
     below, since = space.pack_below(key.name), (event.seq or 0) - 1e6 * space.timing.clock_skew
@@ -155,7 +155,7 @@ def _for_moment(space: Resident, event: Event, is_traced: bool) -> int:
         if is_traced and _is_above(space.notes.traced_generation, generation):
             raise OutOfReach
         numbers.append(_oldest(space, lambda each: _is_above(each.generation, generation)))
-    elif event.op == "restore" and event.source is not None:
+    elif event.op == "restore" and event.clock is not None:
         fork = (branch.first if branch else event).seq or 0
         numbers.append(_for_seq(space, fork - 2e6 * space.timing.clock_skew, is_traced))
     if branch is not None and event.op == "undo":

@@ -106,7 +106,7 @@ def _before_young_checkpoints(space: Resident, unsettled: set[int]) -> int:
     active = space.now - space.timing.branch_timeout
     young = (b for each in unsettled if each > since and (b := space.branches[each]).heard > active)
     cut = min((max(each.checkpoint, 0) or each.id for each in young), default=space.head.moment)
-    if any(each.key is None and each.source is not None for _, each in space.head.restores[-4:]):
+    if any(each.key is None and each.clock is not None for _, each in space.head.restores[-4:]):
         # Where wide restores are in use, each looks at what may have raced with its checkpoint.
         older = [step for step in space.steps.values() if step.id <= cut]
         near = (older[-1].seq or 0) - 2e6 * space.timing.clock_skew if older else 0

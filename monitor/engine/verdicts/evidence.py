@@ -200,7 +200,7 @@ def showing(moment: int, event: Event, branch: Branch) -> Callable[[Proof], None
 
 
 def by_clocks(exhibits: list[Exhibit]) -> bool:
-    return any(event.source is not None for _, event in exhibits)
+    return any(event.clock is not None for _, event in exhibits)
 
 
 def _in_seq_order(exhibits: list[Exhibit]) -> list[Exhibit]:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("rollwatch")
 _T = TypeVar("_T")
+DROPPED = "the SDK's buffer was full during its life, and dropped events"
 
 
 class Reporter:
@@ -76,9 +77,14 @@ class Reporter:
         return event
 
     def send(self, event: Event, in_doubt: bool = False) -> None:
-        """An outcome `in_doubt` streams with a wrong count: its verdict may rest on what went."""
+        """An event with no source was ordered by its store, and is marked as this process's.
+
+        An outcome `in_doubt` streams with a gap, since its verdict may rest on what was dropped.
+        """
+        if event.source is None:
+            event = replace(event, source=self.source, exact=True)
         if self.stream is not None:
-            self.stream.send(replace(event, count=(event.count or 0) + 1) if in_doubt else event)
+            self.stream.send(replace(event, gap=event.gap or DROPPED) if in_doubt else event)
         for outlet in self.outlets:
             call_back(outlet, event)
 
