@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from monitor.sdk.branches import Branch, Run
     from monitor.sdk.errors import (
         ByzantineRollbackViolation,
+        RepeatedEffectError,
         RollbackContaminationError,
         RollbackDivergenceError,
         RollbackError,
@@ -27,6 +28,7 @@ __all__ = [
     "Branch",
     "ByzantineRollbackViolation",
     "Kept",
+    "RepeatedEffectError",
     "RollbackContaminationError",
     "RollbackDivergenceError",
     "RollbackError",

@@ -132,6 +132,8 @@ _TIMING = {
         ("branch_timeout", values.positive_duration, "the silence that abandons a branch"),
         ("retention", values.positive_duration, "how long settled history is remembered"),
         ("residue_retention", values.positive_duration, "how long a leftover is remembered"),
+        ("effect_wait", values.duration, "how long an effect waits to be answered or compensated"),
+        ("effect_retention", values.positive_duration, "how long a deed is remembered"),
     )
 }
 OPTIONS: dict[str, Option] = {

@@ -304,7 +304,7 @@ class Engine(Registry):
         """Forget all but a namespace's marks, and say so once for each `retention`."""
         self.busy, timing = None, self.timing
         old = self.enter(namespace, now)
-        lasting = old.slots or any(each.state == LOST for each in old.branches.values())
+        lasting = old.slots or old.calls or any(b.state == LOST for b in old.branches.values())
         told = [each for each in old.sent.values() if not (each.culprit or each.victim)]
         space = self.renew(old)
         space.sent = {each.id: each for each in told if each.time > now - timing.retention}

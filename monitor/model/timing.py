@@ -11,3 +11,5 @@ class Timing(NamedTuple):
     residue_retention: float = 7 * 86400.0
     clock_skew: float = 0.1  # how far apart the clocks of two sources may be
     hears_others: bool = True  # false in the guard, which no other process's events reach
+    effect_wait: float = 30.0
+    effect_retention: float = 86400.0

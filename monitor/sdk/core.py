@@ -140,8 +140,7 @@ class Core:
                 elif op == "commit":  # or another namespace would call it safe to run again
                     fields["irreversible"] = branch.is_irreversible
                 elif fields.get("irreversible"):
-                    for member in branch.lineage():
-                        member.is_irreversible = True
+                    branch.count_effect({"done": 0, "failed": -1}.get(fields.get("status", ""), 1))
                 if op in ("commit", "abort"):
                     fields["count"] = branch.counts[channel]
                     fields["discovered"] = branch.is_discovered

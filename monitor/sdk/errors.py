@@ -38,7 +38,7 @@ class UnrepeatableContaminationError(RollbackContaminationError, RuntimeError):
     """The same, of a branch that did what cannot be undone. Do not run it again."""
 
 
-# That one and the next three are RuntimeErrors, which LangGraph's retry policy leaves alone.
+# That one and the next four are RuntimeErrors, which LangGraph's retry policy leaves alone.
 class ByzantineRollbackViolation(RollbackError, RuntimeError):
     """A rollback would erase a survivor's write, or has. Invalidate; do not retry."""
 
@@ -49,6 +49,10 @@ class RollbackDivergenceError(RollbackError, RuntimeError):
 
 class SpeculativeSiblingDivergence(RollbackError, RuntimeError):
     """A loser advanced a shared log, and no replay shows that this made no difference."""
+
+
+class RepeatedEffectError(RollbackError, RuntimeError):
+    """An earlier attempt did this deed, or may have. The call was not made."""
 
 
 class RolledBackElsewhere(RuntimeError):

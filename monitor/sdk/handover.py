@@ -107,8 +107,8 @@ def take_over(core: Core, branch: BranchState, token: Token) -> None:
     branch.run_id = token.run_id or branch.run_id
     if len(branch.run.undecided) == 1:  # the run is here only for this branch's sake
         branch.run.run_id = branch.run_id
-    for each in branch.lineage() if token.irreversible else ():
-        each.is_irreversible = True
+    if token.irreversible and not branch.is_irreversible:
+        branch.count_effect(1)
     if token.blind:
         branch.blind_spots_at_birth = -1
     _remember(core, branch, away=False)

@@ -179,6 +179,7 @@ class BranchState:
         self.checkpoints: set[Channel] = set()  # where the fork marks a real checkpoint
         self.notes: dict[Participant, dict[Any, Any]] = {}  # of each store that it is enlisted in
         self.is_irreversible = False  # it or a descendant did what cannot be undone, anywhere
+        self._effects = 0
         self.is_resting = False  # finished, and open only so that it can be rewound
         self.condemned: Alert | None = None
         self.blind_spots_at_birth = 0
@@ -201,6 +202,12 @@ class BranchState:
         while branch is not None:
             yield branch
             branch = branch.parent
+
+    def count_effect(self, change: int) -> None:
+        """A call that failed, or was compensated, no longer stands in the way of a retry."""
+        for member in self.lineage():
+            member._effects += change
+            member.is_irreversible = member._effects > 0
 
     def subtree(self) -> list["BranchState"]:
         """Its undecided descendants and itself, each before its parent."""

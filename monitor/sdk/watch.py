@@ -22,8 +22,9 @@ from monitor.sdk.attempts import Options
 from monitor.sdk.branches import Branch, Run
 from monitor.sdk.claims import UndoScope
 from monitor.sdk.core import Core, merge_labels
+from monitor.sdk.effects import NAMESPACE, Effect
 from monitor.sdk.guard.checks import remember_grounds
-from monitor.sdk.report.digests import Digests
+from monitor.sdk.report.digests import UNKNOWN, Digests
 from monitor.sdk.report.reporter import Recording
 from monitor.sdk.report.secret import digest_secret
 from monitor.settings import Settings, load_settings
@@ -76,6 +77,7 @@ class Watch:
         self._adapters: WeakValueDictionary[tuple[str, type, object], Any] = WeakValueDictionary()
         self._own_data: dict[str, dict[Any, Any]] = {}  # of the mappings that were given none
         self._own_data_limit = 1024
+        self._effects: dict[str, Namespace] = {}  # held, so that heartbeats go on between calls
 
     def run(self, name: object = None, *, labels: Mapping[str, object] | None = None) -> Run:
         """The run of that name that is still under way in this process, or a new one."""
@@ -150,6 +152,21 @@ class Watch:
         `private` says that every act is reported here, and under one lock with its report.
         """
         return self.use(Namespace(name, read_back, private))
+
+    def effect(
+        self,
+        key: object,
+        arguments: object = UNKNOWN,
+        idempotency_key: object = None,
+        *,
+        namespace: str = NAMESPACE,
+        discovered: bool = False,
+    ) -> Effect:
+        """A call that cannot be undone, for `with`, `async with` or `@`: docs/effects.md."""
+        if namespace not in self._effects:
+            self._effects[namespace] = self.namespace(namespace)
+        channel = self._effects[namespace].channel
+        return Effect(self._core, channel, key, arguments, idempotency_key, discovered)
 
     def langgraph(
         self,

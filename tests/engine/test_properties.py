@@ -14,6 +14,7 @@ from tests.engine.noise import noise
 
 SEEDS = range(150)
 SHORT = {"ancestor_wait": 3, "branch_timeout": 12, "retention": 5, "residue_retention": 40}
+SHORT |= {"effect_wait": 3, "effect_retention": 20}
 
 
 @pytest.fixture(autouse=True)

@@ -222,7 +222,7 @@ def test_the_demo_shows_the_console_with_no_services(page):
         page.goto(url_of(demo))
         expect(page.locator("#health")).to_contain_text("has finished")
         page.reload()
-        expect(page.locator(".incident")).to_have_count(4)
+        expect(page.locator(".incident")).to_have_count(5)
         page.get_by_text("An undo was filed under the wrong key").click()
         expect(page.locator("#spread")).to_contain_text("to run again")
         expect(page.locator(".card")).to_have_count(2)

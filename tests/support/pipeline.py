@@ -23,6 +23,7 @@ def fresh_pipeline_env(services):
         "ROLLWATCH_PARTITIONS": "2",
         "ROLLWATCH_REORDER_WAIT": "0.3",
         "ROLLWATCH_ANCESTOR_WAIT": "2",
+        "ROLLWATCH_EFFECT_WAIT": "1",
     }
 
 

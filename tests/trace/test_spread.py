@@ -105,7 +105,6 @@ def test_it_crosses_runs_and_namespaces_and_gives_each_path():
         (f"{LEFT} - write price ok", {}, set()),
         (f"{LEFT} x undo price ok", {}, set()),
         ("x fork; x write pay p irreversible; x restore; x abort", {}, {"pay"}),
-        ("x fork; x write pay p irreversible; x abort; x undo pay", {}, set()),
     ],
 )
 def test_what_is_left_to_do(text, branches, keys):

@@ -7,6 +7,7 @@ from typing import Final
 from monitor.engine.forgetting.branches import forget_branches
 from monitor.engine.forgetting.sweep import sweep
 from monitor.engine.forgetting.undecided import discard, give_up
+from monitor.engine.state.deeds import forget_deeds
 from monitor.engine.state.registry import Registry
 from monitor.engine.state.rows import LOST, SURVIVED, Branch
 from monitor.engine.store.marks import checksum, subject
@@ -29,7 +30,9 @@ def forget_early(
     for share in (0.0, 0.3, 0.5, 1.0, 1.0, 1.0):
         if share:
             alerts += _forget_precious(engine, space, share)
+        _forget_deeds(engine, space, measure, goal)
         _forget_packed(engine, space, measure, goal)
+        _forget_deeds(engine, space, measure, goal)  # and those that outlasted no pack
         if measure(space) > goal:
             _forget_names(engine, space)
         if measure(space) > goal and _sweep_early(engine, space, -inf):
@@ -46,13 +49,29 @@ def go_blind(space: Resident, until: float) -> None:
     space.note_past()
 
 
-def _leave_traces(engine: Registry, space: Resident, marks: bytes, time: float) -> None:
-    retention = engine.timing.retention
+def _leave_traces(
+    engine: Registry, space: Resident, marks: bytes, time: float, retention: float = 0.0
+) -> None:
+    retention = retention or engine.timing.retention
     if (until := time + retention) > space.now:
         space.notes.traced_until = max(space.notes.traced_until, until)
         if not engine.traces.add(marks, until, retention / 2):
             go_blind(space, until)
         space.note_past()
+
+
+def _forget_deeds(engine: Registry, space: Resident, measure: Measure, goal: float) -> None:
+    """The oldest, once they have outlasted the packs. A mark tells when one is done again."""
+    packed_since = min((each.time for each in space.archive.packs), default=inf)
+    while space.calls and (size := measure(space)) > goal:
+        times = sorted(call.time for call in space.calls.values())
+        cutoff = min(times[ceil((1 - goal / size) * len(times)) - 1], packed_since)
+        if not (gone := [call.event for call in forget_deeds(space, cutoff)]):
+            return
+        marks = b"".join(subject(space.name, "deed", e.run) + checksum(e.key) for e in gone)
+        _leave_traces(engine, space, marks, cutoff, engine.timing.effect_retention)
+        engine.stats.evictions += len(gone)
+        space.rewrite()
 
 
 def _forget_packed(engine: Registry, space: Resident, measure: Measure, goal: float) -> None:

@@ -82,4 +82,4 @@ def _drop_sent(space: Space, cutoff: float) -> None:
         could_recur = all(each in branches for each in involved) if involved else sent.time > cutoff
         if not could_recur and sent.id not in condemning:
             space.delete("sent", sent)
-            del space.alerted[sent.rule, sent.culprit, sent.victim, sent.muted]
+            del space.alerted[sent.rule, sent.culprit, sent.victim, sent.muted, sent.key]

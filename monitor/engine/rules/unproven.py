@@ -76,7 +76,7 @@ def race_verdict(culprit: Branch, cause: Exhibit, other: Exhibit, by: Branch, wh
 def _doubt_the_order(space: Space, verdict: Verdict) -> None:
     """Damage of any rule is only unverified, if its own proof could have come in another order."""
     rule, prove, proof = verdict.rule, verdict.prove, Proof(space)
-    if rule.event_class != "byzantine_rollback":
+    if rule.event_class != "byzantine_rollback" or not rule.needs_order:
         return
     prove(proof)
     if not hangs_on_order(proof.in_judged_order(), proof.effect_event(), space.timing.clock_skew):

@@ -18,7 +18,7 @@ def reindex(space: Space) -> None:
 
 
 def index_sent(space: Space, rows: Iterable[Sent]) -> None:
-    space.alerted.update({(s.rule, s.culprit, s.victim, s.muted): s.id for s in rows})
+    space.alerted.update({(s.rule, s.culprit, s.victim, s.muted, s.key): s.id for s in rows})
 
 
 def index_branches(space: Space, rows: Iterable[Branch]) -> None:

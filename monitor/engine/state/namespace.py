@@ -14,7 +14,9 @@ from monitor.engine.state.rows import (
     OUTSIDER,
     ROW_TYPES,
     WRITE,
+    Attempt,
     Branch,
+    Call,
     Finding,
     Head,
     Row,
@@ -98,7 +100,7 @@ class Space:
         *("cautious", "final", "verdicts", "witness", *ROW_TYPES, "saved", "dirty", "gone"),
         *("weight", "_restored", "keys", "runs", "children", "parentless", "committed", "windows"),
         *("waiters", "filed", "logs", "log_names", "alerted", "key_names", "unsettled", "_dropped"),
-        *("tagged", "step_ids", "visits", "retracted"),
+        *("tagged", "step_ids", "visits", "retracted", "deed_index"),
     )
 
     def __init__(
@@ -131,6 +133,9 @@ class Space:
         self.scans: dict[int, Finding] = {}
         self.slots: dict[int, Slot] = {}
         self.sent: dict[int, Sent] = {}
+        self.calls: dict[int, Call] = {}
+        self.attempts: dict[int, Attempt] = {}
+        self.deed_index: dict[tuple[str | None, ...], list[int]] = {}  # `reindex` leaves it be
 
         self.saved = 0  # rows up to this id are in storage
         self.dirty: set[int] = set()
@@ -151,7 +156,7 @@ class Space:
         self.filed: dict[tuple[object, ...], int] = {}
         self.logs: dict[str, int] = {}
         self.log_names: PrefixIndex | None = None
-        self.alerted: dict[tuple[str, int, int, bool], int] = {}
+        self.alerted: dict[tuple[str, int, int, bool, str | None], int] = {}
         self._drop_lazy_indexes()
 
     def _drop_lazy_indexes(self) -> None:

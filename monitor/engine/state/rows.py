@@ -136,6 +136,28 @@ class Slot(Row):
     time: float
 
 
+class Call(Row):
+    """One call for a deed, which took place or may have."""
+
+    event: Event  # its `sent`, until it is answered
+    at: int  # when that was judged
+    time: float
+    line: tuple[int, ...]  # the attempts that made it: its own, then its ancestors
+    undo: Exhibit | None = None  # its compensation
+
+
+class Attempt(Row):
+    """What calls need of a branch, for longer than the branch is remembered."""
+
+    first: Event
+    time: float  # when it last changed, or one of its retries did
+    branch: int = 0  # 0 while it is known only by name
+    retries: int = 0  # an earlier attempt at the same work
+    end: Exhibit | None = None
+    lost: bool = False
+    gap: bool = False  # it ended with events missing
+
+
 class Sent(Row):
     """An alert that went out, or was muted."""
 
@@ -145,6 +167,7 @@ class Sent(Row):
     muted: bool
     time: float
     evidence: tuple[Exhibit, ...] = ()  # kept only where a retry would need it
+    key: str | None = None  # for a rule that alerts once for each key
 
 
 @often_changed
@@ -175,5 +198,7 @@ ROW_TYPES: Final[dict[str, type[Row]]] = {
     "scans": Finding,
     "slots": Slot,
     "sent": Sent,
+    "calls": Call,
+    "attempts": Attempt,
 }
 """By table, which is also the name of the dict in a `Space`."""

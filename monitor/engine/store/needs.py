@@ -120,6 +120,9 @@ def _needs_last_steps(space: Resident, key: Key, event: Event) -> bool:
 
 def _names_the_forgotten(space: Resident, traces: Traces, event: Event) -> bool:
     """Whether it speaks of a branch that only the traces know. A fork may reuse a name."""
+    is_call = event.irreversible and event.op == "write"
+    if is_call and subject(space.name, "deed", event.run) + checksum(event.key) in traces:
+        return True
     for name in (event.parent, event.retry_of) if event.op == "fork" else (event.branch,):
         is_unknown = name is not None and space.named(event.run, name) is None
         if is_unknown and subject(space.name, "run", event.run) + checksum(name) in traces:

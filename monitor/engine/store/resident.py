@@ -12,6 +12,7 @@ from typing import Any, Final
 from msgspec import Raw, Struct, msgpack
 
 from monitor.engine.partition.dedup import Chunk, Ledger
+from monitor.engine.state.deeds import index_deeds
 from monitor.engine.state.indexes import reindex
 from monitor.engine.state.lineage import own_length
 from monitor.engine.state.namespace import Space, Stats, Timer
@@ -44,6 +45,7 @@ STEP_BYTES: Final = 500
 _KEY_BYTES: Final = 60
 _FINDING_BYTES: Final = 1200
 _SENT_BYTES: Final = 900
+_DEED_BYTES: Final = 1000
 _ID_BYTES: Final = 9
 _WAIT_BYTES: Final = 60
 
@@ -151,7 +153,10 @@ class Resident(Space):
 
     def row_count(self) -> int:
         rare = len(self.findings) + len(self.scans) + len(self.slots) + len(self.sent)
-        return len(self.branches) + len(self.steps) + rare
+        return len(self.branches) + len(self.steps) + rare + self.count_deeds()
+
+    def count_deeds(self) -> int:
+        return len(self.calls) + len(self.attempts)
 
     def is_empty(self) -> bool:
         return not (self.row_count() or self.archive.packs)
@@ -183,6 +188,7 @@ class Resident(Space):
             + len(self.keys) * _KEY_BYTES
             + findings * _FINDING_BYTES
             + len(self.sent) * _SENT_BYTES
+            + self.count_deeds() * (_DEED_BYTES + self.head.text_size)
             + (2 * branches + steps + findings + 3) * self.head.text_size
             + (self._weigh_lists() if self.children or self.waiters else 0)
             + self.archive.weight
@@ -229,7 +235,7 @@ class Resident(Space):
     def is_precious(self) -> bool:
         is_undecided = self.count_open() or self.committed
         is_marked = self.head.mark is not None or self.notes.blind_until > self.now
-        return bool(is_undecided or is_marked or self.sent or self.holds_residue())
+        return bool(is_undecided or is_marked or self.sent or self.calls or self.holds_residue())
 
     def _save_journal(self, store: Store) -> None:
         record, saved, dirty = self.record, self.saved, self.dirty
@@ -283,6 +289,7 @@ class Resident(Space):
             setattr(self, table, dict(sorted(found.items())))
         self.share_text(self.steps.values())
         reindex(self)
+        index_deeds(self)
         self.archive = Archive(map(_read_summary, summaries))
         self.ledger = Ledger(list(map(_read_chunk, seen)), self.timing.retention)
         self.saved = self.head.moment

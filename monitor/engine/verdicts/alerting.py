@@ -15,7 +15,7 @@ from monitor.model.alert import MAX_INVALIDATE, MAX_KEYS, Action, Alert, BranchN
 from monitor.model.policy import Policy
 from monitor.model.text import quoted
 
-_Group = tuple[str, int, int, bool]  # rule, culprit, victim, muted
+_Group = tuple[str, int, int, bool, str | None]  # rule, culprit, victim, muted, key
 
 
 def publish(space: Space, policy: Policy) -> list[Alert]:
@@ -25,13 +25,14 @@ def publish(space: Space, policy: Policy) -> list[Alert]:
         for verdict in space.verdicts:
             signals.CONCLUDED.emit(space, verdict)
             muted = _is_muted(space, policy, verdict)
-            name = (verdict.rule.name, verdict.culprit.id, verdict.victim.id, muted)
+            key = verdict.key if verdict.rule.per_key else None
+            name = (verdict.rule.name, verdict.culprit.id, verdict.victim.id, muted, key)
             groups.setdefault(name, []).append(verdict)
         space.verdicts = []
         for name, verdicts in groups.items():
             if name in space.alerted or _is_outranked(space, verdicts[0], groups):
                 continue
-            sent = Sent(space.next_moment(), *name, space.now)
+            sent = Sent(space.next_moment(), *name[:4], space.now, key=name[4])
             space.sent[sent.id] = sent
             space.alerted[name] = sent.id
             if sent.muted:
@@ -49,7 +50,7 @@ def _is_muted(space: Space, policy: Policy, verdict: Verdict) -> bool:
 
 def _is_outranked(space: Space, verdict: Verdict, groups: dict[_Group, list[Verdict]]) -> bool:
     graver = verdict.rule.yields_to
-    names = [(graver.name, verdict.culprit.id, 0, muted) for muted in (False, True) if graver]
+    names = [(graver.name, verdict.culprit.id, 0, muted, None) for muted in (False, True) if graver]
     return any(name in groups or name in space.alerted for name in names)
 
 
@@ -70,7 +71,7 @@ def _alert(space: Space, verdicts: list[Verdict], sent: Sent) -> Alert:
         signals.CONDEMNED.emit(space, frontier + rest, sent)
     names, count = _listed(space, frontier, whole)
     # With no branch on either side, only the occasion tells one alert from the next.
-    occasion = None
+    occasion: object = sent.key
     if not culprit.id and not victim.id:
         seq = exhibits[-1][1].seq if exhibits else None
         occasion = (verdict.detail, space.head.events if seq is None else seq)

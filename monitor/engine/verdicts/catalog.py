@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 from monitor.model.alert import Action, EventClass, Severity
 
 Refusal = Literal[
+    "RepeatedEffectError",
     "ByzantineRollbackViolation",
     "RollbackDivergenceError",
     "RollbackContaminationError",
@@ -49,6 +50,8 @@ class Rule:
     has_victim: bool = False  # if so, an alert with no victim has harmed an outsider
     topic: Topic | None = None  # for the guard, which names no rule
     yields_to: "Rule | None" = None  # it is not said of a culprit that broke that rule too
+    per_key: bool = False  # each key gets an alert of its own
+    needs_order: bool = True  # false if its proof holds in whatever order the events came
 
     def __post_init__(self) -> None:
         runbook = (self.meaning, self.remedy, self.blind_spot)

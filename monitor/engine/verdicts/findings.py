@@ -12,7 +12,7 @@ from monitor.engine.verdicts.evidence import Verdict
 class Inquiry:
     """One look at a finding. It notes each fate that was asked for and is not known yet."""
 
-    __slots__ = ("could_presume", "has_rivals", "presume", "space", "waits")
+    __slots__ = ("could_presume", "has_rivals", "presume", "space", "until", "waits")
 
     def __init__(self, space: Space, presume: bool) -> None:
         self.space = space
@@ -20,6 +20,13 @@ class Inquiry:
         self.could_presume = False
         self.has_rivals = False
         self.waits: list[int] = []
+        self.until = 0.0
+
+    def waits_until(self, due: float) -> bool:
+        """Whether that time has yet to come. If so, the finding is paused until then."""
+        if self.space.now < due and not self.space.impatient:
+            self.until = due
+        return bool(self.until)
 
     def survives(self, branch_id: int) -> bool | None:
         branch = self.space.branches.get(branch_id)
@@ -187,7 +194,10 @@ def review(space: Space, finding: Finding) -> None:
             space.dirty.add(verdict.about.id)
         space.verdicts.append(verdict)
         drop(space, finding)
-    elif inquiry.waits or inquiry.could_presume:
+    elif inquiry.waits or inquiry.could_presume or inquiry.until:
+        if inquiry.until:
+            finding.paused, finding.due = True, inquiry.until
+            space.remind(finding.due, finding.id)
         _wait(space, finding, tuple(inquiry.waits))
         finding.has_rivals = inquiry.has_rivals
         space.dirty.add(finding.id)

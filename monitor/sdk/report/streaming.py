@@ -47,6 +47,8 @@ class Stream:
         self._notices: set[str | None] = set()  # the kinds of presence that are on their way
         self._gaps: dict[str, int] = {}  # the last `seq` that each namespace lost
         self._is_running = self._is_retired = self._is_failing = self._has_sent = False
+        self._carried = self._urgent = 0  # how many events Kafka has taken, and must take at once
+        self._overdue = 0  # until it has taken this many, nobody waits for it
         self._leaving_until = 0.0  # monotonic; till then, each batch may be the last
         self._presence.source = source
         self._presence.forget_announcements()
@@ -71,6 +73,16 @@ class Stream:
             if not self._has_sent:
                 self._has_sent = True
                 flush_at_exit(self)  # the application may have set its handler since
+
+    def hurry(self, timeout: float) -> None:
+        """Wait for Kafka to take what has been sent so far, unless it is known to be in trouble."""
+        with self._changed:
+            self._urgent = wanted = self._carried + len(self._waiting)
+            self._changed.notify_all()
+            if self._carried >= self._overdue and not self._changed.wait_for(
+                lambda: self._carried >= wanted or self._is_failing, timeout
+            ):
+                self._overdue = wanted
 
     def flush(self, timeout: float) -> bool:
         def is_flushed() -> bool:
@@ -158,7 +170,7 @@ class Stream:
             try:
                 producer = producer or EventProducer(self._settings, _ATTEMPT_TIMEOUT)
                 if not batch:
-                    time.sleep(0 if self._is_leaving else _LINGER)
+                    self._linger()
                     batch, taken = self._next_batch()
                 producer.publish(batch)
             except Exception as error:  # the batch goes again: the monitor drops what it gets twice
@@ -173,6 +185,12 @@ class Stream:
             else:
                 batch = []
                 self._acknowledged(taken)
+
+    def _linger(self) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._is_leaving or self._urgent > self._carried, _LINGER
+            )
 
     def _has_work(self, connected: bool) -> bool:
         with self._changed:
@@ -207,6 +225,7 @@ class Stream:
     def _acknowledged(self, number: int) -> None:
         with self._changed:
             del self._waiting[:number]
+            self._carried += number
             self._notices, self._is_failing = set(), False
             gaps, self._gaps = self._gaps, {}
             for gap in gaps.items():
