@@ -21,8 +21,9 @@ _WATCHABLE_PACE = 0.08
 _ENDLESS_PACE = 1.0
 _GREEN, _RED, _BOLD, _DIM = "32", "1;31", "1", "2"
 _OPENING = (
-    "AI agents share a shop's code, prices, cache and mail. Each run tries its branches, keeps "
-    "one and rolls the rest back. Every rollback reports success. Some only look clean."
+    "AI agents share a shop's code, prices, cache, mail and payments. Each run tries its "
+    "branches, keeps one and rolls the rest back. Every rollback reports success. Some only look "
+    "clean."
 )
 
 

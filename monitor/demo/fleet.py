@@ -11,9 +11,9 @@ from monitor.model.alert import Alert
 from monitor.model.event import Event
 from monitor.settings import Settings
 
-RUNS_IN_A_ROUND = 40
-_JOBS = (Shop.edit_code, Shop.quote, Shop.index, Shop.answer, Shop.reply)
-_FAULTY_RUNS = frozenset({7, 16, 23, 35})
+RUNS_IN_A_ROUND = 48
+_JOBS = (Shop.edit_code, Shop.quote, Shop.index, Shop.answer, Shop.reply, Shop.charge)
+_FAULTY_RUNS = frozenset({6, 14, 19, 27, 41})
 
 
 class Outcome(NamedTuple):
@@ -50,6 +50,7 @@ def _round(tag: str) -> Iterator[Outcome]:
     for number, job in zip(range(1, RUNS_IN_A_ROUND + 1), cycle(_JOBS)):
         with watch.run(f"task{number}-{tag}") as run:
             harm = job(shop, run, number in _FAULTY_RUNS)
+        watch.close()  # the job is over, so no verdict need wait for a compensation
         yield Outcome(run.name, events.copy(), alerts.copy(), harm)
         events.clear()
         alerts.clear()

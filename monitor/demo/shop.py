@@ -4,25 +4,29 @@ A job then looks at the shop's state, not at the monitor, and returns the harm t
 """
 
 from functools import partial
+from itertools import count
 
 from monitor import ABSENT, Branch, Run, Watch
 
 _PRICE = 100
+_CHARGE = 40
 _DRAFT = "draft"
 
 
 class Shop:
-    """A repository, a price list, a retrieval cache and a mail queue, shared by every run."""
+    """A repository, a price list, a retrieval cache, mail and payments, shared by every run."""
 
     def __init__(self, watch: Watch, tag: str) -> None:
         self._files = {"cart.py": "v0", "checkout.py": "v0"}
         self._chunks: dict[str, str] = {}
         self._documents: list[str] = []
         self._sent: list[str] = []
+        self._orders = count(7)
         self._prices = watch.mapping(f"demo-{tag}/prices", {"widget": _PRICE})
         self._repo = watch.namespace(f"demo-{tag}/repo", read_back=self._files.__getitem__)
         self._cache = watch.namespace(f"demo-{tag}/cache", read_back=self._chunk)
-        self._mail = watch.namespace(f"demo-{tag}/mail")
+        self._mail = partial(watch.effect, namespace=f"demo-{tag}/mail")
+        self._payment = partial(watch.effect, namespace=f"demo-{tag}/payments")
 
     def edit_code(self, run: Run, faulty: bool) -> str | None:
         """The fault: the loser is pruned by restoring a snapshot of the whole repository."""
@@ -119,6 +123,21 @@ class Shop:
         return None
 
     def _send(self, branch: Branch) -> None:
-        with branch:
+        with branch, self._mail(f"mail/{branch.run.name}/{branch.name}", "sent"):
             self._sent.append(branch.name)
-            self._mail.write(f"mail/{branch.run.name}/{branch.name}", "sent", irreversible=True)
+
+    def charge(self, run: Run, faulty: bool) -> str | None:
+        """A slow attempt is given up and retried. The fault: it sends no idempotency key."""
+        order = f"order-{next(self._orders)}"
+        key = None if faulty else order
+        charges: dict[str, int] = {}  # the bank's, which takes each key once
+        slow = run.branch("attempt-1")
+        retry = run.branch("attempt-2", retry_of=slow)
+        for attempt in (slow, retry):
+            with attempt, self._payment(f"charge/{order}", {"usd": _CHARGE}, key):
+                charges.setdefault(key or attempt.name, _CHARGE)
+        slow.abort()
+        retry.commit()
+        if (paid := sum(charges.values())) != _CHARGE:
+            return f"The customer paid ${paid} for a ${_CHARGE} order."
+        return None

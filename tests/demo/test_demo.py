@@ -10,6 +10,7 @@ from tests.support.processes import Process, Worker, run_rollwatch
 from tests.support.servers import free_port
 
 RULES = [
+    "repeated_effect",
     "contaminated_read",
     "orphaned_effect",
     "journal_key_drift",
@@ -29,16 +30,17 @@ def test_demos_and_rounds_do_not_collide():
     events = [*fleet_events(), *(event for outcome in rounds for event in outcome.events)]
     alerts = [each for each in judge(map(validate, events), 0) if each.event_class != "hazard"]
     assert sorted(alert.rule for alert in alerts) == sorted(3 * RULES)
-    assert len({alert.id for alert in alerts}) == 15
-    assert len({alert.incident for alert in alerts}) == 12
+    assert len({alert.id for alert in alerts}) == 18
+    assert len({alert.incident for alert in alerts}) == 15
 
 
 def test_it_tells_its_story_on_one_screen():
     result = run_rollwatch("demo", env={"COLUMNS": "100"})
     assert result.returncode == 0
     assert "The customer was quoted $3, not $300." in result.stdout
-    assert "35 runs were clean, and 5 raised 5 alerts" in result.stdout
-    assert len(result.stdout.splitlines()) <= 45
+    assert "The customer paid $80 for a $40 order." in result.stdout
+    assert "42 runs were clean, and 6 raised 6 alerts" in result.stdout
+    assert len(result.stdout.splitlines()) <= 50
     assert "\x1b" not in result.stdout
 
 
@@ -50,7 +52,7 @@ def test_evidence_on_a_terminal_that_has_only_ascii():
 
 def test_forever_goes_past_the_first_round_until_it_is_stopped():
     with Process("demo", "--forever") as demo:
-        demo.wait_until(lambda: demo.output.count("✓") > 35, "a second round")
+        demo.wait_until(lambda: demo.output.count("✓") > 42, "a second round")
         assert demo.stop() == 0
 
 
@@ -61,7 +63,7 @@ def test_with_kafka_a_worker_raises_the_same_alerts(pipeline_env):
         shown = [json.loads(line) for line in result.stdout.splitlines()]
         arrived = []
         with AlertReader(settings_from(pipeline_env), from_start=True) as reader:
-            worker.wait_until(lambda: arrived.extend(reader.poll()) or arrived[4:], "five alerts")
+            worker.wait_until(lambda: arrived.extend(reader.poll()) or arrived[5:], "six alerts")
     assert {alert.id for alert in arrived} == {alert["id"] for alert in shown}
     assert all(alert.labels == {"demo": "true"} for alert in arrived)
 

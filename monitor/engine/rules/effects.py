@@ -1,12 +1,19 @@
 """Effects that are beyond the reach of a rollback."""
 
+from typing import Final
+
 from monitor.engine import signals
+from monitor.engine.rules.deeds import is_an_extra, suspect_repeat
+from monitor.engine.state import deeds
+from monitor.engine.state.deeds import alike, is_done, maker, original, telling
 from monitor.engine.state.namespace import Space
-from monitor.engine.state.rows import LOST, Branch, Finding, Slot, Step
+from monitor.engine.state.rows import LOST, Branch, Call, Finding, Slot, Step
 from monitor.engine.verdicts.catalog import Captions, Rule
 from monitor.engine.verdicts.evidence import Verdict, showing
 from monitor.engine.verdicts.findings import Inquiry, file, judges
 from monitor.model.event import Event
+
+_COMPENSATE: Final = "compensate it, and do not retry"
 
 ZOMBIE_WRITE = Rule(
     name="zombie_write",
@@ -30,23 +37,40 @@ IRREVERSIBLE_EFFECT = Rule(
     event_class="byzantine_rollback",
     action="compensate",
     refusal="RollbackDivergenceError",
+    needs_order=False,
     title="A loser did what cannot be undone",
     sentence="{culprit} was rolled back, but its effect {keys} cannot be undone and was not "
-    "compensated; compensate it, and do not retry.",
+    "compensated; {detail}.",
     captions=Captions("Cannot be undone", "outlives", "Nothing compensates it"),
-    meaning="A loser did something marked `irreversible`, such as a payment or an email, and sent "
-    "no `undo` to say that it was compensated.",
-    remedy="Compensate it by hand. **Do not retry**, which would do it twice. Hold such effects "
-    "back until the branch has won.",
-    blind_spot="Effects that are not marked, and whether a compensation really worked. It is "
-    "raised at the abort, so an `undo` that comes later is too late to stop it.",
+    meaning="A loser did something marked `irreversible`, such as a payment or an email. Within "
+    "`effect_wait` (30 seconds) of its loss, no `undo` said that it was compensated, and no "
+    "survivor made the call with the same idempotency key. A retry that is under way extends "
+    "that wait, if the effect has such a key.",
+    remedy="Compensate it by hand. **Do not retry**, which would do it twice, unless the retry "
+    "sends the same idempotency key. Hold such effects back until the branch has won.",
+    blind_spot="Effects that are not marked, and whether a compensation really worked.",
+)
+UNCONFIRMED_EFFECT = Rule(
+    name="unconfirmed_effect",
+    event_class="unverified_rollback",
+    action="investigate",
+    refusal=None,
+    title="A loser's call was never answered",
+    sentence="{culprit} was rolled back with no answer to its call for {keys}; find out whether it "
+    "happened, and compensate it if so.",
+    captions=Captions("May have happened", "outlives", "Does not take it back"),
+    meaning="A loser's effect is only `sent`. Usually the branch was cancelled, or timed out, "
+    "while it waited for the reply. It waits as `irreversible_effect` does.",
+    remedy="Ask the receiver whether it happened. Until you know, retry only with the same "
+    "idempotency key.",
+    blind_spot="Effects that are reported only after the call, with no `sent`.",
 )
 
 
 @signals.WROTE.listen
 def _on_write(space: Space, branch: Branch, write: Step) -> None:
     if write.event.irreversible and branch.id:
-        file(space, Finding(space.next_moment(), "irreversible", branch.id, write.id, 0))
+        _on_call(space, branch, write)
     elif branch.state == LOST:
         write.reported = True
         prove = showing(write.id, write.event, branch)
@@ -60,10 +84,85 @@ def _on_advance(space: Space, branch: Branch, event: Event, moment: int, _: Slot
         space.verdicts.append(Verdict(ZOMBIE_WRITE, branch, event.key, prove, detail="advanced"))
 
 
+def _on_call(space: Space, branch: Branch, write: Step) -> None:
+    if (call := deeds.note_call(space, branch, write)) is not None:
+        file(space, Finding(space.next_moment(), "loser's call", branch.id, 0, call.id))
+        suspect_repeat(space, branch, call)
+
+
+@signals.EVENT["fork"].listen
+def _on_fork(space: Space, branch: Branch, fork: Event) -> None:
+    if space.calls and deeds.has_deeds(space, fork.run) and deeds.note_fork(space, branch, fork):
+        for call in deeds.calls_in(space, fork.run):
+            suspect_repeat(space, branch, call)
+
+
+@signals.EVENT["undo"].listen
+def _on_undo(space: Space, branch: Branch, undo: Event) -> None:
+    if space.calls and deeds.has_deeds(space, undo.run):
+        deeds.note_compensation(space, branch, undo)
+
+
+@signals.ENDED.listen
+def _on_end(space: Space, branch: Branch, changed: list[int], moment: int) -> None:
+    if space.calls and deeds.has_deeds(space, branch.first.run):
+        for each in (branch, *map(space.branch, changed)):
+            deeds.note_end(space, each)
+
+
+@signals.SWEEPING.listen
+def _forget_old_deeds(space: Space, cutoff: float) -> None:
+    if space.calls or space.attempts:
+        deeds.forget_deeds(space, space.now - space.timing.effect_retention)
+
+
+@judges("loser's call")
+def _judge_losers_call(inquiry: Inquiry, finding: Finding) -> Verdict | None:
+    space = inquiry.space
+    branch, call = space.branch(finding.branch), space.calls.get(finding.moment)
+    if call is None or call.undo is not None:
+        return None
+    if inquiry.survives(branch.id) is not False or space.has_gap(branch):
+        return None
+    since = max(call.time, maker(space, call).time)
+    advice = _COMPENSATE
+    if call.event.idempotency_key:
+        # The guard lets such a branch roll back, since that is how its retry begins.
+        if space.cautious or _may_be_adopted(inquiry, call):
+            return None
+        line = (original(space, space.attempts[each]) for each in call.line)
+        makers = (maker(space, each) for each in alike(space, call))
+        since = max(since, *(each.time for each in (*line, *makers)))
+        advice = "either finish the work with the same idempotency key, or compensate it"
+    if inquiry.waits_until(since + space.timing.effect_wait) or is_an_extra(inquiry, call):
+        return None
+    rule = IRREVERSIBLE_EFFECT if is_done(call) else UNCONFIRMED_EFFECT
+    prove = showing(call.at, call.event, branch)
+    return Verdict(rule, branch, call.event.key, prove, detail=advice)
+
+
+def _may_be_adopted(inquiry: Inquiry, call: Call) -> bool:
+    """Whether another call stands for this effect, or one by a retry that is under way may."""
+    space, calls = inquiry.space, alike(inquiry.space, call)
+    makers = [each for each in (maker(space, each) for each in calls) if not each.lost]
+    if telling(calls).id != call.id or any(inquiry.survives(each.branch) for each in makers):
+        inquiry.dismiss()
+        return True
+    if not makers and not space.final:
+        works = {original(space, space.attempts[each]).id for each in call.line}
+        for other in map(space.branches.__getitem__, sorted(space.runs[call.event.run].open)):
+            retry = None if other.silent else deeds.attempt_at(space, other)
+            if retry and retry.id not in call.line and original(space, retry).id in works:
+                inquiry.waits.append(other.id)
+    return bool(inquiry.waits)
+
+
 @judges("irreversible")
-def _judge_irreversible(inquiry: Inquiry, finding: Finding) -> Verdict | None:
+def _judge_stored_write(inquiry: Inquiry, finding: Finding) -> Verdict | None:
+    """The tables of formats 1 and 2 hold this finding, which has a step and no call."""
     space = inquiry.space
     branch, write = space.branch(finding.branch), space.steps[finding.step]
     if inquiry.survives(branch.id) is not False or write.undone or space.has_gap(branch):
         return None
-    return Verdict(IRREVERSIBLE_EFFECT, branch, write.key, showing(write.id, write.event, branch))
+    prove = showing(write.id, write.event, branch)
+    return Verdict(IRREVERSIBLE_EFFECT, branch, write.key, prove, detail=_COMPENSATE)

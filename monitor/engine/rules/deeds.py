@@ -1,0 +1,276 @@
+"""A deed that is done twice."""
+
+from collections.abc import Callable
+from typing import Final
+
+from msgspec.structs import replace
+
+from monitor.engine import signals
+from monitor.engine.state import deeds
+from monitor.engine.state.deeds import (
+    alike,
+    fate,
+    is_done,
+    maker,
+    original,
+    rival_attempts,
+    telling,
+)
+from monitor.engine.state.namespace import Space
+from monitor.engine.state.rows import LOST, OUTSIDER, SURVIVED, Attempt, Branch, Call, Finding
+from monitor.engine.state.stamps import raced
+from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.evidence import Proof, Verdict
+from monitor.engine.verdicts.findings import Inquiry, file, file_paused, judges, resume
+from monitor.model.event import Event
+from monitor.model.text import quoted
+
+_MOST_NAMED: Final = 8
+_MOST_SHOWN: Final = 3
+
+REPEATED_EFFECT = Rule(
+    name="repeated_effect",
+    event_class="byzantine_rollback",
+    action="compensate",
+    refusal="RepeatedEffectError",
+    per_key=True,
+    needs_order=False,
+    title="A retry did the same deed again",
+    sentence="{keys} was done {detail}, and do not retry.",
+    captions=Captions("Does it again", "repeats", "Was done already"),
+    meaning="An attempt and its retry, at any distance and with their children, both did one "
+    "[deed](effects.md), such as a payment, with no idempotency key in common. It does not matter "
+    "whether they committed, lost or died. The culprit is the one that finished last.",
+    remedy="Compensate the calls that the summary names. **Do not retry.** Then give the call an "
+    "idempotency key that is the same in every attempt.",
+    blind_spot="Retries that do not set `retry_of`, that belong to another run, or that come more "
+    "than `effect_retention` (24 hours) after the first call. A receiver that ignores its "
+    "idempotency keys.",
+)
+POSSIBLE_REPEAT = Rule(
+    name="possible_repeat",
+    event_class="unverified_rollback",
+    action="investigate",
+    refusal="RepeatedEffectError",
+    per_key=True,
+    title="A retry may have done the same deed again",
+    sentence="{keys} may have been done {detail}; ask the receiver before you compensate or retry.",
+    captions=Captions("Calls again", "may repeat", "The earlier call"),
+    meaning="An attempt and its retry both called for one deed, with no idempotency key in "
+    "common, and `effect_wait` (30 seconds) later the outcome of a call was still unknown. It is "
+    "raised too if the earlier attempt lost events, which may include a compensation.",
+    remedy="Ask the receiver how often it happened, and compensate any extra. An idempotency key "
+    "makes such a retry safe.",
+    blind_spot="The same as `repeated_effect`.",
+)
+DUPLICATE_EFFECT = Rule(
+    name="duplicate_effect",
+    event_class="unverified_rollback",
+    action="investigate",
+    refusal=None,
+    per_key=True,
+    title="One branch made the same call twice",
+    sentence="{culprit} called for {keys} {detail} with the same arguments; find out whether that "
+    "was meant.",
+    captions=Captions("The same call again", "repeats", "The earlier call"),
+    meaning="One branch, or a branch and its descendant, called for a deed more than once, with "
+    "the same arguments and no idempotency key in common. Usually a library retried without "
+    "telling.",
+    remedy="If it was not meant, compensate the extra, and give the call an idempotency key. If "
+    "it was, give each call a key of its own, such as `reminder/7/2`.",
+    blind_spot="Retries inside the call that is reported, and arguments that change from one try "
+    "to the next, such as a timestamp.",
+)
+
+
+def suspect_repeat(space: Space, branch: Branch, call: Call) -> None:
+    """The call has been sent or answered. Most are the only one of their deed, and cost nothing."""
+    others = _effects(space, call)
+    if not others:
+        return
+    timing, event = space.timing, call.event
+    if is_done(call):
+        certain = Finding(space.next_moment(), "repeat", branch.id, 0, call.id)
+        if timing.hears_others and any(each.event.source != event.source for each in others):
+            file_paused(space, certain, timing.clock_skew)  # a compensation may be stamped late
+        else:
+            file(space, certain)
+    possible = Finding(space.next_moment(), "possible repeat", branch.id, 0, call.id)
+    file_paused(space, possible, timing.effect_wait)
+    if all(map(is_done, (call, *others))):
+        resume(space, possible)  # no answer is left to wait for
+    is_retry = any(space.attempts[each].retries for each in call.line)
+    if is_retry and deeds.has_too_many_calls(space, event):
+        reason = f"its run has called for one deed more than {deeds.MOST_CALLS} times"
+        signals.LOST_SIGHT.emit(space, branch, reason, (call.at, event))
+
+
+def _effects(space: Space, call: Call) -> list[Call]:
+    """The deed's other calls, one for each effect that the receiver may have made of them."""
+    own, found = call.event.idempotency_key, dict[object, Call]()
+    for each in deeds.calls_of(space, call.event):
+        key = each.event.idempotency_key
+        if each.id != call.id and not (key and key == own):
+            name = key or each.id
+            found[name] = telling((found.get(name, each), each))
+    return list(found.values())
+
+
+def _rivals(space: Space, call: Call) -> list[Call]:
+    """What other attempts did, or may have done, of the same deed."""
+    keys = {
+        each.event.idempotency_key or each.id
+        for each in deeds.calls_of(space, call.event)
+        if rival_attempts(space, call, each)
+    }
+    return [e for e in _effects(space, call) if (e.event.idempotency_key or e.id) in keys]
+
+
+def _was_compensated_before(space: Space, earlier: Call, later: Call) -> bool:
+    if earlier.undo is None:
+        return False
+    moment, undo = earlier.undo
+    return moment < later.at or raced(undo, later.event, space.timing.clock_skew)
+
+
+def _is_proven(space: Space, call: Call) -> bool:
+    """Events that its branch lost may hold a compensation."""
+    return is_done(call) and not maker(space, call).gap
+
+
+def _rank(space: Space, call: Call) -> tuple[bool, bool, int]:
+    """The highest is the effect to keep."""
+    fates = {fate(space, maker(space, each)) for each in alike(space, call)}
+    return SURVIVED in fates, fates != {LOST}, call.id
+
+
+@judges("repeat")
+def _judge_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None:
+    space = inquiry.space
+    call = space.calls.get(finding.moment)
+    if call is None or not is_done(call) or telling(alike(space, call)).id != call.id:
+        return None
+    rivals = [e for e in _rivals(space, call) if not _was_compensated_before(space, e, call)]
+    twins = [each for each in rivals if _is_proven(space, each) and each.at < call.at]
+    if not twins:
+        return None
+    done = sorted([*twins, call], key=lambda each: each.id)
+    standing = [each for each in done if each.undo is None]
+    kept = max(standing, key=lambda each: _rank(space, each), default=None)
+    extra = [each for each in standing if each is not kept]
+    detail = f"{len(done)} times, by {_names(done)}"
+    if unsure := [each for each in rivals if not _is_proven(space, each)]:
+        detail += f", and perhaps by {_names(unsure)}"
+    detail += f"; compensate what {_names(extra)} did" if extra else "; check its compensation"
+    return _verdict(space, REPEATED_EFFECT, finding, call, twins, detail)
+
+
+@judges("possible repeat")
+def _judge_possible_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None:
+    space = inquiry.space
+    call = space.calls.get(finding.moment)
+    if call is None or call.undo is not None:
+        return None
+    effect = telling(alike(space, call))
+    rivals = [each for each in _rivals(space, call) if each.undo is None]
+    if is_done(effect) and any(_is_proven(space, each) for each in rivals):
+        return None  # it is a repeat for certain
+    if earlier := [each for each in rivals if each.id < call.id]:
+        calls = [*earlier, effect]
+        detail = f"{len(calls)} times, by {_names([*earlier, call])}, and "
+        if unknown := [each for each in calls if not is_done(each)]:
+            detail += f"{_names(unknown)} got no answer"
+        else:
+            detail += "events that could show a compensation are missing"
+        return _verdict(space, POSSIBLE_REPEAT, finding, call, earlier, detail)
+    same = [each for each in _effects(space, call) if _is_duplicate(each, call)]
+    if not same:
+        return None
+    return _verdict(space, DUPLICATE_EFFECT, finding, call, same, f"{len(same) + 1} times")
+
+
+def _is_duplicate(earlier: Call, call: Call) -> bool:
+    return (
+        earlier.id < call.id
+        and earlier.undo is None
+        and earlier.event.digest == call.event.digest
+        and (earlier.line[0] in call.line or call.line[0] in earlier.line)
+    )
+
+
+def _names(calls: list[Call]) -> str:
+    names = [quoted(name) for name in dict.fromkeys(each.event.branch or "" for each in calls)]
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED - 1 :] = [f"{len(names) - _MOST_NAMED + 1} more"]
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _verdict(
+    space: Space, rule: Rule, finding: Finding, call: Call, others: list[Call], detail: str
+) -> Verdict:
+    culprit = space.branches.get(maker(space, call).branch) or space.branch(finding.branch)
+    prove = _showing_calls(space, call, others[-_MOST_SHOWN:])
+    return Verdict(rule, culprit, call.event.key, prove, detail=detail)
+
+
+def _showing_calls(space: Space, call: Call, others: list[Call]) -> Callable[[Proof], None]:
+    """Their branches may be long forgotten, so the forks and outcomes come from the attempts."""
+
+    def prove(proof: Proof) -> None:
+        shown = {call.line[0]}
+        earlier = [_as_rival(space, call, each) for each in others]
+        for each in earlier:
+            shown.update((each.line[0], *(a.id for a in rival_attempts(space, call, each) or ())))
+        for each in (*earlier, call):
+            line = [space.attempts[attempt] for attempt in each.line if attempt in shown]
+            for attempt, parent in zip(line, [*line[1:], None], strict=True):
+                proof.quote([(attempt.branch or attempt.id, _fork(space, attempt, parent))])
+                if attempt.end is not None:
+                    proof.quote([attempt.end])
+            proof.add(each.at, each.event, OUTSIDER)
+        proof.cause, proof.effect = call.at, earlier[-1].at
+
+    return prove
+
+
+def _as_rival(space: Space, call: Call, effect: Call) -> Call:
+    """Of the calls that make the effect, one that is of another attempt at the same work."""
+    related = (each for each in alike(space, effect) if rival_attempts(space, call, each))
+    return telling([*related] or [effect])
+
+
+def _fork(space: Space, attempt: Attempt, parent: Attempt | None) -> Event:
+    """It names the first attempt, since those in between are left out."""
+    first = attempt.first
+    if first.op != "fork":
+        first = Event(first.namespace, "fork", first.run, first.branch, first.seq)
+    retry_of = original(space, attempt).first.branch if attempt.retries else None
+    return replace(first, parent=parent.first.branch if parent else None, retry_of=retry_of)
+
+
+def is_an_extra(inquiry: Inquiry, call: Call) -> bool:
+    """Whether the alert about a repeat has said already what to do with this call."""
+    space = inquiry.space
+    rivals = [each for each in _rivals(space, call) if each.undo is None]
+    told = [each for each in rivals if _is_proven(space, each) or not is_done(call)]
+    kept = max([call, *told], key=lambda each: _rank(space, each))
+    if kept.id == call.id:
+        return False
+    for each in alike(space, kept):
+        if not maker(space, each).lost:
+            inquiry.survives(maker(space, each).branch)  # if it loses, this one may be the last
+    return True
+
+
+def to_compensate(space: Space, run: str | None, key: str) -> list[Call]:
+    """A call for each effect of the deed that stands, and that is a repeat or only a loser's."""
+    calls = deeds.calls_of(space, Event(space.name, "write", run, key=key))
+    effects = {each.id: each for each in (telling(alike(space, call)) for call in calls)}
+    standing = [each for each in effects.values() if each.undo is None]
+
+    def is_unwanted(call: Call) -> bool:
+        rank = _rank(space, call)
+        twins = (e for e in _rivals(space, call) if e.undo is None and is_done(e))
+        return not rank[1] or any(_rank(space, each) > rank for each in twins)
+
+    return list(filter(is_unwanted, standing))

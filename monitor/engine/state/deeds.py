@@ -1,0 +1,294 @@
+"""The calls that did a deed, or may have, and the attempts that made them.
+
+These rows outlast the branches and steps that they were cut from, so they refer only to each other.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from msgspec.structs import replace
+
+from monitor.engine.state.namespace import Space
+from monitor.engine.state.rows import LOST, SURVIVED, Attempt, Branch, Call, Step
+from monitor.model.event import Event
+
+MOST_CALLS: Final = 256
+"""How many calls of one deed, in one run, a new one is compared with."""
+
+_NUMBERED: Final = re.compile(r"(.*\battempt-)([1-9][0-9]{0,8})", re.DOTALL)
+
+_Entry = tuple[str | None, ...]
+
+
+def _entries(call: Call) -> Iterator[_Entry]:
+    event = call.event
+    yield "run", event.run
+    yield "deed", event.run, event.key
+    if event.idempotency_key:
+        yield "idempotency", event.key, event.idempotency_key
+
+
+def index_deeds(space: Space) -> None:
+    space.deed_index = {}
+    for call in space.calls.values():
+        _index_call(space, call)
+    for attempt in space.attempts.values():
+        _index_attempt(space, attempt)
+
+
+def _index_call(space: Space, call: Call) -> None:
+    for entry in _entries(call):
+        space.deed_index.setdefault(entry, []).append(call.id)
+
+
+def _index_attempt(space: Space, attempt: Attempt) -> None:
+    space.deed_index["name", attempt.first.run, attempt.first.branch] = [attempt.id]
+
+
+def has_deeds(space: Space, run: str | None) -> bool:
+    return ("run", run) in space.deed_index
+
+
+def calls_in(space: Space, run: str | None) -> list[Call]:
+    return [space.calls[each] for each in space.deed_index.get(("run", run), ())]
+
+
+def calls_of(space: Space, event: Event) -> list[Call]:
+    """The latest calls of the event's deed in its run, oldest first."""
+    ids = space.deed_index.get(("deed", event.run, event.key), [])
+    return [space.calls[each] for each in ids[-MOST_CALLS:]]
+
+
+def has_too_many_calls(space: Space, event: Event) -> bool:
+    return len(space.deed_index.get(("deed", event.run, event.key), ())) > MOST_CALLS
+
+
+def alike(space: Space, call: Call) -> list[Call]:
+    """The calls, of any run, that the receiver takes for this one. It is among them."""
+    event = call.event
+    ids = space.deed_index.get(("idempotency", event.key, event.idempotency_key), [])
+    return [space.calls[each] for each in sorted({call.id, *ids[-MOST_CALLS:]})]
+
+
+def is_done(call: Call) -> bool:
+    return call.event.status != "sent"
+
+
+def telling(calls: Iterable[Call]) -> Call:
+    """Of calls that make one effect, that which was done first, or else sent first."""
+    return min(calls, key=lambda each: (not is_done(each), each.at))
+
+
+def maker(space: Space, call: Call) -> Attempt:
+    return space.attempts[call.line[0]]
+
+
+def fate(space: Space, attempt: Attempt) -> int:
+    """Only a settled branch is forgotten, so one that is gone and has not lost has survived."""
+    branch = space.branches.get(attempt.branch)
+    return LOST if attempt.lost else SURVIVED if branch is None else branch.state
+
+
+def original(space: Space, attempt: Attempt) -> Attempt:
+    """The first attempt at the same piece of work."""
+    while attempt.retries:
+        attempt = space.attempts[attempt.retries]
+    return attempt
+
+
+def rival_attempts(space: Space, one: Call, other: Call) -> tuple[Attempt, Attempt] | None:
+    """Two attempts at one piece of work, of which each made one of the calls, or its child did."""
+    shared = set(one.line).intersection(other.line)
+    theirs: dict[int, Attempt] = {}
+    for attempt in map(space.attempts.__getitem__, other.line):
+        theirs.setdefault(original(space, attempt).id, attempt)
+    for ours in map(space.attempts.__getitem__, one.line):
+        rival = theirs.get(original(space, ours).id)
+        if rival is not None and not (ours.id in shared and rival.id in shared):
+            return ours, rival
+    return None
+
+
+def named(space: Space, run: str | None, name: str | None) -> Attempt | None:
+    ids = space.deed_index.get(("name", run, name))
+    return space.attempts[ids[0]] if ids else None
+
+
+def attempt_at(space: Space, branch: Branch) -> Attempt | None:
+    attempt = named(space, branch.first.run, branch.first.branch)
+    return attempt if attempt is not None and attempt.branch == branch.id else None
+
+
+def note_call(space: Space, branch: Branch, write: Step) -> Call | None:
+    """The call that an irreversible write begins or ends. None if it did not take place."""
+    event = write.event
+    if event.status != "sent":
+        for call in reversed(calls_of(space, event)):
+            if not is_done(call) and _answers(event, call.event):
+                return _end_call(space, call, write)
+    if event.status == "failed":
+        return None
+    if not has_deeds(space, event.run):
+        for member in map(space.branches.__getitem__, space.runs[event.run].names.values()):
+            if member.first.retry_of:
+                _link(space, member, member.first.retry_of)
+    members = [branch, *map(space.branches.__getitem__, branch.ancestors)]
+    line = [_attempt_for(space, each).id for each in members]
+    if (parent := members[-1].first.parent) and not space.named(event.run, parent):
+        line.append(_attempt_named(space, event.run, parent).id)  # its fork may yet come
+    call = Call(space.next_moment(), event, write.id, space.now, tuple(line))
+    space.calls[call.id] = call
+    _index_call(space, call)
+    return call
+
+
+def _answers(outcome: Event, sent: Event) -> bool:
+    """By name, since a reply can come after the branch was forgotten."""
+    return (
+        outcome.branch == sent.branch
+        and (outcome.digest is None or sent.digest in (None, outcome.digest))
+        and outcome.idempotency_key in (None, sent.idempotency_key)
+    )
+
+
+def _end_call(space: Space, call: Call, write: Step) -> Call | None:
+    outcome, sent = write.event, call.event
+    if outcome.status == "failed":
+        space.delete("calls", call)
+        for entry in _entries(call):
+            space.deed_index[entry].remove(call.id)
+            if not space.deed_index[entry]:
+                del space.deed_index[entry]
+        return None
+    digest = sent.digest if outcome.digest is None else outcome.digest
+    call.event = replace(outcome, digest=digest, idempotency_key=sent.idempotency_key)
+    call.at, call.time = write.id, space.now
+    space.dirty.add(call.id)
+    return call
+
+
+def note_fork(space: Space, branch: Branch, fork: Event) -> bool:
+    """In a run that has deeds. True says that earlier calls have turned out to be a retry's."""
+    known = named(space, fork.run, fork.branch)
+    was_awaited = known is not None and not known.branch
+    if fork.retry_of:
+        _link(space, branch, fork.retry_of)
+        return was_awaited or branch.sent > 1
+    if known is not None:
+        _attempt_for(space, branch)
+    return False
+
+
+def _link(space: Space, retry: Branch, name: str) -> None:
+    run, live = retry.first.run, space.named(retry.first.run, name)
+    if live is not None and live.id != retry.id:
+        tried = _attempt_for(space, live)
+    else:
+        tried = _attempt_named(space, run, name)
+        numbered = _NUMBERED.fullmatch(name)
+        if numbered and retry.first.branch == f"{numbered[1]}{int(numbered[2]) + 1}":
+            # The attempts in between may never have come here, but their names tell the rest.
+            _join(space, tried, _attempt_named(space, run, f"{numbered[1]}1"))
+    _join(space, _attempt_for(space, retry), tried)
+
+
+def _join(space: Space, retry: Attempt, tried: Attempt) -> None:
+    later, first = original(space, retry), original(space, tried)
+    if later.id != first.id:
+        later.retries = first.id
+        space.dirty.add(later.id)
+    _touch(space, first)
+
+
+def _attempt_for(space: Space, branch: Branch) -> Attempt:
+    first = branch.first
+    attempt = named(space, first.run, first.branch)
+    if attempt is None or attempt.branch not in (0, branch.id):
+        attempt = _new_attempt(space, first)
+    if not attempt.branch:
+        attempt.branch, attempt.first = branch.id, first
+        _note_fate(space, attempt, branch)
+    return attempt
+
+
+def _attempt_named(space: Space, run: str | None, name: str) -> Attempt:
+    return named(space, run, name) or _new_attempt(space, Event(space.name, "fork", run, name))
+
+
+def _new_attempt(space: Space, first: Event) -> Attempt:
+    attempt = Attempt(space.next_moment(), first, space.now)
+    space.attempts[attempt.id] = attempt
+    _index_attempt(space, attempt)
+    return attempt
+
+
+def note_end(space: Space, branch: Branch) -> None:
+    if (attempt := attempt_at(space, branch)) is not None:
+        _note_fate(space, attempt, branch)
+        _touch(space, original(space, attempt))
+
+
+def _note_fate(space: Space, attempt: Attempt, branch: Branch) -> None:
+    attempt.lost = branch.state == LOST
+    if branch.abort is not None:
+        attempt.end = (branch.aborted_at, branch.abort)
+    elif branch.commit is not None:
+        attempt.end = (branch.committed_at, branch.commit)
+    attempt.gap = attempt.end is not None and branch.gap
+    _touch(space, attempt)
+
+
+def _touch(space: Space, attempt: Attempt) -> None:
+    attempt.time = space.now
+    space.dirty.add(attempt.id)
+
+
+def note_compensation(space: Space, branch: Branch, undo: Event) -> None:
+    """It covers the calls of the branch and its descendants, or else those of earlier attempts."""
+    if undo.key is None:
+        under = undo.prefix or ""
+        calls = [c for c in calls_in(space, undo.run) if (c.event.key or "").startswith(under)]
+    else:
+        calls = calls_of(space, undo)
+    undoer = named(space, undo.run, undo.branch)
+    covered = [call for call in calls if undoer is not None and undoer.id in call.line]
+    if not covered and undo.key is not None:
+        above = (attempt_at(space, space.branch(each)) for each in branch.ancestors)
+        works = {original(space, each).id for each in (undoer, *above) if each and each.retries}
+        own = {branch.id, *branch.ancestors}
+        covered = [call for call in calls if _is_earlier(space, call, undo, works, own)]
+    moment = space.next_moment() if covered else 0
+    for call in covered:
+        for each in alike(space, call):  # they were one effect, and it is gone
+            each.undo = each.undo or (moment, undo)
+            space.dirty.add(each.id)
+
+
+def _is_earlier(space: Space, call: Call, undo: Event, works: set[int], own: set[int]) -> bool:
+    """A branch that was forgotten comes back as a new one, with only its name."""
+    return any(
+        each.branch not in own
+        and (original(space, each).id in works or (each.lost and each.first.branch == undo.branch))
+        for each in map(space.attempts.__getitem__, call.line)
+    )
+
+
+def forget_deeds(space: Space, cutoff: float) -> list[Call]:
+    """Forgets, and returns, the calls made by `cutoff` that no finding is about."""
+    cited = {finding.moment for finding in space.findings.values()}
+    gone = [call for call in space.calls.values() if call.time <= cutoff and call.id not in cited]
+    space.delete_all("calls", [call.id for call in gone])
+    runs = {call.event.run for call in space.calls.values()}
+    kept = {each for call in space.calls.values() for each in call.line}
+    for attempt in space.attempts.values():
+        is_recent = attempt.time > cutoff or fate(space, attempt) < SURVIVED
+        if attempt.id in kept or (is_recent and attempt.first.run in runs):
+            kept.add(attempt.id)
+            while attempt.retries:
+                kept.add((attempt := space.attempts[attempt.retries]).id)
+    if gone or len(kept) < len(space.attempts):
+        space.delete_all("attempts", [each for each in space.attempts if each not in kept])
+        space.calls, space.attempts = space.calls.copy(), space.attempts.copy()  # gives room back
+        index_deeds(space)
+    return gone

@@ -1,0 +1,169 @@
+"""`watch.effect`: a call that cannot be undone, such as a payment or an email."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Literal, Self, TypeVar, cast
+
+from monitor.model.event import EffectStatus
+from monitor.sdk.core import Core
+from monitor.sdk.errors import error_for, refusal
+from monitor.sdk.guard.checks import Draft
+from monitor.sdk.report.digests import UNKNOWN
+from monitor.sdk.tree import BranchState, Channel
+
+NAMESPACE = "effects"
+SEND_WAIT = 2.0  # the most seconds that a call waits for Kafka to take its `sent`
+
+State = Literal["new", "sent", "done", "failed", "compensated"]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Effect:
+    """One call. Made by `Watch.effect`, and described in docs/effects.md.
+
+    Without a `with` block, call `begin()`, and then `done()`, `failed()` or, if the outcome is
+    unknown, nothing. Any thread or task may end it.
+    """
+
+    def __init__(
+        self,
+        core: Core,
+        channel: Channel,
+        key: object,
+        arguments: object = UNKNOWN,
+        idempotency_key: object = None,
+        discovered: bool = False,
+    ) -> None:
+        self.state: State = "new"
+        self._core, self._channel, self._discovered = core, channel, discovered
+        self._key, self._arguments, self._idempotency_key = key, arguments, idempotency_key
+        self._branch: BranchState | None = None
+        self._fields: dict[str, Any] = {}
+
+    def begin(self, *, guard: bool = True, wait: bool = True) -> Self:
+        """Report `sent`, as the current caller. Make the call after this returns.
+
+        With `guard`, it raises RepeatedEffectError if an earlier attempt may have done the deed.
+        With `wait`, it returns once Kafka has the event, or after `SEND_WAIT` seconds.
+        """
+        core, fields = self._core, self._describe()
+        with core.lock:  # so that of two hedges, only one passes the guard
+            if self.state != "new":
+                raise RuntimeError("an effect is one call: use watch.effect again for the next")
+            self._branch, self._fields = core.caller(), fields
+            if guard and core.guarded and self._branch is not None:
+                self._ask_guard(self._branch)
+            self._report("sent")
+        if wait and (stream := core.reporter.stream) is not None:
+            try:
+                stream.hurry(SEND_WAIT)
+            except BaseException:  # it was interrupted, so the call will not be made
+                self.failed()
+                raise
+        return self
+
+    async def abegin(self, *, guard: bool = True, wait: bool = True) -> Self:
+        """As `begin`, but the event loop goes on while it waits."""
+        self.begin(guard=guard, wait=False)
+        if wait and (stream := self._core.reporter.stream) is not None:
+            try:
+                await asyncio.to_thread(stream.hurry, SEND_WAIT)
+            except BaseException:
+                self.failed()
+                raise
+        return self
+
+    def done(self) -> None:
+        """It took place. Only the first outcome of a call counts."""
+        with self._core.lock:
+            if self.state == "sent":
+                self._report("done")
+
+    def failed(self) -> None:
+        """It certainly did not take place: the receiver declined, or no connection was made."""
+        with self._core.lock:
+            if self.state == "sent":
+                self._report("failed")
+            elif self.state == "done":  # the block had ended before the code read the reply
+                self.compensated()
+
+    def compensated(self) -> None:
+        """It was taken back, as by a refund. If it never began, an earlier attempt's was."""
+        key = self._core.digests.key(self._key)
+        with self._core.lock:
+            if self.state in ("failed", "compensated"):
+                return
+            branch = self._core.caller() if self.state == "new" else self._branch
+            if branch is not None:
+                self._core.emit(self._channel, branch, "undo", key=key)
+                if self.state != "new":
+                    branch.count_effect(-1)
+            if self.state != "new":
+                self.state = "compensated"
+
+    def __enter__(self) -> Self:
+        return self.begin()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.done()
+
+    async def __aenter__(self) -> Self:
+        return await self.abegin()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.__exit__(kind)
+
+    def __call__(self, function: _Function) -> _Function:
+        """Each call of `function` is an effect. A key that is callable gets its arguments."""
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("a generator runs after its call: use `with watch.effect` inside it")
+        signature = inspect.signature(function)
+
+        def effect_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Effect:
+            given = (self._key, self._arguments, self._idempotency_key)
+            key, arguments, once = (e(*args, **kwargs) if callable(e) else e for e in given)
+            if arguments is UNKNOWN:
+                bound = signature.bind(*args, **kwargs)
+                bound.apply_defaults()
+                arguments = {n: v for n, v in bound.arguments.items() if n not in ("self", "cls")}
+            return Effect(self._core, self._channel, key, arguments, once, self._discovered)
+
+        @wraps(function)
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with effect_of(args, kwargs):
+                return function(*args, **kwargs)
+
+        @wraps(function)
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            async with effect_of(args, kwargs):
+                return await function(*args, **kwargs)
+
+        return cast(_Function, awaited if inspect.iscoroutinefunction(function) else plain)
+
+    def _describe(self) -> dict[str, Any]:
+        digests, once = self._core.digests, self._idempotency_key
+        if callable(self._key):
+            raise TypeError("a key that is a function is for the decorator")
+        # The receiver sees text, whether one attempt holds it as a UUID and the next as bytes.
+        text = once.decode("latin-1") if isinstance(once, bytes) else str(once)
+        return {
+            "key": digests.key(self._key),
+            "digest": digests.of(self._arguments),
+            "idempotency_key": digests.of(text) if once is not None and text else None,
+            "irreversible": True,
+            "discovered": self._discovered,
+        }
+
+    def _ask_guard(self, branch: BranchState) -> None:
+        draft = Draft(self._core)
+        for status in ("sent", "done"):
+            draft.add(self._channel, branch, "write", status=status, **self._fields)
+        if alerts := [alert for alert in draft.alerts() if error_for(alert)]:
+            raise refusal(f"Refused a call by {branch.name!r}. If it went ahead:", alerts)
+
+    def _report(self, status: EffectStatus) -> None:
+        self.state = status
+        self._core.emit(self._channel, self._branch, "write", status=status, **self._fields)
