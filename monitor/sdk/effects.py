@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeVar, cast
 
 from monitor.model.event import EffectStatus
 from monitor.sdk.core import Core
-from monitor.sdk.errors import error_for, refusal
+from monitor.sdk.errors import grounds, refusal
 from monitor.sdk.guard.checks import Draft
 from monitor.sdk.report.digests import UNKNOWN
 from monitor.sdk.tree import BranchState, Channel
@@ -161,7 +161,7 @@ class Effect:
         draft = Draft(self._core)
         for status in ("sent", "done"):
             draft.add(self._channel, branch, "write", status=status, **self._fields)
-        if alerts := [alert for alert in draft.alerts() if error_for(alert)]:
+        if alerts := grounds(draft.alerts()):
             raise refusal(f"Refused a call by {branch.name!r}. If it went ahead:", alerts)
 
     def _report(self, status: EffectStatus) -> None:
