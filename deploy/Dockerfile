@@ -2,7 +2,7 @@
 # Not the slim image, since this one has the compiler for the worker's hot path.
 FROM python:3.12.11-bookworm AS build
 WORKDIR /src
-COPY pyproject.toml hatch_build.py README.md ./
+COPY pyproject.toml hatch_build.py pytest_rollwatch.py README.md ./
 COPY schemas schemas
 COPY monitor monitor
 RUN python -m venv /opt/rollwatch && /opt/rollwatch/bin/pip install --no-cache-dir .

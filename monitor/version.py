@@ -1,3 +1,3 @@
 """The release, for both distributions and for code that runs from a checkout."""
 
-VERSION = "0.1.0"
+VERSION = "0.3.0"

@@ -102,7 +102,9 @@ def report_failure(command: str, error: BaseException) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     if isinstance(error, ModuleNotFoundError):
-        error = UserError(f"{error.name} is missing: this needs rollwatch, not rollwatch-sdk")
+        error = UserError(
+            f"{error.name} is missing: this needs the whole of rollwatch, not its SDK"
+        )
     if isinstance(error, UserError | OSError | MemoryError):
         cause = printable(str(error) or "out of memory")
         print(f"rollwatch {command}: {cause}", file=sys.stderr, flush=True)

@@ -1,7 +1,4 @@
-"""Takes the source from the top of the repository, with no link that a Windows clone would break.
-
-Both distributions hold the same files, so it does no harm when one is installed over the other.
-"""
+"""Takes the source from the top of the repository, with no link that Windows would break."""
 
 import runpy
 from pathlib import Path
@@ -15,14 +12,16 @@ TOP = HERE if (HERE / "monitor").is_dir() else HERE.parents[1]  # an sdist carri
 
 class Version(MetadataHookInterface):
     def update(self, metadata: dict[str, object]) -> None:
-        metadata["version"] = runpy.run_path(str(TOP / "monitor" / "version.py"))["VERSION"]
+        version = runpy.run_path(str(TOP / "monitor" / "version.py"))["VERSION"]
+        metadata["version"] = f"{version}+sdk"
 
 
 class Source(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, dict[str, str]]) -> None:
         schemas = "monitor/schemas" if self.target_name == "wheel" else "schemas"
-        build_data["force_include"] |= {str(TOP / "schemas"): schemas} | {
+        build_data["force_include"] |= {str(TOP / "schemas"): schemas}
+        build_data["force_include"] |= {
             str(path): path.relative_to(TOP).as_posix()
-            for path in (TOP / "monitor").rglob("*")
+            for path in (TOP / "pytest_rollwatch.py", *(TOP / "monitor").rglob("*"))
             if path.is_file() and path.suffix not in (".pyc", ".so")  # this wheel is for any system
         }

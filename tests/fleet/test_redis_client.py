@@ -13,8 +13,8 @@ import redis.asyncio
 from monitor import UnreportableCommand
 from monitor.errors import UserError
 from monitor.sdk.adapters.redis.client import KINDS
+from monitor.sdk.conformance import Conformance
 from tests.fleet.stores import bookkeeping, contents
-from tests.sdk.conformance import Conformance
 
 CALLS = """
 set("s", "é") | get("s") | get("none") | set("s", 1, nx=True) | set("n", 1, xx=True)

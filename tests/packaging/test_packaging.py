@@ -37,7 +37,13 @@ def repository(tmp_path_factory):
     copy = tmp_path_factory.mktemp("repository")
     for name in ("monitor", "schemas", "packaging"):
         shutil.copytree(ROOT / name, copy / name, symlinks=True)
-    for name in ("pyproject.toml", "hatch_build.py", "README.md", ".gitignore"):
+    for name in (
+        "pyproject.toml",
+        "hatch_build.py",
+        "pytest_rollwatch.py",
+        "README.md",
+        ".gitignore",
+    ):
         shutil.copy(ROOT / name, copy)
     assert not [path for path in copy.rglob("*") if path.is_symlink()], "Windows clones have none"
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -80,7 +86,7 @@ def light_wheel(repository, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def light(light_wheel, tmp_path_factory):
-    """`rollwatch`, where only what rollwatch-sdk asks for can be imported."""
+    """`rollwatch`, where only what the light build asks for can be imported."""
     dependencies = tmp_path_factory.mktemp("dependencies")
     for wanted in project(ROOT / "packaging" / "sdk")["dependencies"]:
         installed = distribution(Requirement(wanted).name)
@@ -131,7 +137,7 @@ def test_a_compiler_is_used_and_not_needed(wheel, repository, compiler, tmp_path
 
 def test_the_light_wheel_differs_only_in_what_it_asks_for(wheel, light_wheel):
     assert contents(light_wheel) == contents(wheel)
-    assert light_wheel.name == f"rollwatch_sdk-{wheel.name.split('-')[1]}-py3-none-any.whl"
+    assert light_wheel.name == f"rollwatch-{wheel.name.split('-')[1]}+sdk-py3-none-any.whl"
     assert not is_compiled(light_wheel)
     whole, light = project(ROOT), project(ROOT / "packaging" / "sdk")
     for same in ("requires-python", "scripts", "entry-points"):
@@ -152,6 +158,35 @@ def test_an_sdist_gives_the_same_wheel(wheel, repository, folder, tmp_path, monk
 def test_a_git_url_gives_the_same_wheel(wheel, repository, part, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "false")
     assert contents(build_wheel(f"git+{repository.as_uri()}{part}", tmp_path)) == contents(wheel)
+
+
+@pytest.mark.parametrize("whole_first", [True, False])
+def test_one_build_replaces_the_other_so_no_uninstall_leaves_half(
+    wheel, light_wheel, whole_first, tmp_path
+):
+    first, second = (wheel, light_wheel) if whole_first else (light_wheel, wheel)
+    command = install(first, tmp_path, sysconfig.get_path("purelib"))
+    pip = [*PIP, "--python", command.with_name("python")]
+    run(*pip, "install", "--no-deps", second, cwd=tmp_path)
+    run(*pip, "uninstall", "--yes", "rollwatch-sdk", cwd=tmp_path)
+    assert len(list(tmp_path.glob("lib/python*/site-packages/*.dist-info"))) == 1
+    assert run(command, "--version", cwd=tmp_path).startswith("rollwatch ")
+
+
+@pytest.mark.parametrize("pytest_", [["-m", "pytest"], ["-Pm", "pytest"]])
+@pytest.mark.parametrize("own", ["monitor.py", "monitor/__init__.py"])
+def test_pytest_still_runs_in_a_project_with_a_monitor_of_its_own(
+    rollwatch, pytest_, own, tmp_path
+):
+    (tmp_path / own).parent.mkdir(exist_ok=True)
+    (tmp_path / own).write_text("MINE = True")
+    (tmp_path / "test_it.py").write_text(
+        "import monitor\ndef test_mine(): assert monitor.MINE\ndef test_ours(watch): pass"
+    )
+    command = [rollwatch.with_name("python"), *pytest_, "-q"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "1 passed, 1 error" in said
+    assert "this project's own `monitor` hides rollwatch's package" in said
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -176,7 +211,7 @@ def test_the_light_sdk_guards(light, tmp_path, monkeypatch):
 def test_the_light_sdk_says_what_needs_the_whole(light, command, tmp_path):
     with Process(command, command=[light], env={"XDG_DATA_HOME": str(tmp_path)}) as refused:
         assert refused.wait() == 2
-        assert refused.output.endswith("this needs rollwatch, not rollwatch-sdk\n")
+        assert refused.output.endswith("this needs the whole of rollwatch, not its SDK\n")
 
 
 @pytest.mark.parametrize("has_compiler", [True, False])

@@ -1,7 +1,6 @@
 import re
 from functools import partial
 from pathlib import Path
-from textwrap import dedent
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +8,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.store.memory import InMemoryStore
 
 from monitor import ABSENT
-from tests.sdk.conformance import Conformance
+from monitor.sdk.conformance import Conformance
 
 
 class TestMapping(Conformance):
@@ -82,11 +81,12 @@ class TestLangGraph(Conformance):
         return through_a_graph(watch, InMemoryStore())
 
 
-class TestTheRecipe(Conformance):
-    @pytest.fixture
-    def store(self, watch):
-        page, names, texts = (Path(__file__).parents[2] / "docs/adapters.md").read_text(), {}, {}
-        exec(dedent(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]), names)
-        notes = watch.use(names["Notes"]("notes", texts))
-        notes.peek = texts.get
-        return notes
+def from_the_docs():
+    page, names = (Path(__file__).parents[2] / "docs/adapters.md").read_text(), {}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]:
+        exec(code, names)
+    return names["TestNotes"]
+
+
+class TestTheRecipe(from_the_docs()):
+    pass

@@ -15,9 +15,9 @@ from langgraph.config import get_store
 from langgraph.store.base import PutOp
 
 from monitor import RollbackContaminationError
+from monitor.sdk.conformance import Conformance
 from monitor.transport.alert_reader import AlertReader
 from tests.sdk.agents import NOTES, agent, ask, async_store, blocking_store, chat
-from tests.sdk.conformance import Conformance
 from tests.sdk.postgres import postgres
 from tests.sdk.support import KEY, Taped, verdicts
 from tests.sdk.test_conformance import through_a_graph

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from monitor import ByzantineRollbackViolation, RollbackContaminationError, RollbackDivergenceError
-from tests.sdk.conformance import Conformance
+from monitor.sdk.conformance import Conformance
 from tests.sdk.support import Signal, Taped
 
 

@@ -28,7 +28,8 @@ def forget_early(
     engine.busy, alerts = space.name, []
     engine.touch(space, max(now, space.now))
     for share in (0.0, 0.3, 0.5, 1.0, 1.0, 1.0):
-        if share:
+        # Measuring can save a row, and so tip it over the goal again while packs are left to go.
+        if share and not space.archive.packs:
             alerts += _forget_precious(engine, space, share)
         _forget_deeds(engine, space, measure, goal)
         _forget_packed(engine, space, measure, goal)
