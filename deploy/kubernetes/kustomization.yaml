@@ -11,7 +11,7 @@ resources:
 images:
   - name: rollwatch
     newName: registry.example.com/rollwatch  # where you pushed the image
-    newTag: 0.1.0
+    newTag: 0.3.0
 
 # The name carries a hash, so a change of settings restarts the pods.
 configMapGenerator:

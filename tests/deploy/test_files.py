@@ -88,7 +88,7 @@ def test_the_image_has_all_that_the_build_reads_and_does_not_run_as_root():
     assert copied == set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
     assert copied >= {
-        *wheel["targets"]["wheel"]["packages"],
+        *wheel["targets"]["wheel"]["only-include"],
         *wheel["targets"]["wheel"]["force-include"],
     }
     assert re.search(r"^USER [1-9]\d*\b", dockerfile, re.MULTILINE)

@@ -68,7 +68,7 @@ def session(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     (folder / "test_app.py").write_text("\n".join([*examples, MORE]))
-    options = ["-p", "monitor.sdk.pytest_plugin", "--strict-markers", "--junitxml=out.xml"]
+    options = ["-p", "pytest_rollwatch", "--strict-markers", "--junitxml=out.xml"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options],
         env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
