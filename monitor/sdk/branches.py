@@ -161,6 +161,8 @@ class Run(RunState):
             name = self.free_name("branch") if name is None else str(name)
             branch = Branch(self, name, parent, tried_name, merged)
             channels = list(tried.counts) if tried else []
+            if tried_name is not None:  # it may be the link between two attempts that call
+                channels += core.effect_channels.values()
             if core.guarded and (alerts := checks.against_fork(core, branch, channels)):
                 raise refusal(f"Refused to retry {branch.retry_of!r}.", alerts)
             core.add(branch)

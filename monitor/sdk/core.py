@@ -1,5 +1,6 @@
 """The state behind one `Watch`: who is acting, what each has sent, and how each has ended."""
 
+import atexit
 import logging
 import os
 import threading
@@ -58,6 +59,7 @@ class Core:
         self.runs: WeakValueDictionary[str, RunState] = WeakValueDictionary()
         self.travelled: dict[BranchName, bool] = {}  # whether each is in another process now
         self.companions: dict[type, Any] = {}  # what adapters share; `wind_up` closes each
+        self.effect_channels: dict[str, Channel] = {}  # held, so heartbeats go on between calls
         self._channels: WeakValueDictionary[str, Channel] = WeakValueDictionary()
         _cores.add(self)
 
@@ -245,6 +247,17 @@ def _log_alert(alert: Alert) -> None:
 
 _cores: WeakSet[Core] = WeakSet()
 _forking = threading.local()
+
+
+@atexit.register
+def _stop_waiting() -> None:
+    """No compensation can follow the exit, and no later event would bring the alert out."""
+    for core in list(_cores):
+        if core.lock.acquire(timeout=1.0):  # a daemon thread may hold it
+            try:
+                core.engine.end_the_wait_for_effects()
+            finally:
+                core.lock.release()
 
 
 def _before_fork() -> None:

@@ -148,6 +148,7 @@ class BranchState:
     is_discovered = False  # an integration inferred it, and the application did not declare it
     undo_scope: UndoScope | None = None  # set for the time of an automatic undo
     standing: Callable[[], Standing] | None = None  # set while it waits to commit
+    named_work_in: tuple[Channel, ...] = ()  # the namespaces that have heard of its `work`
     is_cleared = False  # it has passed the guard together with others, which count on it
     # Grounds to refuse it that the engine has forgotten, each with the writer that must lose.
     remembered: "tuple[tuple[Alert, BranchState | None], ...]" = ()
@@ -202,6 +203,10 @@ class BranchState:
         while branch is not None:
             yield branch
             branch = branch.parent
+
+    def work(self) -> str | None:
+        """A name for its piece of work that is the same in every process, if it has one."""
+        return None
 
     def count_effect(self, change: int) -> None:
         """A call that failed, or was compensated, no longer stands in the way of a retry."""

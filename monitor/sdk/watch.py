@@ -77,7 +77,6 @@ class Watch:
         self._adapters: WeakValueDictionary[tuple[str, type, object], Any] = WeakValueDictionary()
         self._own_data: dict[str, dict[Any, Any]] = {}  # of the mappings that were given none
         self._own_data_limit = 1024
-        self._effects: dict[str, Namespace] = {}  # held, so that heartbeats go on between calls
 
     def run(self, name: object = None, *, labels: Mapping[str, object] | None = None) -> Run:
         """The run of that name that is still under way in this process, or a new one."""
@@ -163,9 +162,10 @@ class Watch:
         discovered: bool = False,
     ) -> Effect:
         """A call that cannot be undone, for `with`, `async with` or `@`: docs/effects.md."""
-        if namespace not in self._effects:
-            self._effects[namespace] = self.namespace(namespace)
-        channel = self._effects[namespace].channel
+        if (channel := self._core.effect_channels.get(namespace)) is None:
+            channel = self.namespace(namespace).channel
+            with self._core.lock:
+                self._core.effect_channels[namespace] = channel
         return Effect(self._core, channel, key, arguments, idempotency_key, discovered)
 
     def langgraph(

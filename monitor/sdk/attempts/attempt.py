@@ -68,6 +68,11 @@ class Attempt(Branch):
         self.writes_under_way: set[Future[None]] = set()  # they may land after a cancellation
         self._undoing = threading.Lock()
 
+    def work(self) -> str | None:
+        task = self.task
+        digest = task.checkpoint and self.run.core.digests.of((task.checkpoint, task.id))
+        return f"task-{digest[:16]}" if digest else None
+
     def with_inner(self) -> list["Attempt"]:
         found = [self]
         for each in found:

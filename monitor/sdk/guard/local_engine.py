@@ -65,6 +65,11 @@ class LocalEngine:
     def finish(self) -> None:
         self._run(self.engine.finish)
 
+    def end_the_wait_for_effects(self) -> None:
+        if any(space.calls and space.findings for space in self.engine.spaces.values()):
+            self._now = self._time() + self.engine.timing.effect_wait
+            self._run(self.engine.tick)
+
     def preview(self, events: Sequence[Event]) -> list[Alert]:
         try:
             return self.engine.preview(events, self._time()) if events else []
