@@ -97,7 +97,7 @@ class Effect:
                 return
             branch = self._core.caller() if self.state == "new" else self._branch
             if branch is not None:
-                self._core.emit(self._channel, branch, "undo", key=key)
+                self._core.emit(self._channel, branch, "undo", key=key, partial=True)
                 if self.state != "new":
                     branch.count_effect(-1)
             if self.state != "new":

@@ -228,6 +228,9 @@ def _showing_calls(space: Space, call: Call, others: list[Call]) -> Callable[[Pr
                 if attempt.end is not None:
                     proof.quote([attempt.end])
             proof.add(each.at, each.event, OUTSIDER)
+        if is_done(call) and any(not is_done(e) and e.line == call.line for e in earlier):
+            # Or else its outcome would pass for the answer to the earlier call.
+            proof.quote([(call.id, replace(call.event, status="sent"))])
         proof.cause, proof.effect = call.at, earlier[-1].at
 
     return prove

@@ -245,7 +245,10 @@ def _touch(space: Space, attempt: Attempt) -> None:
 
 
 def note_compensation(space: Space, branch: Branch, undo: Event) -> None:
-    """It covers the calls of the branch and its descendants, or else those of earlier attempts."""
+    """It covers the calls of the branch and its descendants, or else those of earlier attempts.
+
+    A `partial` one covers only one of them: the last that was done, or else the last sent.
+    """
     if undo.key is None:
         under = undo.prefix or ""
         calls = [c for c in calls_in(space, undo.run) if (c.event.key or "").startswith(under)]
@@ -258,6 +261,9 @@ def note_compensation(space: Space, branch: Branch, undo: Event) -> None:
         works = {original(space, each).id for each in (undoer, *above) if each and each.retries}
         own = {branch.id, *branch.ancestors}
         covered = [call for call in calls if _is_earlier(space, call, undo, works, own)]
+    if undo.partial and undo.key is not None:
+        standing = [call for call in covered if call.undo is None]
+        covered = sorted(standing, key=is_done)[-1:]
     moment = space.next_moment() if covered else 0
     for call in covered:
         for each in alike(space, call):  # they were one effect, and it is gone
