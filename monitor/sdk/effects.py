@@ -53,8 +53,10 @@ class Effect:
             if self.state != "new":
                 raise RuntimeError("an effect is one call: use watch.effect again for the next")
             self._branch, self._fields = core.caller(), fields
-            if guard and core.guarded and self._branch is not None:
-                self._ask_guard(self._branch)
+            if self._branch is not None:
+                self._name_the_work(self._branch)
+                if guard and core.guarded:
+                    self._ask_guard(self._branch)
             self._report("sent")
         if wait and (stream := core.reporter.stream) is not None:
             try:
@@ -157,10 +159,22 @@ class Effect:
             "discovered": self._discovered,
         }
 
+    def _name_the_work(self, caller: BranchState) -> None:
+        """An attempt that resumes a task may not know who ran it before, but both know the task."""
+        for branch in caller.lineage():
+            if (work := branch.work()) is None:
+                continue
+            if branch.is_open and self._channel not in branch.named_work_in:
+                branch.named_work_in += (self._channel,)
+                if branch.retry_of is None and self._channel not in branch.counts:
+                    self._core.join(self._channel, branch, retry_of=work)
+                else:
+                    self._core.emit(self._channel, branch, "fork", retry_of=work)
+            return  # the steps of a task that resumes are not its own work
+
     def _ask_guard(self, branch: BranchState) -> None:
         draft = Draft(self._core)
-        for status in ("sent", "done"):
-            draft.add(self._channel, branch, "write", status=status, **self._fields)
+        draft.add(self._channel, branch, "write", status="done", **self._fields)
         if alerts := grounds(draft.alerts()):
             raise refusal(f"Refused a call by {branch.name!r}. If it went ahead:", alerts)
 

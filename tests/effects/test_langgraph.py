@@ -1,13 +1,14 @@
 """On real LangGraph: a retry policy, a resume or a rewind must not send a second email."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, RetryPolicy, interrupt
 
 from monitor import RepeatedEffectError
-from tests.sdk.support import Taped
+from tests.sdk.support import Taped, verdicts
 from tests.sdk.test_langgraph import THREAD, build, failing, get, put
 
 POLICY = {"notify": {"retry_policy": RetryPolicy(initial_interval=0.001, jitter=False)}}
@@ -82,6 +83,48 @@ def test_a_node_that_runs_again_after_an_interrupt_sends_no_second_email(watch):
     with pytest.raises(RepeatedEffectError):
         graph.invoke(Command(resume=True), THREAD)
     assert len(outbox) == 1
+
+
+@pytest.mark.parametrize("stop", ["interrupt", "failure", "failure and interrupt"])
+def test_a_thread_that_another_process_resumes_is_caught_in_the_fleets_events(stop):
+    saver, outbox, events, fail = InMemorySaver(), [], [], failing("failure" in stop)
+
+    def in_a_new_process(start):
+        watch = Taped(observe=True)
+
+        def notify(state):
+            if stop == "failure and interrupt":
+                fail()
+            with watch.effect("mail/7", "hello"):
+                outbox.append("hello")
+            fail() if stop == "failure" else interrupt("approve?")
+
+        policy = POLICY if stop == "failure and interrupt" else {}
+        with suppress(ConnectionError):
+            watch.langgraph(build(notify, saver=saver, **policy)).invoke(start, THREAD)
+        watch.close()
+        events.extend(watch.events)
+
+    in_a_new_process({})
+    in_a_new_process(None if stop == "failure" else Command(resume=True))
+    assert (len(outbox), verdicts(events)) == (2, ["repeated_effect"])
+
+
+def test_steps_of_a_subgraph_on_either_side_of_an_interrupt_are_not_retries(watch):
+    outbox = []
+
+    def ask(state):
+        interrupt("again?")
+
+    def remind(state):
+        return mailer(watch, outbox, failures=0)(state)
+
+    inner = build(mailer(watch, outbox, failures=0), ask, remind)
+    graph = watch.langgraph(build(inner, saver=InMemorySaver()))
+    graph.invoke({}, THREAD)
+    graph.invoke(Command(resume=True), THREAD)
+    watch.close()
+    assert (len(outbox), watch.verdicts()) == (2, [])
 
 
 def test_a_later_turn_may_send_it_again(watch):

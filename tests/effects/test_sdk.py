@@ -20,7 +20,7 @@ from monitor.model.policy import Mute, Policy
 from monitor.sdk import effects
 from monitor.settings import Settings
 from tests.effects.agent import post
-from tests.sdk.support import KEY, Taped
+from tests.sdk.support import KEY, Taped, run_python
 from tests.support.processes import Process
 from tests.support.servers import free_port
 
@@ -247,6 +247,17 @@ def test_the_guides_first_example_pays_once():
     with pytest.raises(RepeatedEffectError):
         exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names)
     assert names["charges"] == [40]
+
+
+def test_a_script_that_exits_during_the_wait_still_gets_its_alert():
+    code = """
+        from monitor import Watch
+        watch = Watch(on_alert=lambda alert: print(alert.rule))
+        with watch.run().branch() as branch, watch.effect("mail/7", "hello"):
+            pass
+        branch.abort()
+    """
+    assert run_python(code) == "irreversible_effect"
 
 
 KILLED_AT_ONCE = """

@@ -92,8 +92,9 @@ def _on_call(space: Space, branch: Branch, write: Step) -> None:
 
 @signals.EVENT["fork"].listen
 def _on_fork(space: Space, branch: Branch, fork: Event) -> None:
-    if space.calls and deeds.has_deeds(space, fork.run) and deeds.note_fork(space, branch, fork):
-        for call in deeds.calls_in(space, fork.run):
+    # A branch's row keeps only its first fork, so a later link cannot wait for the first deed.
+    if (space.calls and deeds.has_deeds(space, fork.run)) or (branch.sent > 1 and fork.retry_of):
+        for call in deeds.note_fork(space, branch, fork):
             suspect_repeat(space, branch, call)
 
 
@@ -105,7 +106,7 @@ def _on_undo(space: Space, branch: Branch, undo: Event) -> None:
 
 @signals.ENDED.listen
 def _on_end(space: Space, branch: Branch, changed: list[int], moment: int) -> None:
-    if space.calls and deeds.has_deeds(space, branch.first.run):
+    if space.attempts:
         for each in (branch, *map(space.branch, changed)):
             deeds.note_end(space, each)
 
@@ -130,7 +131,7 @@ def _judge_losers_call(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         # The guard lets such a branch roll back, since that is how its retry begins.
         if space.cautious or _may_be_adopted(inquiry, call):
             return None
-        line = (original(space, space.attempts[each]) for each in call.line)
+        line = map(space.attempts.__getitem__, deeds.works_of(space, call))
         makers = (maker(space, each) for each in alike(space, call))
         since = max(since, *(each.time for each in (*line, *makers)))
         advice = "either finish the work with the same idempotency key, or compensate it"
@@ -149,7 +150,7 @@ def _may_be_adopted(inquiry: Inquiry, call: Call) -> bool:
         inquiry.dismiss()
         return True
     if not makers and not space.final:
-        works = {original(space, space.attempts[each]).id for each in call.line}
+        works = deeds.works_of(space, call)
         for other in map(space.branches.__getitem__, sorted(space.runs[call.event.run].open)):
             retry = None if other.silent else deeds.attempt_at(space, other)
             if retry and retry.id not in call.line and original(space, retry).id in works:

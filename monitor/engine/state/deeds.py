@@ -168,16 +168,30 @@ def _end_call(space: Space, call: Call, write: Step) -> Call | None:
     return call
 
 
-def note_fork(space: Space, branch: Branch, fork: Event) -> bool:
-    """In a run that has deeds. True says that earlier calls have turned out to be a retry's."""
+def note_fork(space: Space, branch: Branch, fork: Event) -> list[Call]:
+    """Returns the calls that have turned out to be of one piece of work with others."""
     known = named(space, fork.run, fork.branch)
-    was_awaited = known is not None and not known.branch
-    if fork.retry_of:
-        _link(space, branch, fork.retry_of)
-        return was_awaited or branch.sent > 1
-    if known is not None:
-        _attempt_for(space, branch)
-    return False
+    if not fork.retry_of:
+        if known is not None:
+            _attempt_for(space, branch)
+        return []
+    # Most forks are their branch's first mention, so that no call can be on their side yet.
+    own = original(space, known).id if known and known.branch in (0, branch.id) else 0
+    ours = _calls_for(space, fork.run, own) if own else []
+    _link(space, branch, fork.retry_of)
+    if not ours:
+        return []
+    merged = _calls_for(space, fork.run, original(space, space.attempts[own]).id)
+    return merged if len(merged) > len(ours) else []
+
+
+def _calls_for(space: Space, run: str | None, work: int) -> list[Call]:
+    return [call for call in calls_in(space, run) if work in works_of(space, call)]
+
+
+def works_of(space: Space, call: Call) -> set[int]:
+    """The first attempt at each piece of work that the call is part of."""
+    return {original(space, space.attempts[each]).id for each in call.line}
 
 
 def _link(space: Space, retry: Branch, name: str) -> None:
@@ -288,8 +302,8 @@ def forget_deeds(space: Space, cutoff: float) -> list[Call]:
     runs = {call.event.run for call in space.calls.values()}
     kept = {each for call in space.calls.values() for each in call.line}
     for attempt in space.attempts.values():
-        is_recent = attempt.time > cutoff or fate(space, attempt) < SURVIVED
-        if attempt.id in kept or (is_recent and attempt.first.run in runs):
+        is_recent = attempt.time > cutoff and attempt.first.run in runs
+        if attempt.id in kept or is_recent or fate(space, attempt) < SURVIVED:
             kept.add(attempt.id)
             while attempt.retries:
                 kept.add((attempt := space.attempts[attempt.retries]).id)
