@@ -85,6 +85,9 @@ class Settings:
     console_memory: int = _memory(256 * 2**20, "the most alerts that the console holds")
     console_url: str | None = _link("the console's address, for links in pages")
     runbook_url: str | None = _link("where docs/rules.md is published, for links")
+    baggage_hosts: tuple[str, ...] = _option(
+        values.hosts, "HOSTS", (), "your own services, to which `run` sends a request's branch"
+    )
     digest_key: str | None = _secret("the fleet's key for digests")
 
     timing: Timing = field(default_factory=Timing)

@@ -18,6 +18,7 @@ from monitor.sdk.guard.commit import WAIT, commit
 from monitor.sdk.guard.hold import HOLD_TIMEOUT
 from monitor.sdk.guard.reconcile import Reconciled, reconcile
 from monitor.sdk.guard.waiting import aside
+from monitor.sdk.instrument.tracing import trace_labels
 from monitor.sdk.tree import BranchState, RunState, subtrees
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -156,7 +157,8 @@ class Run(RunState):
             validate(Event("-", "fork", self.name, "-", retry_of=tried_name))
         if any(other and other.run is not self for other in (parent, tried)):
             raise ValueError("parent and retry_of must be branches of the same run")
-        core, merged = self.core, merge_labels(parent.labels if parent else self.labels, labels)
+        own = {**trace_labels(), **(labels or {})}
+        core, merged = self.core, merge_labels(parent.labels if parent else self.labels, own)
         with core.lock:
             name = self.free_name("branch") if name is None else str(name)
             branch = Branch(self, name, parent, tried_name, merged)

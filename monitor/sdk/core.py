@@ -27,6 +27,7 @@ from monitor.settings import Settings
 log = logging.getLogger("rollwatch")
 
 KEPT_ALERTS = 1000
+EFFECTS = "effects"  # the usual namespace of deeds
 _REMIND_AFTER = 60.0  # seconds; far below any sensible `retention` at the worker
 _callers: ContextVar[tuple[tuple["Core", BranchState], ...]] = ContextVar("rollwatch", default=())
 
@@ -145,7 +146,8 @@ class Core:
                     branch.count_effect({"done": 0, "failed": -1}.get(fields.get("status", ""), 1))
                 if op in ("commit", "abort"):
                     fields["count"] = branch.counts[channel]
-                    fields["discovered"] = branch.is_discovered
+                    is_unwanted = branch.is_rejected and channel.name == EFFECTS
+                    fields["discovered"] = branch.is_discovered and not is_unwanted
                 elif branch.claims is not None:
                     branch.claims.note(channel.name, op, fields)
                 branch.counts[channel] += 1

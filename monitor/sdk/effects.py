@@ -3,21 +3,25 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, Literal, Self, TypeVar, cast
 
 from monitor.model.event import EffectStatus
-from monitor.sdk.core import Core
+from monitor.sdk.core import EFFECTS, Core
 from monitor.sdk.errors import grounds, refusal
 from monitor.sdk.guard.checks import Draft
 from monitor.sdk.report.digests import UNKNOWN
 from monitor.sdk.tree import BranchState, Channel
 
-NAMESPACE = "effects"
+NAMESPACE = EFFECTS
 SEND_WAIT = 2.0  # the most seconds that a call waits for Kafka to take its `sent`
 
 State = Literal["new", "sent", "done", "failed", "compensated"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# The `with` block that the caller is in. Integrations leave the calls inside it to that block.
+enclosing: ContextVar["Effect | None"] = ContextVar("rollwatch effect", default=None)
 
 
 class Effect:
@@ -41,6 +45,7 @@ class Effect:
         self._key, self._arguments, self._idempotency_key = key, arguments, idempotency_key
         self._branch: BranchState | None = None
         self._fields: dict[str, Any] = {}
+        self._outer: Effect | None = None
 
     def begin(self, *, guard: bool = True, wait: bool = True) -> Self:
         """Report `sent`, as the current caller. Make the call after this returns.
@@ -106,14 +111,20 @@ class Effect:
                 self.state = "compensated"
 
     def __enter__(self) -> Self:
-        return self.begin()
+        return self.begin()._enclose()
+
+    def _enclose(self) -> Self:
+        self._outer = enclosing.get()
+        enclosing.set(self)
+        return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        enclosing.set(self._outer)
         if kind is None:
             self.done()
 
     async def __aenter__(self) -> Self:
-        return await self.abegin()
+        return (await self.abegin())._enclose()
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.__exit__(kind)

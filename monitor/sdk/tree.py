@@ -146,6 +146,7 @@ class RunState:
 
 class BranchState:
     is_discovered = False  # an integration inferred it, and the application did not declare it
+    is_rejected = False  # its work was turned down, so nobody wants its effects
     undo_scope: UndoScope | None = None  # set for the time of an automatic undo
     standing: Callable[[], Standing] | None = None  # set while it waits to commit
     named_work_in: tuple[Channel, ...] = ()  # the namespaces that have heard of its `work`

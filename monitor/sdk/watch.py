@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextlib import AbstractContextManager
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -24,6 +25,8 @@ from monitor.sdk.claims import UndoScope
 from monitor.sdk.core import Core, merge_labels
 from monitor.sdk.effects import NAMESPACE, Effect
 from monitor.sdk.guard.checks import remember_grounds
+from monitor.sdk.instrument import baggage
+from monitor.sdk.instrument.contests import Contests
 from monitor.sdk.report.digests import UNKNOWN, Digests
 from monitor.sdk.report.reporter import Recording
 from monitor.sdk.report.secret import digest_secret
@@ -36,7 +39,7 @@ Client = TypeVar("Client")
 AnyAdapter = TypeVar("AnyAdapter", bound=Adapter)
 
 
-class Watch:
+class Watch(Contests):
     """Reports what branches do to shared state, and refuses acts that would damage it.
 
     The guard knows only what went through this object. Make one for a process, and share it.
@@ -207,6 +210,10 @@ class Watch:
             handover.take_over(self._core, branch, given)
         handover.tell_shared_stores(self._core, branch, given)
         return cast(Branch, branch)
+
+    def from_baggage(self, header: str | None) -> AbstractContextManager[Branch | None]:
+        """Runs a block as a child of the branch that a request's `baggage` names: docs/run.md."""
+        return baggage.entering(self._core, header)
 
     def digest(self, value: object) -> str | None:
         return self._core.digests.of(value)

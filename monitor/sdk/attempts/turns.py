@@ -95,7 +95,8 @@ class Turns:
         with self.core.lock:
             turns = self._resting(thread)
             for attempt in (each for turn in turns for each in turn.attempts()):
-                attempt.doomed |= attempt.task.checkpoint >= checkpoint
+                if attempt.task.checkpoint >= checkpoint:
+                    attempt.doomed = attempt.is_rejected = True
             return _doomed(turns)
 
     def close(self) -> None:
