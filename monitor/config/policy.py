@@ -37,11 +37,12 @@ def read_policy(document: Table, path: Path) -> Policy:
 
 def _effect(table: Table) -> DeclaredCall:
     call, fields = table.get("call", _call), table.get("fields", values.list_of(values.text), ())
+    compensates = table.get("compensates", values.list_of(_call), ())
     table.get("reason", values.text)
     table.refuse_unknown_keys()
     if call is None:
         raise ValueError(f"needs a call, which {_CALL_FORMS}")
-    return DeclaredCall(call, fields)
+    return DeclaredCall(call, fields, compensates)
 
 
 def _call(value: object) -> str:

@@ -106,6 +106,14 @@ def brokers(value: object) -> str:
     return servers
 
 
+def hosts(value: object) -> tuple[str, ...]:
+    """Shell-style patterns, as a list or with commas between them."""
+    written = list_of(text)(value.split(",") if isinstance(value, str) else value)
+    if any("/" in each or "@" in each or " " in each for each in written):
+        raise ValueError("must be names of hosts, such as billing.internal or *.svc:8080")
+    return tuple(each.lower() for each in written)
+
+
 def url(*schemes: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         written = text(value)

@@ -26,6 +26,7 @@ class Mute(Scope, frozen=True, kw_only=True):
 class DeclaredCall(Struct, frozen=True):
     call: str  # a shell-style pattern
     fields: tuple[str, ...] = ()  # the arguments that identify its deed; else all of them
+    compensates: tuple[str, ...] = ()  # patterns of the calls that it takes back
 
 
 class Policy(Struct, frozen=True):
@@ -43,9 +44,13 @@ class Policy(Struct, frozen=True):
         )
 
     def mentions(self, namespace: str, key: str) -> bool:
-        """Whether this key may be judged otherwise than its neighbours."""
-        scopes = (*self.mutes, *self.evictable, *self.atomic)
-        return any(each.key is not None and each.covers(namespace, key) for each in scopes)
+        """Whether this key may be forgiven what its neighbours are not."""
+        scopes = (*self.mutes, *self.evictable)
+        if any(each.key is not None and each.covers(namespace, key) for each in scopes):
+            return True
+        # A key that is not atomic is forgiven more than one that is.
+        beside_atomic = any(fnmatchcase(namespace, each.namespace) for each in self.atomic)
+        return beside_atomic and not self.is_atomic(namespace, key)
 
     @property
     def expires(self) -> bool:
@@ -55,4 +60,6 @@ class Policy(Struct, frozen=True):
         return any(scope.covers(namespace, key) for scope in self.evictable)
 
     def is_atomic(self, namespace: str, key: str | None) -> bool:
-        return any(scope.covers(namespace, key) for scope in self.atomic)
+        """A Redis key stands for its fields and entries too, which are named `key#field`."""
+        names = {key, key and key.partition("#")[0]} if self.atomic else ()
+        return any(scope.covers(namespace, name) for name in names for scope in self.atomic)

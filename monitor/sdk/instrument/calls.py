@@ -1,18 +1,23 @@
 """A call that leaves the process: an effect if it is declared, and else a line of the summary."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
+from functools import cache
+from types import ModuleType
+from typing import Self
 
-from monitor.sdk.instrument import process
-from monitor.sdk.instrument.patterns import literal
-from monitor.sdk.instrument.seen import seen
+from monitor.sdk.instrument.patterns import call_pattern
+from monitor.sdk.instrument.process import current_branch
+from monitor.sdk.instrument.seen import Undeclared, seen
 from monitor.sdk.instrument.shield import shielded
+
+UNREADABLE = object()
+"""Arguments that cannot be looked at without using them up, such as a stream."""
 
 
 class Call:
-    """No method raises. Unless `done` or `failed` is called, nobody knows whether it took place.
+    """No method raises, and only the first outcome counts.
 
-    As a context manager, it is done at the end of the block, and unknown after an exception.
+    As a context manager, it is done at the end of the block, and unanswered after an exception.
     """
 
     def done(self) -> None:
@@ -21,38 +26,33 @@ class Call:
     def failed(self) -> None:
         """It certainly did not take place."""
 
+    def unanswered(self) -> None:
+        """It is over, and nobody knows whether it took place."""
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.done()
+        else:
+            self.unanswered()
 
 
 UNREPORTED = Call()
 
 
-class _Effect(Call):
-    def __init__(self, deed: str, arguments: object, idempotency_key: object) -> None:
-        self._core = core = process.the_watch()._core
-        self._channel, self._branch = core.channel("effects"), core.caller()
-        self._fields = {
-            "key": core.digests.key(deed),
-            "digest": core.digests.of(arguments),
-            "irreversible": True,
-            "idempotency_key": idempotency_key and core.digests.of(idempotency_key),
-        }
-        self._report("sent")
+class _Undeclared(Call):
+    """A call with no answer is worth listing in any branch, since a client may send it again."""
+
+    def __init__(self, what: Undeclared) -> None:
+        self._what, self._branch = what, current_branch()
+        if self._branch is not None:
+            seen.touch(self._branch, what)
 
     @shielded
-    def _report(self, status: str) -> None:
-        self._core.emit(self._channel, self._branch, "write", status=status, **self._fields)
-
-    def done(self) -> None:
-        self._report("done")
-
-    def failed(self) -> None:
-        self._report("failed")
+    def unanswered(self) -> None:
+        seen.list_now(self._branch, self._what)
 
 
 def tool_call(name: str, arguments: object) -> Call:
@@ -64,42 +64,35 @@ def start_call(
     call: str,
     arguments: Callable[[], object],
     *,
-    idempotency_key: object = None,
+    idempotency_key: Callable[[], object] = lambda: None,
     is_declared: bool = False,
+    is_harmless: bool = False,
 ) -> Call:
-    """`call` is what `[[effect]]` matches. `arguments` is asked only if it is an effect."""
-    return _start(call, arguments, idempotency_key, is_declared) or UNREPORTED
+    """`call` is what `[[effect]]` matches. The two functions are asked only about an effect.
+
+    The summary leaves out a call that `is_harmless`, as a GET is, but the policy can declare it.
+    """
+    return _start(call, arguments, idempotency_key, is_declared, is_harmless) or UNREPORTED
 
 
 @shielded
 def _start(
-    call: str, arguments: Callable[[], object], idempotency_key: object, is_declared: bool
+    call: str,
+    arguments: Callable[[], object],
+    idempotency_key: Callable[[], object],
+    is_declared: bool,
+    is_harmless: bool,
 ) -> Call | None:
-    from monitor.sdk.instrument.declared import declaration_of
-
-    declaration = declaration_of(call)
+    declaration = _declared().declaration_of(call)
     if declaration is None and not is_declared:
-        if process.watch is not None and (branch := process.watch._core.caller()) is not None:
-            seen.touch(branch, ("effect", literal(call), ""))
-        return None
-    given = arguments()
-    identity = _identity(given, declaration.fields if declaration else ())
-    digest = process.the_watch().digest([call, identity])
-    return _Effect(f"{call}#{digest}", given, idempotency_key)
+        return None if is_harmless else _Undeclared(("effect", call_pattern(call), ""))
+    from monitor.sdk.instrument.deeds import begin_effect
+
+    return begin_effect(call, declaration, arguments(), idempotency_key())
 
 
-def _identity(arguments: object, fields: tuple[str, ...]) -> object:
-    """If a field is missing, the others could make two deeds look like one, so all count."""
-    try:
-        return [_field(arguments, name) for name in fields] if fields else arguments
-    except LookupError:
-        return arguments
+@cache
+def _declared() -> ModuleType:
+    from monitor.sdk.instrument import declared
 
-
-def _field(arguments: Any, name: str) -> object:
-    if not isinstance(arguments, Mapping):
-        raise KeyError(name)
-    if name in arguments:
-        return arguments[name]
-    outer, _, inner = name.partition(".")
-    return _field(arguments[outer], inner)
+    return declared

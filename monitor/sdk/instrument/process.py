@@ -12,6 +12,7 @@ from monitor.sdk.instrument.shield import shielded
 
 if TYPE_CHECKING:
     from monitor.model.alert import Alert
+    from monitor.sdk.branches import Branch
     from monitor.sdk.watch import Watch
     from monitor.settings import Settings
 
@@ -60,6 +61,11 @@ def settings() -> "Settings":
 
         _settings = load_settings()
     return _settings
+
+
+def current_branch() -> "Branch | None":
+    """Does not make the `Watch`, so a process that has no runs never pays for one."""
+    return None if watch is None else watch.current
 
 
 def the_watch() -> "Watch":

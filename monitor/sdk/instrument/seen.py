@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 MAX_UNDECLARED = 200
 _FIRST_SWEEP = 64
 
-Undeclared = tuple[str, str, str]  # ("effect", call, "") or ("atomic", namespace, key pattern)
+Undeclared = tuple[str, str, str]  # patterns: ("effect", call, "") or ("atomic", namespace, key)
 
 
 class Seen:
@@ -25,7 +25,7 @@ class Seen:
         self.alerts: Counter[str] = Counter()
         self.events = 0
         self.undeclared: Counter[Undeclared] = Counter()  # by how many attempts
-        self._touched: dict[BranchState, set[Undeclared]] = {}
+        self._touched: dict[BranchState, dict[Undeclared, bool]] = {}  # whether each is listed
         self._sweep_at = _FIRST_SWEEP
         self._lock = threading.RLock()
 
@@ -38,22 +38,25 @@ class Seen:
             with self._lock:
                 if len(self._touched) >= self._sweep_at:
                     self.sweep()
-                touched = self._touched.setdefault(branch, set())
+                touched = self._touched.setdefault(branch, {})
         if len(touched) < MAX_UNDECLARED:
-            touched.add(what)
+            touched.setdefault(what, False)
 
-    def repeat(self, what: Undeclared) -> None:
-        if what in self.undeclared or len(self.undeclared) < MAX_UNDECLARED:
-            self.undeclared[what] += 1
+    def list_now(self, branch: "BranchState | None", what: Undeclared) -> None:
+        """It is listed whatever becomes of the branch, which counts once."""
+        touched = self._touched.get(branch, {}) if branch else {}
+        if not touched.get(what):
+            touched[what] = True
+            if what in self.undeclared or len(self.undeclared) < MAX_UNDECLARED:
+                self.undeclared[what] += 1
 
     def sweep(self) -> None:
         with self._lock:
-            for branch in list(self._touched):
+            for branch, touched in list(self._touched.items()):
                 if any(each.lost or each.retry_of for each in branch.lineage()):
-                    if not branch.is_open:
-                        for what in list(self._touched.pop(branch)):
-                            self.repeat(what)
-                elif branch.decided:
+                    for what in list(touched):
+                        self.list_now(branch, what)
+                if branch.decided:
                     del self._touched[branch]
             self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._touched))
 

@@ -3,7 +3,6 @@
 import json
 
 from monitor.model.text import printable
-from monitor.sdk.instrument.patterns import literal
 from monitor.sdk.instrument.seen import Seen, Undeclared
 
 _MOST_SHOWN = 20
@@ -45,7 +44,7 @@ def policy_lines(what: Undeclared) -> list[str]:
     table, name, key = what
     if table == "effect":
         return ["[[effect]]", f"call = {_quoted(name)}"]
-    return ["[[atomic]]", f"namespace = {_quoted(literal(name))}", f"key = {_quoted(key)}"]
+    return ["[[atomic]]", f"namespace = {_quoted(name)}", f"key = {_quoted(key)}"]
 
 
 def _quoted(text: str) -> str:

@@ -10,4 +10,12 @@ class Integration(NamedTuple):
     versions: tuple[str, str] | None  # the oldest, and the first too new; None for Python's own
 
 
-INTEGRATIONS: tuple[Integration, ...] = ()
+INTEGRATIONS = (
+    Integration("httpx", "httpx", "httpx", ("0.24", "0.30")),
+    Integration("httpx2", "httpx2", "httpx", ("2", "3")),
+    Integration("urllib3", "urllib3", "urllib3", ("1.26", "3")),
+    Integration("requests", "requests", "requests", ("2.28", "3")),
+    Integration("aiohttp", "aiohttp", "aiohttp", ("3.9", "4")),
+    Integration("smtplib", "smtplib", "smtplib", None),
+    Integration("mcp", "mcp.client.session", "mcp", ("1.10", "3")),
+)

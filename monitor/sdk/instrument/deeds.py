@@ -1,0 +1,181 @@
+"""Reports a declared call as an effect: which deed it is, and whose."""
+
+import os
+import time
+from collections import OrderedDict, deque
+from collections.abc import Mapping
+from secrets import token_hex
+from typing import Any, NamedTuple
+
+from monitor.model.policy import DeclaredCall
+from monitor.sdk.branches import Branch, Run
+from monitor.sdk.core import Core
+from monitor.sdk.effects import Effect, enclosing
+from monitor.sdk.guard import outcomes
+from monitor.sdk.guard.commit import commit
+from monitor.sdk.instrument import baggage
+from monitor.sdk.instrument.calls import UNREADABLE, Call
+from monitor.sdk.instrument.declared import NEEDS_TRUE, can_be_taken_back, takes_back
+from monitor.sdk.instrument.patterns import call_pattern
+from monitor.sdk.instrument.process import the_watch
+from monitor.sdk.instrument.seen import seen
+from monitor.sdk.instrument.shield import shielded
+from monitor.sdk.report.digests import UNKNOWN
+
+RETRY_WINDOW = 300.0  # seconds in which a call outside any run retries an unanswered one
+_MOST_REMEMBERED = 1000
+_MOST_OF_A_RUN = 32
+
+
+class _Unanswered(NamedTuple):
+    run: Run
+    branch: str
+    time: float
+
+
+class _Memory:
+    """Of one process. The core's lock covers it."""
+
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self.has_called = False
+        self.unanswered: OrderedDict[str, _Unanswered] = OrderedDict()  # by deed
+        self.refundable: OrderedDict[str, deque[tuple[str, Effect]]] = OrderedDict()  # by run
+
+    @classmethod
+    def of(cls, core: Core) -> "_Memory":
+        memory: _Memory | None = core.companions.get(cls)
+        if memory is None or memory.process != os.getpid():
+            memory = core.companions[cls] = cls()
+        return memory
+
+    def close(self) -> None:
+        self.refundable.clear()
+
+
+def begin_effect(
+    call: str, declaration: DeclaredCall | None, arguments: Any, idempotency_key: object
+) -> Call | None:
+    if enclosing.get() is not None or _only_prepares(call, arguments):
+        return None
+    watch = the_watch()
+    core, branch = watch._core, watch.current
+    if declaration and declaration.compensates and branch is not None:
+        with core.lock:
+            made = _Memory.of(core).refundable.get(branch.run.name, ())
+            for paid, effect in reversed(made):
+                if effect.state in ("sent", "done") and takes_back(declaration, paid):
+                    return _Compensation(effect)
+    arguments = UNKNOWN if arguments is UNREADABLE else arguments
+    identity = _identity(arguments, declaration.fields if declaration else ())
+    digest = None if identity is UNKNOWN else watch.digest([call, identity])
+    if digest is None:  # nothing tells it from another deed, so it must not pass for a repeat
+        digest = watch.digest([call, idempotency_key or token_hex(16)])
+    deed = f"{call_pattern(call)}#{(digest or '')[:16]}"
+    effect = watch.effect(deed, arguments, idempotency_key)
+    return _Effect(core, call, deed, effect, branch)
+
+
+def _only_prepares(call: str, arguments: Any) -> bool:
+    if (needed := NEEDS_TRUE.get(call)) is None or not isinstance(arguments, Mapping):
+        return False
+    return str(arguments.get(needed)).lower() != "true"
+
+
+def _identity(arguments: object, fields: tuple[str, ...]) -> object:
+    """If a field is missing, the others could make two deeds look like one, so all count."""
+    try:
+        return [_field(arguments, name) for name in fields] if fields else arguments
+    except LookupError:
+        return arguments
+
+
+def _field(arguments: Any, name: str) -> object:
+    if not isinstance(arguments, Mapping):
+        raise KeyError(name)
+    if name in arguments:
+        return arguments[name]
+    outer, _, inner = name.partition(".")
+    return _field(arguments[outer], inner)
+
+
+class _Compensation(Call):
+    def __init__(self, effect: Effect) -> None:
+        self._effect: Effect | None = effect
+
+    @shielded
+    def done(self) -> None:
+        if self._effect is not None:
+            self._effect.compensated()
+
+    def failed(self) -> None:
+        self._effect = None
+
+    unanswered = failed
+
+
+class _Effect(Call):
+    """Outside any branch it has one of its own, which loses if no answer comes."""
+
+    def __init__(
+        self, core: Core, call: str, deed: str, effect: Effect, branch: Branch | None
+    ) -> None:
+        self._core, self._deed, self._effect = core, deed, effect
+        with core.lock:
+            memory = _Memory.of(core)
+            self._own = None if branch else baggage.child_of_caller(core) or self._fork(memory)
+            if branch is not None and can_be_taken_back(call):
+                made = memory.refundable.pop(branch.run.name, deque(maxlen=_MOST_OF_A_RUN))
+                made.append((call, effect))
+                _remember(memory.refundable, branch.run.name, made)
+            # Until Kafka has heard of this process, a death in the call would leave no trace.
+            is_first, memory.has_called = not memory.has_called, True
+        with branch or self._own:  # type: ignore[union-attr]
+            effect.begin(guard=False, wait=is_first and not _is_on_a_loop())
+        if core.reporter.stream is not None:
+            core.reporter.stream.hurry(0)
+
+    def _fork(self, memory: _Memory) -> Branch:
+        earlier = memory.unanswered.pop(self._deed, None)
+        if earlier is None or time.monotonic() - earlier.time > RETRY_WINDOW:
+            seen.runs["lone calls"] += 1
+            branch = Run(self._core, f"call-{token_hex(6)}").branch("attempt-1")
+        else:
+            number = int(earlier.branch.rpartition("-")[2]) + 1
+            branch = earlier.run.branch(f"attempt-{number}", retry_of=earlier.branch)
+        branch.is_discovered = True
+        return branch
+
+    @shielded
+    def done(self) -> None:
+        self._effect.done()
+        if self._own is not None and self._own.is_open:
+            commit(self._core, [self._own], force=True)
+
+    @shielded
+    def failed(self) -> None:
+        if self._effect.state == "sent":
+            self._effect.failed()
+        self.unanswered()
+
+    @shielded
+    def unanswered(self) -> None:
+        if (own := self._own) is None or not own.is_open:
+            return
+        outcomes.abort(self._core, [own])
+        if own.parent_name is None and (self._effect.state == "sent" or own.retry_of):
+            with self._core.lock:
+                earlier = _Unanswered(own.run, own.name, time.monotonic())
+                _remember(_Memory.of(self._core).unanswered, self._deed, earlier)
+
+
+def _remember(latest: OrderedDict[str, Any], name: str, value: object) -> None:
+    latest[name] = value
+    if len(latest) > _MOST_REMEMBERED:
+        latest.popitem(last=False)
+
+
+def _is_on_a_loop() -> bool:
+    import asyncio
+
+    return asyncio._get_running_loop() is not None

@@ -1,0 +1,40 @@
+"""httpx and httpx2, at the transport, which is below redirects and any wrapper that retries."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from monitor.sdk.instrument.calls import UNREADABLE
+from monitor.sdk.integrations.base import Observation, around
+from monitor.sdk.integrations.http import carrying_branch, end_request, start_request, wants_baggage
+
+
+def attach(httpx: Any) -> None:
+    never_sent = (
+        httpx.ConnectError,
+        httpx.ConnectTimeout,
+        httpx.PoolTimeout,
+        httpx.ProxyError,
+        httpx.UnsupportedProtocol,
+    )
+
+    @around(httpx.HTTPTransport, "handle_request")
+    @around(httpx.AsyncHTTPTransport, "handle_async_request")
+    @around(httpx.MockTransport, "handle_request")
+    @around(httpx.MockTransport, "handle_async_request")
+    def send(transport: object, request: Any) -> Observation:
+        def body() -> object:
+            is_whole = isinstance(request.stream, httpx.ByteStream)
+            return b"".join(request.stream) if is_whole else UNREADABLE
+
+        url, headers = request.url, request.headers
+        host, port = url.raw_host.decode(), url.port
+        call = start_request(request.method, host, port, url.raw_path.decode(), headers, body)
+        try:
+            with carrying_branch(headers) if wants_baggage(host, port) else nullcontext():
+                response = yield
+        except never_sent:
+            call.failed()
+        except BaseException:
+            call.unanswered()
+        else:
+            end_request(call, response.status_code)
