@@ -18,6 +18,7 @@ COMMANDS = {
     "run": "run a Python application, unmodified, and watch it",
     "check": "judge event files, with no services",
     "demo": "run a small fleet with rollback bugs, and show the alerts",
+    "postgres": "choose the tables of a PostgreSQL database to watch",
     "workspace": "watch a checkout that coding agents share, and recover erased work",
     "up": "run a whole monitor on this host, Kafka and Redis included",
     "send": "publish event files to Kafka",

@@ -122,6 +122,7 @@ def parse_event(line: str, on_ignored: OnIgnored | None = None) -> Event:
         and MIN_INTEGER <= (event.generation or event.position or 0) <= MAX_INTEGER
         and (event.count or 0) <= MAX_INTEGER
         and event.acked is None
+        and MIN_INTEGER <= (event.since or 0) <= MAX_INTEGER
     ):
         return validate(event)
     check_shape(event)

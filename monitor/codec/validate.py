@@ -23,20 +23,20 @@ TEXT_LIMITS = {
     **dict.fromkeys(("gap", "status", "idempotency_key"), MAX_NAME_BYTES),
     **dict.fromkeys(("key", "prefix", "journal_key"), MAX_KEY_BYTES),
 }
-INTEGER_FIELDS = ("seq", "generation", "count", "position", "acked")
+INTEGER_FIELDS = ("seq", "generation", "count", "position", "acked", "since")
 FLAG_FIELDS = ("snapshot", "inspect", "irreversible", "partial", "unordered", "discovered", "exact")
 STATUSES = {"presence": get_args(Status), "write": get_args(EffectStatus)}
 
 COMMON_FIELDS = ("namespace", "op", "run", "branch", "seq", "source", "exact", "ts", "labels")
 OP_FIELDS: dict[str, tuple[str, ...]] = {
     "fork": ("parent", "generation", "retry_of", "run_id", "discovered"),
-    "read": ("key", "prefix", "digest", "snapshot", "inspect", "unordered"),
+    "read": ("key", "prefix", "digest", "snapshot", "inspect", "unordered", "since", "expected"),
     "write": (
         *("key", "digest", "before", "generation", "journal_key", "unordered", "discovered"),
-        *("irreversible", "status", "idempotency_key"),
+        *("irreversible", "status", "idempotency_key", "partial", "since"),
     ),
     "advance": ("key", "position", "unordered"),
-    "undo": ("key", "prefix", "digest", "before", "partial", "unordered"),
+    "undo": ("key", "prefix", "digest", "before", "partial", "unordered", "since"),
     "restore": ("key", "prefix", "generation"),
     "replay": ("expected", "digest"),
     "commit": ("generation", "count", "gap", "unordered", "irreversible", "discovered"),

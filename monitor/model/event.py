@@ -50,6 +50,7 @@ class Event(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
     exact: bool = False  # a store gave `seq`, which is otherwise microseconds on the source's clock
     acked: int | None = None  # the source's clock when Kafka acknowledged its previous presence
     shift: int = 0  # what the engine has added to `seq` to correct that clock; never sent
+    since: int | None = None  # the `seq` at which the act began; it was inferred from a row
 
     @property
     def clock(self) -> str | None:

@@ -30,6 +30,8 @@ class Channel:
     last_seq: int = 0
     sees_all: bool = False  # every act on it passes through this process, in its true order
     keeper: "Participant | None" = None  # a shared store, which makes all of its events itself
+    # For a store that gives the order: puts `seq` in the fields of each event, under the lock.
+    stamp: "Callable[[BranchState | None, Op, dict[str, Any]], None] | None" = None
     open: "WeakSet[BranchState]" = field(default_factory=WeakSet)
     on_fork: "Callable[[BranchState], None] | None" = None  # takes the checkpoint that a fork marks
 

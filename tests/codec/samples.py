@@ -134,6 +134,8 @@ valid_events = st.one_of(
     _op("fork", {}, parent=_texts, generation=_integers, retry_of=_texts, run_id=_texts),
     _op("read", _keyed, digest=_texts, snapshot=_flags, inspect=_flags),
     _op("read", _scanned, snapshot=_flags),
+    _op("read", _keyed, digest=_texts, since=_integers, expected=_texts),
+    _op("write", _keyed, digest=_texts, since=_integers, partial=_flags),
     _op("write", _keyed, digest=_texts, before=_texts, journal_key=_texts, irreversible=_flags),
     _op("advance", _keyed | {"position": _integers}),
     _op("undo", _keyed, digest=_texts, before=_texts, partial=_flags),

@@ -1,8 +1,11 @@
 """Reads, writes and advances of one key: what each one saw, and what it teaches."""
 
+from msgspec.structs import replace
+
 from monitor.engine import signals
 from monitor.engine.apply.looks import check_rollback, take_before
 from monitor.engine.apply.races import race_restores
+from monitor.engine.apply.row_reads import adopts, read_rows
 from monitor.engine.apply.scans import scan
 from monitor.engine.apply.sight import (
     FORGOTTEN_CHECKPOINT,
@@ -66,6 +69,12 @@ def on_read(space: Space, branch: Branch, event: Event) -> None:
     name, digest = event.key, event.digest
     if digest is None:
         note_blind(space, event)
+    if event.since is not None:
+        if adopts(space, event):
+            on_write(space, branch, replace(event, op="write", before=digest, expected=None))
+        else:
+            read_rows(space, branch, event)
+        return
     if name is None:
         scan(space, branch, event)
         return

@@ -115,7 +115,8 @@ def _depend(
         return
     # Reads between the same two steps are one finding.
     since = step_at(space, space.keys[saw.key], moment).id
-    finding = Finding(space.next_moment(), "read", reader.id, saw.id, since, at, event)
+    kind = "read" if event.since is None else "row read"
+    finding = Finding(space.next_moment(), kind, reader.id, saw.id, since, at, event)
     finding.uncommitted = writer.state == OPEN
     finding.after_abort = writer.state == LOST
     finding.stale = stale

@@ -40,6 +40,8 @@ def is_plain(space: Resident, event: Event) -> bool:
         return False
     if name is None:
         return op not in _ON_KEYS
+    if op == "read" and event.since is not None:
+        return name not in archive.last
     key, found = space.keys.get(name), event.digest if op == "read" else event.before
     if found is None or space.late or event.snapshot:
         return name not in archive.last
@@ -86,7 +88,10 @@ def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | N
         if key is None and name in space.archive.last:
             key = _stand_in(space, name, event)
     goes_back = space.late or event.snapshot or op == "undo" or op == "restore"
-    if goes_back and (oldest := _for_moment(space, event, is_traced)):
+    oldest = _for_moment(space, event, is_traced) if goes_back else 0
+    if op == "read" and event.since is not None:
+        oldest = oldest or _for_seq(space, event.since - 1e6 * space.timing.clock_skew, is_traced)
+    if oldest:
         if name is None:
             if wanted := _changed_under(space, event.prefix or "", oldest):
                 return wanted
