@@ -1,0 +1,1 @@
+"""What `rollwatch postgres install` puts in a database: docs/postgres.md."""

@@ -1,0 +1,162 @@
+"""asyncpg. Every statement passes through its protocol, whichever method or pool sent it."""
+
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from asyncpg import Connection, PostgresError
+from asyncpg.protocol import Protocol
+
+from monitor.sdk.integrations.base import shielded
+
+if TYPE_CHECKING:
+    from monitor.sdk.integrations.postgres.session import Outcome, Sent, Session
+
+Method = Callable[..., Awaitable[Any]]
+
+_UNMARKED = "it ran a statement that was prepared before the triggers were installed"
+_query: Method = Protocol.query
+
+
+@shielded
+def _adopt(connection: Any) -> None:
+    from monitor.sdk.integrations.postgres.session import Session
+
+    address = connection._addr, connection._params.database, connection._params.user
+    connection._protocol._rollwatch = Session(address)
+
+
+def _session(protocol: Any) -> "Session | None":
+    """None for a call that will be refused, since another is under way."""
+    session: Session | None = getattr(protocol, "_rollwatch", None)
+    return None if session is None or session.is_busy else session
+
+
+async def _describe(protocol: Any, session: "Session", timeout: object) -> None:
+    from monitor.sdk.integrations.postgres.catalog import DESCRIBE
+
+    if protocol.is_in_transaction():
+        return
+    session.describing()
+    try:
+        await _query(protocol, DESCRIBE, timeout)
+    except PostgresError:
+        if not protocol.is_connected():  # the application's statement would have met the same
+            raise
+        session.described(False)
+    else:
+        session.described(True)
+
+
+async def _followed(protocol: Any, session: "Session", call: Awaitable[Any]) -> Any:
+    try:
+        return await call
+    except BaseException as error:
+        if (outcome := _outcome(protocol, error)) is None:
+            session.unsend()
+        else:
+            session.settle(outcome, protocol.is_connected() and protocol.is_in_transaction())
+        raise
+
+
+def _outcome(protocol: Any, error: BaseException) -> "Outcome | None":
+    """None if nothing was sent, as for an argument that cannot be encoded."""
+    if protocol._is_cancelling() or not protocol.is_connected():
+        return "unknown"
+    if isinstance(error, PostgresError) and error.severity is not None:
+        return "conflict" if error.sqlstate in ("23505", "23P01") else "failed"
+    return None
+
+
+def _sending_text(original: Method) -> Method:
+    @wraps(original)
+    async def call(self: Any, text: str, *args: Any, **kwargs: Any) -> Any:
+        session = _session(self)
+        if session is not None and session.is_due:
+            await _describe(self, session, kwargs.get("timeout", args[-1] if args else None))
+        if session is None or not isinstance(text, str) or (sent := session.send(text)) is None:
+            return await original(self, text, *args, **kwargs)
+        marked = original(self, text + sent.statement.mark, *args, **kwargs)
+        result = await _followed(self, session, marked)
+        session.settle("done", self.is_in_transaction())
+        return result
+
+    return call
+
+
+def _preparing(original: Method) -> Method:
+    @wraps(original)
+    async def call(self: Any, name: str, text: str, timeout: object, **kwargs: Any) -> Any:
+        session = _session(self)
+        if session is not None and session.is_due and kwargs.get("state") is None:
+            await _describe(self, session, timeout)
+        mark = session.mark_for(text) if session and isinstance(text, str) else None
+        if session is None or not mark:
+            return await original(self, name, text, timeout, **kwargs)
+        marked = text if text.endswith(mark) else text + mark
+        session.send("SELECT")  # it does nothing, but its failure would abort the transaction
+        state = await _followed(self, session, original(self, name, marked, timeout, **kwargs))
+        session.unsend()
+        self._rollwatch_has_prepared = True
+        return state
+
+    return call
+
+
+def _executing(original: Method, has_arguments: bool, has_rows: bool) -> Method:
+    @wraps(original)
+    async def call(self: Any, state: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        session = _session(self)
+        # A query now would destroy an unnamed statement, or let a pooler change the server.
+        may_interpose = not vars(self).pop("_rollwatch_has_prepared", False) and state.name
+        if session is not None and may_interpose and session.is_due:
+            await _describe(self, session, kwargs.get("timeout", rest[-1] if rest else None))
+        sent = session and session.send(state.query, args if has_arguments else None)
+        if session is None or not sent:
+            return await original(self, state, args, *rest, **kwargs)
+        result = await _followed(self, session, original(self, state, args, *rest, **kwargs))
+        _note_result(session, sent, state.query, result if has_rows else None, rest, kwargs)
+        session.settle("done", self.is_in_transaction())
+        return result
+
+    return call
+
+
+@shielded
+def _note_result(
+    session: "Session", sent: "Sent", text: str, result: Any, rest: Any, kwargs: Any
+) -> None:
+    from monitor.sdk.integrations.postgres.session import MOST_ROWS_READ
+
+    if sent.statement.may_write and not text.endswith(sent.statement.mark):
+        session.doubt(sent, _UNMARKED)
+    rows = result[0] if isinstance(result, tuple) else result
+    is_cursor = kwargs.get("portal_name", rest[0] if rest else "")
+    if rows is not None and not is_cursor and len(rows) <= MOST_ROWS_READ:
+        sent.rows = lambda: rows
+
+
+def attach(module: ModuleType) -> None:
+    made, pass_on = Connection.__init__, Connection._process_log_message
+
+    @wraps(made)
+    def making(self: Any, *args: Any, **kwargs: Any) -> None:
+        made(self, *args, **kwargs)
+        _adopt(self)
+
+    @wraps(pass_on)
+    def hearing(self: Any, fields: dict[str, str], last_query: str) -> None:
+        session = getattr(self._protocol, "_rollwatch", None)
+        if session is None or fields.get("C") != "RW001":
+            pass_on(self, fields, last_query)
+        elif not self._protocol._is_cancelling():  # that statement has been given up
+            session.hear(fields["M"])
+
+    Connection.__init__, Connection._process_log_message = making, hearing
+    for name in ("query", "copy_in", "copy_out"):
+        setattr(Protocol, name, _sending_text(getattr(Protocol, name)))
+    Protocol.prepare = _preparing(Protocol.prepare)
+    Protocol.bind_execute = _executing(Protocol.bind_execute, True, True)
+    Protocol.bind_execute_many = _executing(Protocol.bind_execute_many, False, False)
+    Protocol.bind = _executing(Protocol.bind, True, False)

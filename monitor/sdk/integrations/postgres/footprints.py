@@ -1,0 +1,75 @@
+"""Recognises a compensation: the change by which a branch takes its own part out of a row."""
+
+from decimal import MAX_PREC, Context, Decimal, InvalidOperation
+from typing import Literal
+
+from monitor.model.parts import split_parts
+from monitor.sdk.integrations.postgres.values import Row
+
+Kind = Literal["write", "put back", "taken out", "maybe taken out"]
+
+_EXACT = Context(prec=MAX_PREC)
+_WHOLE_ROW = -1  # stands for all columns, where one of two rows is absent or has other columns
+
+
+class Footprint:
+    """What one branch, with its descendants, has done to one row."""
+
+    __slots__ = ("_columns", "_contested", "_found", "_left", "since")
+
+    def __init__(self, found: str, since: int) -> None:
+        self.since = since
+        self._found = self._left = found
+        # By column: what it held before the branch first changed it, and the net amount added.
+        self._columns: dict[int, tuple[str, Decimal | None]] = {}
+        self._contested: tuple[int, ...] = ()  # the columns that others have changed meanwhile
+
+    def add(self, old: Row, new: Row) -> Kind:
+        """Notes a change, and tells what it amounts to.
+
+        "put back" is the whole row as it was found, whatever others had made of it. "taken out"
+        leaves what others did: each column is back, or the amounts added to it sum to nothing.
+        """
+        if old.digest != self._left:
+            self._contested = tuple({*self._contested, *_differing(self._left, old.digest)})
+        self._left = new.digest
+        for column in _differing(old.digest, new.digest):
+            found, added = self._columns.get(column) or (_part(old.digest, column), Decimal(0))
+            self._columns[column] = found, _sum(added, old, new, column)
+        if not self._columns:
+            return "maybe taken out"  # it has changed nothing at all
+        is_as_found = new.digest == self._found
+        if _WHOLE_ROW in self._columns:
+            return "put back" if is_as_found else "write"
+        kind: Kind = "taken out"
+        for column, (found, added) in self._columns.items():
+            is_back = _part(new.digest, column) == found
+            is_contested = column in self._contested or _WHOLE_ROW in self._contested
+            if added == 0 or (is_back and not is_contested):
+                continue
+            if is_back or not is_contested:
+                return "put back" if is_as_found else "write"
+            kind = "maybe taken out"  # such as an item removed from a list that others added to
+        return kind
+
+
+def _part(digest: str, column: int) -> str:
+    return "".join(split_parts(digest)[column : column + 1])
+
+
+def _differing(first: str, second: str) -> list[int]:
+    ours, theirs = split_parts(first), split_parts(second)
+    if not (first and second) or len(ours) != len(theirs):
+        return [] if first == second else [_WHOLE_ROW]
+    return [column for column, part in enumerate(ours) if part != theirs[column]]
+
+
+def _sum(added: Decimal | None, old: Row, new: Row, column: int) -> Decimal | None:
+    if added is None or column == _WHOLE_ROW:
+        return None
+    try:
+        before, after = (Decimal(row.values[column].decode()) for row in (old, new))
+    except InvalidOperation:
+        return None
+    # The last part of a very wide row covers other columns too.
+    return _EXACT.add(added, _EXACT.subtract(after, before)) if before != after else None

@@ -1,0 +1,46 @@
+"""What this process knows of the database behind each address."""
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
+
+from monitor.sdk.integrations.base import the_watch
+from monitor.sdk.integrations.postgres.clock import ServerClock
+
+if TYPE_CHECKING:
+    from monitor.sdk.integrations.postgres.catalog import Notice
+    from monitor.sdk.integrations.postgres.database import Database
+    from monitor.sdk.integrations.postgres.statements import Analyser
+
+REFRESH = 30_000_000  # microseconds until the watched tables are asked for again
+
+
+class Watched(NamedTuple):
+    database: "Database"
+    analyse: "Analyser"
+    notice: "Notice"
+    text: str  # of that notice
+
+
+class Server:
+    def __init__(self) -> None:
+        self.clock = ServerClock()
+        self.watched: Watched | None = None
+        self.due = 0
+
+
+_servers: dict[Hashable, Server] = {}
+
+
+def server_at(address: Hashable) -> Server:
+    return _servers.get(address) or _servers.setdefault(address, Server())
+
+
+def watch(server: Server, notice: "Notice", text: str) -> Watched:
+    """Only now does the process pay for the SDK's core."""
+    from monitor.sdk.integrations.postgres.database import Database
+    from monitor.sdk.integrations.postgres.statements import Analyser
+
+    if server.watched is not None and server.watched.text == text:
+        return server.watched
+    database = the_watch().use(Database(notice.namespace, server.clock))
+    return Watched(database, Analyser(notice.tables, notice.views), notice, text)

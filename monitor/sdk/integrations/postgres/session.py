@@ -1,0 +1,264 @@
+"""Follows one connection, whatever its driver: what it sent, was told, and has committed."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from monitor.sdk.instrument.family import say_once
+from monitor.sdk.integrations.base import shielded
+from monitor.sdk.integrations.postgres import servers
+from monitor.sdk.integrations.postgres.catalog import Notice, decode_notice
+from monitor.sdk.integrations.postgres.clock import now
+from monitor.sdk.integrations.postgres.reads import Rows, reads_of, scan_of
+from monitor.sdk.integrations.postgres.statements import WORK, Statement, Step
+from monitor.sdk.integrations.postgres.transaction import Change, Entry, Transaction
+from monitor.sdk.integrations.postgres.values import NO_ROW, rows_of
+
+if TYPE_CHECKING:
+    from monitor.sdk.tree import BranchState
+
+SQLSTATE = "RW001"
+MOST_ROWS_READ = 1000
+
+Outcome = Literal["done", "failed", "conflict", "unknown"]
+"""A conflict is a failure that another row caused. Unknown is after a cancel or a lost line."""
+
+_WITHHELD = {
+    "54000": "a statement changed more of {} than one notice can tell",
+    "42501": "its role may not select every row of {}",
+    "RW002": "log_min_messages would have put rows of {} in the server's log",
+}
+_INTERRUPTED = "a statement was interrupted, and may have committed"
+_TANGLED = "one call both changed rows and ended or cut back their transaction"
+
+
+@dataclass(slots=True)
+class Sent:
+    statement: Statement
+    parameters: object
+    branch: "BranchState | None"
+    time: int
+    rows: Callable[[], Rows | None] | None = None  # the driver sets it, if it has the whole result
+
+
+class Session:
+    """The driver's hooks call `send` for each statement, and `settle` once all are answered."""
+
+    def __init__(self, address: Hashable) -> None:
+        self._server = servers.server_at(address)
+        self._watched: servers.Watched | None = None
+        self._transaction = Transaction()
+        self._sent: list[Sent] = []
+        self._told: list[Notice] = []
+        self._is_open = False
+        self._began = 0
+        self._pins_snapshot = False
+        self._asked = 0
+        self._answer: servers.Watched | None = None
+
+    @property
+    def is_due(self) -> bool:
+        """Whether to send DESCRIBE, between `describing` and `described`."""
+        return now() >= self._server.due and not self._sent
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._sent or self._told)
+
+    def describing(self) -> None:
+        self._asked, self._answer = now(), None
+
+    def described(self, is_answered: bool) -> None:
+        if is_answered:
+            self._server.watched = self._answer
+        self._server.due = now() + servers.REFRESH
+
+    @shielded
+    def mark_for(self, sql: str) -> str:
+        """What to add to a statement that is prepared now, and sent later."""
+        watched = self._server.watched
+        return "" if watched is None else watched.analyse(sql, False).mark
+
+    @shielded
+    def send(self, sql: str, parameters: object = None, percents: bool = False) -> Sent | None:
+        """The driver adds the statement's `mark` to its text. None says to leave it as it is."""
+        watched = self._server.watched
+        if watched is None:
+            return None
+        self._watched = watched
+        sent = Sent(watched.analyse(sql, percents), parameters, watched.database.caller(), now())
+        self._sent.append(sent)
+        return sent
+
+    def unsend(self) -> None:
+        """The statement changed nothing, and did not fail on the server."""
+        self._sent, self._told = [], []
+
+    @shielded
+    def doubt(self, sent: Sent, reason: str) -> None:
+        self._transaction.add(Entry(sent.branch, {}, reason))
+
+    @shielded
+    def hear(self, text: str) -> None:
+        received, server = now(), self._server
+        notice = decode_notice(text)
+        if notice.kind == "catalog":
+            self._answer = servers.watch(server, notice, text)
+        elif notice.kind == "refusal":
+            say_once(f"a database is not watched: its catalog gave SQLSTATE {notice.sqlstate}.")
+        elif notice.kind == "time":
+            self._learn(self._asked, notice.time, received)
+        elif self._sent:
+            self._learn(self._sent[0].time, notice.time, received)
+            self._told.append(notice)
+
+    def _learn(self, sent: int, stamp: int, received: int) -> None:
+        if not self._server.clock.learn(sent, stamp, received) and self._watched is not None:
+            self._watched.database.doubt_all("the database's clock was set during its life")
+
+    @shielded
+    def settle(self, outcome: Outcome, is_open: bool) -> None:
+        """`is_open` says whether a transaction still is."""
+        batch, told, watched = self._sent, self._told, self._watched
+        self._sent, self._told = [], []
+        if not batch or watched is None:
+            return
+        watched.database.clock = self._server.clock
+        if not self._is_open:
+            self._began, self._pins_snapshot = batch[0].time, watched.notice.pins_snapshot
+        try:
+            self._follow(watched, batch, told, outcome, is_open)
+        except Exception:
+            self._transaction = Transaction()
+            for sent in batch:
+                watched.database.doubt(sent.branch, "rollwatch failed to follow a statement")
+            raise
+        finally:
+            self._is_open = is_open
+
+    def _follow(
+        self,
+        watched: servers.Watched,
+        batch: list[Sent],
+        told: list[Notice],
+        outcome: Outcome,
+        is_open: bool,
+    ) -> None:
+        steps: list[Step] = []
+        for sent in batch:
+            self._pins_snapshot |= sent.statement.pins_snapshot
+            for step in sent.statement.steps:
+                if step is not WORK or steps[-1:] != [WORK]:
+                    steps.append(step)
+        if told and WORK not in steps:  # from deferred triggers
+            steps.insert(0, WORK)
+        if outcome == "unknown" or (told and steps.count(WORK) > 1):
+            self._take(watched, batch, told)
+            self._lose_track(watched, batch, steps, outcome)
+        else:
+            if outcome != "done":  # only the steps before the work have surely been taken
+                steps = steps[: steps.index(WORK) + 1] if WORK in steps else []
+            unread = batch
+            for step in steps:
+                if step is WORK:
+                    self._take(watched, batch, told)
+                    self._report_reads(watched, unread, outcome)
+                    unread = []
+                else:
+                    self._control(watched, step, batch[-1].time)
+        if is_open:
+            self._transaction.has_failed |= outcome in ("failed", "conflict")
+        elif outcome == "done":
+            self._commit(watched, 0)
+        else:
+            if self._transaction.has_kept and any(each.statement.may_commit for each in batch):
+                self._transaction.give_up(watched.database, "a procedure failed after a commit")
+            self._transaction = Transaction()
+
+    def _control(self, watched: servers.Watched, step: Step, time: int) -> None:
+        transaction = self._transaction
+        if step.verb == "savepoint":
+            transaction.savepoint(step.savepoint)
+        elif step.verb == "release":
+            transaction.release(step.savepoint)
+        elif step.verb == "back to":
+            transaction.roll_back_to(step.savepoint)
+        elif step.verb == "commit":
+            self._commit(watched, self._server.clock.earliest(time))
+        elif step.verb != "begin":
+            if step.verb == "prepare":
+                transaction.give_up(watched.database, "it used a two-phase commit")
+            self._transaction = Transaction()
+
+    def _commit(self, watched: servers.Watched, not_before: int) -> None:
+        transaction = self._transaction
+        if transaction.entries or self._is_open:
+            self._transaction = Transaction()
+            if not transaction.has_failed:
+                transaction.report(watched.database, not_before)
+
+    def _lose_track(
+        self, watched: servers.Watched, batch: list[Sent], steps: list[Step], outcome: Outcome
+    ) -> None:
+        verbs = {step.verb for step in steps}
+        reason = _INTERRUPTED if outcome == "unknown" else _TANGLED
+        for sent in batch:
+            if sent.statement.may_write or (outcome != "unknown" and self._transaction.entries):
+                self._transaction.add(Entry(sent.branch, {}, reason))
+        is_contained = (self._is_open or "begin" in verbs) and "commit" not in verbs
+        if steps == [Step("rollback")]:
+            self._transaction = Transaction()
+        elif not is_contained or not verbs <= {"begin", "work"}:
+            self._transaction.give_up(watched.database, reason)
+            self._transaction = Transaction()
+
+    def _take(self, watched: servers.Watched, batch: list[Sent], told: list[Notice]) -> None:
+        database, transaction, branch = watched.database, self._transaction, batch[-1].branch
+        if told and any(each.branch is not branch and each.statement.may_write for each in batch):
+            for sent in batch:
+                transaction.add(Entry(sent.branch, {}, "it shared a pipeline with another branch"))
+            return
+        for notice in told:
+            table = notice.table
+            if notice.kind == "kept":
+                transaction.keep(notice.number)
+                continue
+            if notice.kind == "withheld":
+                reason = _WITHHELD.get(
+                    notice.sqlstate, f"SQLSTATE {notice.sqlstate} hid rows of {{}}"
+                )
+                transaction.add(Entry(branch, {}, reason.format(table.name)))
+                continue
+            try:
+                old, new = (rows_of(database.digests, table, e) for e in (notice.old, notice.new))
+            except KeyError:
+                reason = f"the key of {table.name} has changed since `rollwatch postgres install`"
+                transaction.add(Entry(branch, {}, reason))
+                continue
+            changes = {
+                key: Change(branch, old.get(key, NO_ROW), new.get(key, NO_ROW), notice.time)
+                for key in old | new
+            }
+            transaction.add(Entry(branch, changes, number=notice.number))
+            for key, row in rows_of(database.digests, table, notice.adopted).items():
+                if key not in transaction.keys:
+                    fields = {"key": database.digests.key(key), "digest": row.digest}
+                    since = self._server.clock.earliest(batch[0].time)
+                    database.read(branch, since, notice.time, expected=row.digest, **fields)
+
+    def _report_reads(self, watched: servers.Watched, batch: list[Sent], outcome: Outcome) -> None:
+        database, clock = watched.database, self._server.clock
+        for sent in batch:
+            statement = sent.statement
+            if outcome == "conflict":
+                reads = [scan_of(database.digests, table) for table in statement.targets]
+            elif outcome == "done" and (statement.sources or statement.scanned):
+                rows = sent.rows() if sent.rows and statement.width else None
+                own = self._transaction.keys
+                reads = list(reads_of(database.digests, statement, sent.parameters, rows, own))
+            else:
+                continue
+            since = clock.earliest(self._began if self._pins_snapshot else sent.time)
+            until = clock.latest(now())
+            for fields in reads:
+                database.read(sent.branch, since, until, **fields)
