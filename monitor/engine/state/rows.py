@@ -156,6 +156,7 @@ class Attempt(Row):
     end: Exhibit | None = None
     lost: bool = False
     gap: bool = False  # it ended with events missing
+    is_retried: bool = False
 
 
 class Sent(Row):
