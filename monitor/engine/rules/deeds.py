@@ -85,8 +85,10 @@ DUPLICATE_EFFECT = Rule(
 
 def suspect_repeat(space: Space, branch: Branch, call: Call) -> None:
     """The call has been sent or answered. Most are the only one of their deed, and cost nothing."""
-    others = _effects(space, call)
-    if not others:
+    is_retried = deeds.has_other_attempts(space, call)
+    if not (is_retried or _duplicates(call, deeds.calls_of(space, call.event))):
+        return
+    if not (others := _effects(space, call)):
         return
     timing, event = space.timing, call.event
     if is_done(call):
@@ -99,8 +101,7 @@ def suspect_repeat(space: Space, branch: Branch, call: Call) -> None:
     file_paused(space, possible, timing.effect_wait)
     if all(map(is_done, (call, *others))):
         resume(space, possible)  # no answer is left to wait for
-    is_retry = any(space.attempts[each].retries for each in call.line)
-    if is_retry and deeds.has_too_many_calls(space, event):
+    if is_retried and deeds.has_too_many_calls(space, event):
         reason = f"its run has called for one deed more than {deeds.MOST_CALLS} times"
         signals.LOST_SIGHT.emit(space, branch, reason, (call.at, event))
 
@@ -118,6 +119,8 @@ def _effects(space: Space, call: Call) -> list[Call]:
 
 def _rivals(space: Space, call: Call) -> list[Call]:
     """What other attempts did, or may have done, of the same deed."""
+    if not deeds.has_other_attempts(space, call):
+        return []
     keys = {
         each.event.idempotency_key or each.id
         for each in deeds.calls_of(space, call.event)
@@ -183,19 +186,17 @@ def _judge_possible_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None
         else:
             detail += "events that could show a compensation are missing"
         return _verdict(space, POSSIBLE_REPEAT, finding, call, earlier, detail)
-    same = [each for each in _effects(space, call) if _is_duplicate(each, call)]
+    same = _duplicates(call, _effects(space, call))
     if not same:
         return None
     return _verdict(space, DUPLICATE_EFFECT, finding, call, same, f"{len(same) + 1} times")
 
 
-def _is_duplicate(earlier: Call, call: Call) -> bool:
-    return (
-        earlier.id < call.id
-        and earlier.undo is None
-        and earlier.event.digest == call.event.digest
-        and (earlier.line[0] in call.line or call.line[0] in earlier.line)
-    )
+def _duplicates(call: Call, others: list[Call]) -> list[Call]:
+    line, own = call.line, call.line[0]
+    kin = [each for each in others if each.line[0] in line or own in each.line]
+    earlier = (each for each in kin if each.id < call.id and each.undo is None)
+    return [each for each in earlier if each.event.digest == call.event.digest]
 
 
 def _names(calls: list[Call]) -> str:

@@ -97,6 +97,10 @@ def original(space: Space, attempt: Attempt) -> Attempt:
     return attempt
 
 
+def has_other_attempts(space: Space, call: Call) -> bool:
+    return any(a.retries or a.is_retried for a in map(space.attempts.__getitem__, call.line))
+
+
 def rival_attempts(space: Space, one: Call, other: Call) -> tuple[Attempt, Attempt] | None:
     """Two attempts at one piece of work, of which each made one of the calls, or its child did."""
     shared = set(one.line).intersection(other.line)
@@ -210,7 +214,7 @@ def _link(space: Space, retry: Branch, name: str) -> None:
 def _join(space: Space, retry: Attempt, tried: Attempt) -> None:
     later, first = original(space, retry), original(space, tried)
     if later.id != first.id:
-        later.retries = first.id
+        later.retries, first.is_retried = first.id, True
         space.dirty.add(later.id)
     _touch(space, first)
 
