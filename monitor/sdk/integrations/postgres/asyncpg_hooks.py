@@ -160,3 +160,4 @@ def attach(module: ModuleType) -> None:
     Protocol.bind_execute = _executing(Protocol.bind_execute, True, True)
     Protocol.bind_execute_many = _executing(Protocol.bind_execute_many, False, False)
     Protocol.bind = _executing(Protocol.bind, True, False)
+    Protocol.execute = _executing(Protocol.execute, False, False)
