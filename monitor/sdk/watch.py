@@ -191,13 +191,20 @@ class Watch(Contests):
         return cast(Graph, Setup(self._core, self.use, name, options).watch(graph))
 
     def redis(
-        self, name: str, client: Client, *, lease: float = 60.0, blocking: Any = None
+        self,
+        name: str,
+        client: Client,
+        *,
+        counters: str | Iterable[str] = (),
+        lease: float = 60.0,
+        blocking: Any = None,
     ) -> Client:
         """Stands in for a redis-py client, and guards its keys across processes: docs/redis.md."""
         from monitor.sdk.adapters.redis.client import stand_in
         from monitor.sdk.adapters.redis.journal import Journal
 
-        return cast(Client, stand_in(self.use(Journal(name, client, lease, blocking)), client))
+        journal = self.use(Journal(name, client, lease, blocking))
+        return cast(Client, stand_in(journal, client, counters))
 
     def adopt(self, token: str | bytes) -> Branch:
         """Go on with a branch that `hand_over` gave up, or take it back."""
