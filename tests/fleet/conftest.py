@@ -1,10 +1,11 @@
 import pytest
 import redis
 
-from tests.sdk.conftest import _nothing_swallowed, _own_digest_key, a, b, watch
+from tests.fleet.stores import Fleet
+from tests.sdk.conftest import _nothing_swallowed, _own_digest_key, a, b, observer, watch
 from tests.support.servers import RedisServer
 
-__all__ = ["_nothing_swallowed", "_own_digest_key", "a", "b", "watch"]
+__all__ = ["_nothing_swallowed", "_own_digest_key", "a", "b", "observer", "watch"]
 
 
 @pytest.fixture(scope="module")
@@ -25,3 +26,16 @@ def url(redis_server):
 def plain(url):
     with redis.Redis.from_url(url, decode_responses=True) as client:
         yield client
+
+
+@pytest.fixture
+def fleet(plain):
+    return Fleet(plain)
+
+
+@pytest.fixture(autouse=True)
+def _no_fault_in_the_script(caplog):
+    """The script runs the application's command whatever befalls the bookkeeping."""
+    yield
+    logged = [record.getMessage() for record in caplog.get_records("call")]
+    assert not [text for text in logged if text.startswith("the bookkeeping of")]

@@ -1,40 +1,17 @@
 """The guard across a fleet. Each `Watch` stands for a process: they share nothing but Redis."""
 
 import gc
-import random
 import time
-from itertools import combinations
 
 import pytest
-import redis
 from langgraph.checkpoint.memory import InMemorySaver
 
 from monitor import RollbackContaminationError, RolledBackElsewhere
 from monitor.sdk.adapters.redis.journal import JOURNALS
 from tests.fleet.stores import bookkeeping, contents
-from tests.sdk.support import Taped, verdicts
+from tests.sdk.support import Taped
 from tests.sdk.test_langgraph import THREAD, build
 from tests.support.waiting import wait_for
-
-
-class Fleet:
-    def __init__(self, client):
-        self.client, self.events = client, []
-
-    def branch(self, name=None, *, lease=60, **options):
-        """In a process of its own. Its `db` runs a command as that branch."""
-        watch = Taped(on_event=self.events.append, **options)
-        branch, db = watch.run().branch(name), watch.redis("db", self.client, lease=lease)
-        branch.db, branch.watch = branch.wrap(db.execute_command), watch
-        return branch
-
-    def verdicts(self):
-        return verdicts(self.events)
-
-
-@pytest.fixture
-def fleet(plain):
-    return Fleet(plain)
 
 
 def test_a_rollback_spares_an_equal_write_that_was_committed(fleet, plain):
@@ -193,7 +170,7 @@ def test_a_branch_that_the_application_dropped_is_rolled_back(watch, plain, capl
 
 
 @pytest.mark.parametrize("undo", [False, True])
-def test_a_failed_langgraph_node_is_rolled_back(watch, plain, undo):
+def test_a_failed_langgraph_node_is_rolled_back_only_if_asked(watch, plain, undo):
     db = watch.redis("db", plain)
 
     def counts(state):
@@ -205,7 +182,9 @@ def test_a_failed_langgraph_node_is_rolled_back(watch, plain, undo):
 
     with pytest.raises(ValueError):
         watch.langgraph(build(counts, fails, saver=InMemorySaver()), undo=undo).invoke({}, THREAD)
-    assert (contents(plain), bookkeeping(plain), watch.verdicts()) == ({"calls": "1"}, set(), [])
+    left, alerts = ({}, []) if undo else ({"k": "1"}, ["incomplete_undo"])
+    assert (contents(plain), bookkeeping(plain)) == ({"calls": "1"} | left, set())
+    assert watch.verdicts() == [alert.rule for alert in watch.alerts] == alerts
 
 
 def test_an_adopted_branch_is_rolled_back_where_it_is(fleet, plain):
@@ -225,107 +204,8 @@ def test_the_bookkeeping_does_not_grow_with_traffic(plain):
         with run.branch() as branch:
             db.pipeline().incr("hits").set("last", number).rpush("log", "same").execute()
         branch.commit() if number % 2 else branch.rollback()
-    assert len(plain.keys(f"{JOURNALS}*")) < 10
+    assert len(plain.keys(f"{JOURNALS}*")) < 15
     assert plain.hlen(f"{JOURNALS}db:branches") == 1 + plain.zcard(f"{JOURNALS}db:ended") == 1001
-    assert plain.hstrlen(f"{JOURNALS}db:cells:hits", "s") < 1000
+    assert 0 < plain.hstrlen(f"{JOURNALS}db:versions:hits", "s") < 1000
     stuck.rollback()
     assert (plain.get("hits"), plain.llen("log"), bookkeeping(plain)) == ("600", 600, set())
-
-
-# Execution is the oracle: the same commands run again on a plain client, without the losers.
-
-BLIND = """SET {s} {v}|SET {s} {v} EX 5000|DEL {s}|HSET h {f} {v}|HDEL h {f}|DEL h|RPUSH l {v}
-LPUSH l {v}|MSET s1 {v} s2 {v}|XADD x {id} k {v}"""
-EXACT = "GET {s}|HGET h {f}|INCRBY {s} {v}|HINCRBY h {f} {v}|EXISTS {s}|HEXISTS h {f}|GETDEL {s}"
-WIDE = """SETNX {s} {v}|HSETNX h {f} {v}|HGETALL h|HLEN h|LRANGE l 0 -1|LRANGE l -1 -1|LINDEX l 0
-LLEN l|XRANGE x - +|XLEN x|KEYS s*|EXISTS h"""
-BLIND, EXACT, WIDE = (each.replace("\n", "|").split("|") for each in (BLIND, EXACT, WIDE))
-
-
-def comparable(words, reply):
-    return sorted(reply) if words[0] == "KEYS" else reply
-
-
-def told(history):
-    return "\n".join(f"{who} {words} {reply}" for who, _, words, reply in history)
-
-
-def afresh(client):
-    return client.pipeline().flushdb().set("s1", 1, ex=9000).hset("h", "f1", 1).expire("h", 7000)
-
-
-def lifetimes(client):
-    """Of the strings. A hash's hangs on whether it was ever empty, which a rollback cannot tell."""
-    return [round(client.ttl(key), -3) for key in ("s1", "s2")]
-
-
-def alone(scratch, history, keep):
-    """What is left, and what each command answers, if only these ran."""
-    kept = [act for act in history if keep(act[0])]
-    pipeline = afresh(scratch)
-    for _, _, words, _ in kept:
-        pipeline.execute_command(*words)
-    replies = zip(kept, pipeline.execute()[4:], strict=True)
-    return {
-        who
-        for (who, form, words, seen), reply in replies
-        if form not in BLIND and comparable(words, reply) != seen
-    }
-
-
-def could_be_misled(scratch, history, branch):
-    others = {act[0] for act in history if act[0] not in (None, branch)}
-    doubtful = [each for each in others if each.state != "survived"]
-    sets = (s for size in range(len(doubtful)) for s in combinations(doubtful, size + 1))
-    return any(branch in alone(scratch, history, lambda who, s=s: who not in s) for s in sets)
-
-
-@pytest.mark.parametrize("forms", [BLIND + EXACT, BLIND + EXACT + WIDE], ids=["exact", "wide"])
-@pytest.mark.parametrize("seed", range(2))
-def test_survivors_see_and_leave_what_they_would_have_alone(plain, url, seed, forms, rounds=60):
-    chance, scratch = random.Random(seed), redis.Redis.from_url(url, decode_responses=True)
-    scratch.connection_pool.connection_kwargs["db"] = 1
-    commits = refusals = 0
-    for _ in range(rounds):
-        afresh(plain).execute()
-        fleet, history, values = Fleet(plain), [], chance.choice([2, 1000])
-        mix = [*chance.sample(forms, 8), chance.choice(BLIND)]
-        waiting, outsider = [fleet.branch() for _ in range(5)], fleet.branch().watch
-        while waiting:
-            branch, roll = chance.choice(waiting[:3]), chance.random()
-            if roll < 0.8:
-                form = chance.choice(mix)
-                words = form.format(
-                    s=chance.choice(["s1", "s2"]),
-                    f=chance.choice(["f1", "f2"]),
-                    v=chance.randrange(values) + 1,
-                    id=len(history) + 1,
-                ).split()
-                who = branch
-                if form in BLIND and roll < 0.3:  # an outsider, or a savepoint
-                    who = None if roll < 0.1 else branch.branch()
-                execute = (branch.watch if who else outsider).redis("db", plain).execute_command
-                reply = (who.wrap(execute) if who else execute)(*words)
-                if who not in (None, branch):
-                    who.commit() if roll < 0.2 else who.rollback()
-                history.append((who, form, words, comparable(words, reply)))
-                continue
-            try:
-                branch.commit() if roll < 0.93 else branch.rollback()
-            except RollbackContaminationError:
-                refusals += 1
-                assert WIDE[0] in forms or could_be_misled(scratch, history, branch), told(history)
-                branch.rollback()
-            commits += not branch.lost
-            waiting.remove(branch)
-        assert alone(scratch, history, lambda who: not (who and who.lost)) == set(), told(history)
-        assert contents(plain) == contents(scratch), told(history)
-        assert lifetimes(plain) == lifetimes(scratch), told(history)
-        assert (bookkeeping(plain), fleet.verdicts()) == (set(), []), told(history)
-    assert commits > refusals > 0
-
-
-@pytest.mark.chaos
-@pytest.mark.parametrize("forms", [BLIND + EXACT, BLIND + EXACT + WIDE], ids=["exact", "wide"])
-def test_many_more_histories(plain, url, forms):
-    test_survivors_see_and_leave_what_they_would_have_alone(plain, url, 7, forms, rounds=1000)

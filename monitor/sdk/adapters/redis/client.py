@@ -1,138 +1,102 @@
-"""redis-py's clients and pipelines, with each command that can be reported sent to the script."""
+"""redis-py's clients and pipelines, with their commands sent by a `Plan`.
 
-import asyncio
-from collections.abc import Sequence
+redis-py then reads the plan's replies as if they came from Redis. So its own code decodes them,
+calls its callbacks, and raises its errors.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 from typing import Any
 
 import redis
 import redis.asyncio
-from redis.client import EMPTY_RESPONSE, NEVER_DECODE
+from redis.client import EMPTY_RESPONSE
+from redis.exceptions import RedisError, ResponseError
 
-from monitor.sdk.adapters.redis.journal import Journal, Request
-from monitor.sdk.adapters.redis.script import evaluate, evaluate_async
-from monitor.sdk.errors import UnreportableCommand
-
-Command = tuple[Sequence[Any], dict[str, Any]]  # its words, and redis-py's options for the reply
-
-# The functions of commands.lua, and the commands that each takes.
-_READS = {
-    "get": "GET STRLEN GETRANGE",
-    "get_many": "MGET",
-    "get_fields": "HGET HMGET HSTRLEN",
-    "has_field": "HEXISTS",
-    "read_key": "HGETALL HVALS LLEN XLEN",
-    "read_names": "HKEYS HLEN",
-    "scan_fields": "HSCAN",
-    "read_range": "LRANGE LINDEX",
-    "read_entries": "XRANGE XREVRANGE",
-    "exists": "EXISTS TYPE TTL PTTL",
-    "scan": "SCAN KEYS",
-}
-_WRITES = {
-    "set": "SET SETNX GETSET",
-    "set_expiring": "SETEX PSETEX",
-    "set_many": "MSET",
-    "take": "GETDEL",
-    "set_fields": "HSET HMSET",
-    "set_new_field": "HSETNX",
-    "delete_fields": "HDEL",
-    "delete": "DEL UNLINK",
-    "count": "INCR INCRBY DECR DECRBY INCRBYFLOAT HINCRBY HINCRBYFLOAT",
-    "push": "RPUSH LPUSH",
-    "append": "XADD",
-}
-KINDS = {name: kind for kind, names in (_READS | _WRITES).items() for name in names.split()}
-_HARMLESS = ("PING", "TIME", "ECHO", "INFO")
-MOST_WORDS = 7000  # Lua can pass a function no more than 8,000
-_UNREPORTABLE = "UNREPORTABLE "
+from monitor.sdk.adapters.redis.commands import Words
+from monitor.sdk.adapters.redis.journal import Journal
+from monitor.sdk.adapters.redis.plans import Plan, Route
+from monitor.sdk.adapters.redis.script import AS_BYTES
 
 
-class _Route:
-    """From one client to the journal."""
+class _Replay:
+    """A connection that sends nothing, and has its replies already."""
 
-    def __init__(self, journal: Journal, client: Any) -> None:
-        self.journal = journal
-        self.client = client
-        self._encoder = client.get_encoder()
+    _resp2_fallback = False
 
-    def refuse_in_branch(self, what: str) -> None:
-        if self.journal.core.caller() is not None:
-            raise UnreportableCommand(what)
+    def __init__(self, route: Route, replies: list[Any], connection: Any = None) -> None:
+        self._encoder, self._replies, self._connection = route.encoder, iter(replies), connection
 
-    def request(self, commands: Sequence[Command]) -> Request | None:
-        """None if the plain client is to run them."""
-        journal, arguments = self.journal, list[object]()
-        branch = journal.core.caller()
-        for words, _ in commands:
-            kind = KINDS.get(name := _name(words))
-            if kind is None or not 1 < len(words) <= MOST_WORDS:
-                is_harmless = name in _HARMLESS or (kind is not None and len(words) == 1)
-                if len(commands) > 1 or not is_harmless:
-                    self.refuse_in_branch(
-                        name if kind is None else f"{name} with {len(words) - 1:,} arguments"
-                    )
-                return None
-            if kind in _WRITES and branch is not None and branch.lost:
-                key = bytes(self._encoder.encode(words[1]))
-                journal.refuse_zombie(branch, journal.key_of(key))
-            arguments += kind, len(words), name, *words[1:]
-        if not arguments:
-            return None
-        request = journal.request("run", [] if branch is None else [branch])
-        request.arguments += arguments
-        return request
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connection, name)
 
-    def run(self, request: Request) -> list[Any]:
-        return self.journal.take(request, evaluate(self.client, request.arguments))
+    def pack_commands(self, commands: Iterable[Words]) -> list[bytes]:
+        return []
 
-    async def run_async(self, request: Request) -> list[Any]:
-        async def run() -> list[Any]:
-            return self.journal.take(request, await evaluate_async(self.client, request.arguments))
+    def send_packed_command(self, *arguments: Any, **options: Any) -> Any:
+        pass
 
-        # Losers are often cancelled, and what Redis has done by then must still be reported.
-        return await asyncio.shield(run())
-
-    def results(
-        self, commands: Sequence[Command], replies: list[Any], raise_on_error: bool = True
-    ) -> list[Any]:
-        results = list(map(self._as_from_client, commands, replies))
-        for result in results:
-            if isinstance(result, Exception if raise_on_error else UnreportableCommand):
-                raise result
-        return results
-
-    def _as_from_client(self, command: Command, reply: Any) -> Any:
-        """What the plain client would have made of the reply. An error is returned, not raised."""
-        name, options = _name(command[0]), dict(command[1])
+    def read_response(self, disable_decoding: bool = False, **options: Any) -> Any:
+        reply = next(self._replies)
         if isinstance(reply, Exception):
-            if str(reply).startswith(_UNREPORTABLE):
-                return UnreportableCommand(str(reply).removeprefix(_UNREPORTABLE))
-            return options.get(EMPTY_RESPONSE, reply)
-        if KINDS[name] == "count" and not name.endswith("FLOAT"):
-            return int(reply)
-        if NEVER_DECODE not in options and self._encoder.decode_responses:
-            reply = self._decoded(reply)
-        if name == "HGETALL":  # a script's reply is flat, whatever the protocol
-            return dict(zip(reply[::2], reply[1::2], strict=True))
-        for option in ("keys", NEVER_DECODE, EMPTY_RESPONSE):
-            options.pop(option, None)
-        callback = self.client.response_callbacks.get(name)
-        return reply if callback is None else callback(reply, **options)
+            raise reply
+        is_raw = disable_decoding or not self._encoder.decode_responses
+        return reply if is_raw else self._decoded(reply)
 
     def _decoded(self, reply: Any) -> Any:
-        if isinstance(reply, list):
-            return list(map(self._decoded, reply))
+        if isinstance(reply, dict):
+            return {self._decoded(key): self._decoded(value) for key, value in reply.items()}
+        if isinstance(reply, list | set):
+            return type(reply)(map(self._decoded, reply))
         return self._encoder.decode(reply)
 
 
-def _name(words: Sequence[Any]) -> str:
-    return (words[0].decode() if isinstance(words[0], bytes) else words[0]).upper()
+class _AsyncReplay(_Replay):
+    async def send_packed_command(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    async def read_response(self, disable_decoding: bool = False, **options: Any) -> Any:
+        return super().read_response(disable_decoding)
+
+
+def _carry_out(plan: Plan, connection: Any) -> None:
+    while plan.wire:
+        replies: list[Any] = []
+        try:
+            connection.send_packed_command(connection.pack_commands(plan.wire))
+            for _ in plan.wire:
+                try:
+                    replies.append(connection.read_response(disable_decoding=True))
+                except ResponseError as error:
+                    replies.append(error)
+        except RedisError:
+            if plan.is_answered:  # what was popped must reach the application
+                return
+            raise
+        plan.receive(replies)
+
+
+async def _carry_out_async(plan: Plan, connection: Any) -> None:
+    while plan.wire:
+        replies: list[Any] = []
+        try:
+            await connection.send_packed_command(connection.pack_commands(plan.wire))
+            for _ in plan.wire:
+                try:
+                    replies.append(await connection.read_response(disable_decoding=True))
+                except ResponseError as error:
+                    replies.append(error)
+        except RedisError:
+            if plan.is_answered:
+                return
+            raise
+        plan.receive(replies)
 
 
 class _StandIn:
     """Shares the client's state, so that all the methods that it inherits work."""
 
-    def __init__(self, route: _Route) -> None:
+    def __init__(self, route: Route) -> None:
         self._route = route
 
     def __getattr__(self, name: str) -> Any:
@@ -147,8 +111,7 @@ class _StandIn:
         """The connections are the client's."""
 
     def client(self) -> Any:
-        self._route.refuse_in_branch("what another client does")
-        return self._route.client.client()
+        return stand_in(self._route.journal, self._route.client.client())
 
     def lock(self, *arguments: Any, **options: Any) -> Any:
         """A lock is no branch's state: a rollback must neither release it nor bring it back."""
@@ -164,13 +127,34 @@ class _StandIn:
         """What every command does first: see to the branches whose leases have run out."""
         self._route.journal.roll_back_abandoned()
 
+    def _pipeline_for(self, plan: Plan, words: Words, options: dict[str, Any]) -> Any:
+        """A command and its notes must share a connection."""
+        pipeline = self.pipeline(transaction=False)
+        pipeline.command_stack, pipeline._plan = [(words, options)], plan
+        return pipeline
+
+
+def _only(replies: list[Any]) -> Any:
+    if isinstance(replies[0], Exception):
+        raise replies[0]
+    return replies[0]
+
 
 class WatchedRedis(_StandIn, redis.Redis):
     def execute_command(self, *words: Any, **options: Any) -> Any:
-        route, commands = self._route, [(words, options)]
-        if (request := route.request(commands)) is None:
-            return route.client.execute_command(*words, **options)
-        return route.results(commands, route.run(request))[0]
+        client = self._route.client
+        with closing(Plan(self._route, [words])) as plan:
+            if plan.is_plain:
+                return client.execute_command(*words, **options)
+            while plan.is_one_call:
+                try:
+                    reply = client.execute_command(*plan.wire[0], **AS_BYTES)
+                except ResponseError as error:
+                    reply = error
+                plan.receive([reply])
+            if plan.wire:
+                return _only(self._pipeline_for(plan, words, options).execute(False))
+        return client.parse_response(_Replay(self._route, plan.replies), words[0], **options)
 
     def close(self) -> None:
         self._route.client.close()
@@ -178,10 +162,20 @@ class WatchedRedis(_StandIn, redis.Redis):
 
 class WatchedAsyncRedis(_StandIn, redis.asyncio.Redis):  # type: ignore[misc]
     async def execute_command(self, *words: Any, **options: Any) -> Any:
-        route, commands = self._route, [(words, options)]
-        if (request := route.request(commands)) is None:
-            return await route.client.execute_command(*words, **options)
-        return route.results(commands, await route.run_async(request))[0]
+        client = self._route.client
+        with closing(Plan(self._route, [words])) as plan:
+            if plan.is_plain:
+                return await client.execute_command(*words, **options)
+            while plan.is_one_call:
+                try:
+                    reply = await client.execute_command(*plan.wire[0], **AS_BYTES)
+                except ResponseError as error:
+                    reply = error
+                plan.receive([reply])
+            if plan.wire:
+                return _only(await self._pipeline_for(plan, words, options).execute(False))
+        replay = _AsyncReplay(self._route, plan.replies)
+        return await client.parse_response(replay, words[0], **options)
 
     async def initialize(self) -> Any:
         await self._route.client.initialize()
@@ -192,41 +186,95 @@ class WatchedAsyncRedis(_StandIn, redis.asyncio.Redis):  # type: ignore[misc]
 
 
 class _Queue:
-    _route: _Route
+    """The plan is made once for each `execute`, so that a retry sends the same requests."""
+
+    _route: Route
+    _plan: Plan | None = None
     watching: bool
-    command_stack: Any
 
-    def immediate_execute_command(self, *words: Any, **options: Any) -> Any:
-        self._route.refuse_in_branch("WATCH")
-        return super().immediate_execute_command(*words, **options)  # type: ignore[misc]
+    def _plan_for(self, commands: Sequence[tuple[Words, Any]], is_transaction: bool) -> Plan:
+        if self._plan is None:
+            sent = [
+                words
+                for words, options in commands
+                if not (is_transaction and EMPTY_RESPONSE in options)  # redis-py leaves those out
+            ]
+            self._plan = Plan(self._route, sent, is_transaction, self.watching)
+        return self._plan
 
-    def _as_request(self) -> Request | None:
-        if self.watching:
-            self._route.refuse_in_branch("WATCH")
-            return None
-        return self._route.request(self.command_stack)
+    def _close_plan(self) -> None:
+        plan, self._plan = self._plan, None
+        if plan is not None:
+            plan.close()
 
 
 class _Pipeline(_Queue, redis.client.Pipeline):
     def execute(self, raise_on_error: bool = True) -> list[Any]:
-        if (request := self._as_request()) is None:
+        try:
             return super().execute(raise_on_error)
-        commands = self.command_stack
-        self.reset()
-        return self._route.results(commands, self._route.run(request), raise_on_error)
+        finally:
+            self._close_plan()
+
+    def _answered(self, connection: Any, plan: Plan) -> Any:
+        _carry_out(plan, connection)
+        return connection if plan.is_plain else _Replay(self._route, plan.replies, connection)
+
+    def _execute_transaction(self, connection: Any, commands: Any, raise_on_error: bool) -> Any:
+        answered = self._answered(connection, self._plan_for(commands, True))
+        return super()._execute_transaction(answered, commands, raise_on_error)
+
+    def _execute_pipeline(self, connection: Any, commands: Any, raise_on_error: bool) -> Any:
+        answered = self._answered(connection, self._plan_for(commands, False))
+        return super()._execute_pipeline(answered, commands, raise_on_error)  # type: ignore[no-untyped-call]
+
+    def _send_command_parse_response(
+        self, conn: Any, command_name: Any, *words: Any, **options: Any
+    ) -> Any:
+        """A command between WATCH and MULTI, which redis-py does not send again."""
+        with closing(Plan(self._route, [words])) as plan:
+            if plan.is_plain:
+                return super()._send_command_parse_response(conn, command_name, *words, **options)  # type: ignore[no-untyped-call]
+            return self.parse_response(self._answered(conn, plan), command_name, **options)  # type: ignore[no-untyped-call]
 
 
 class _AsyncPipeline(_Queue, redis.asyncio.client.Pipeline):  # type: ignore[misc]
     async def execute(self, raise_on_error: bool = True) -> Any:
-        if (request := self._as_request()) is None:
+        try:
             return await super().execute(raise_on_error)
-        commands = self.command_stack
-        await self.reset()  # type: ignore[no-untyped-call]
-        return self._route.results(commands, await self._route.run_async(request), raise_on_error)
+        finally:
+            self._close_plan()
+
+    async def _answered(self, connection: Any, plan: Plan) -> Any:
+        await _carry_out_async(plan, connection)
+        return connection if plan.is_plain else _AsyncReplay(self._route, plan.replies, connection)
+
+    async def _execute_transaction(
+        self, connection: Any, commands: Any, raise_on_error: Any
+    ) -> Any:
+        answered = await self._answered(connection, self._plan_for(commands, True))
+        return await super()._execute_transaction(answered, commands, raise_on_error)
+
+    async def _execute_pipeline(self, connection: Any, commands: Any, raise_on_error: bool) -> Any:
+        answered = await self._answered(connection, self._plan_for(commands, False))
+        return await super()._execute_pipeline(answered, commands, raise_on_error)
+
+    async def _send_command_parse_response(
+        self, conn: Any, command_name: Any, *words: Any, **options: Any
+    ) -> Any:
+        with closing(Plan(self._route, [words])) as plan:
+            if plan.is_plain:
+                return await super()._send_command_parse_response(
+                    conn, command_name, *words, **options
+                )  # type: ignore[no-untyped-call]
+            return await self.parse_response(
+                await self._answered(conn, plan), command_name, **options
+            )
 
 
-def stand_in(journal: Journal, client: object) -> WatchedRedis | WatchedAsyncRedis:
-    journal.admit(client)
-    route = _Route(journal, client)
+def stand_in(
+    journal: Journal, client: object, counters: str | Iterable[str] = ()
+) -> WatchedRedis | WatchedAsyncRedis:
+    journal.admit(client, counters)
+    route = Route(journal, client)
     is_async = isinstance(client, redis.asyncio.Redis)
     return WatchedAsyncRedis(route) if is_async else WatchedRedis(route)

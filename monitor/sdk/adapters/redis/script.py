@@ -1,6 +1,7 @@
 """The Lua script, and the clients that run it."""
 
 import inspect
+import re
 from collections.abc import Sequence
 from hashlib import sha1
 from importlib.resources import files
@@ -15,10 +16,27 @@ from redis.retry import Retry
 
 from monitor.errors import UserError
 
-_PARTS = ("branches", "cells", "reads", "commands", "requests")
-_SOURCE = b"".join(files(__package__).joinpath(f"{part}.lua").read_bytes() for part in _PARTS)
-_SHA = sha1(_SOURCE, usedforsecurity=False).hexdigest()
-_AS_BYTES = {NEVER_DECODE: True}
+_ALWAYS = ("branches", "cells", "lists", "keys", "reads", "commands")
+# Redis runs all of a script's top level at each call. Each of these becomes a function of its
+# name, so that only the requests that need it pay for it.
+_ON_DEMAND = "read_commands write_commands list_commands notes losers outcomes upgrade"
+
+
+def _lua(name: str) -> str:
+    """Without comments and indents, since the source is sometimes sent along."""
+    text = files(__package__).joinpath("lua", f"{name}.lua").read_text()
+    return re.sub(r"(?m)^ +| *-- .*$", "", text)
+
+
+SOURCE = "".join(
+    [
+        *map(_lua, _ALWAYS),
+        *(f"local function {name}()\n{_lua(name)}end\n" for name in _ON_DEMAND.split()),
+        _lua("requests"),
+    ]
+).encode()
+SHA = sha1(SOURCE, usedforsecurity=False).hexdigest()
+AS_BYTES = {NEVER_DECODE: True}
 
 _BLOCKING_CONNECTIONS: dict[type, type] = {
     redis.asyncio.Connection: redis.Connection,
@@ -29,17 +47,11 @@ _OF_THE_LOOP = ("retry", "redis_connect_func", "maint_notifications_config")
 
 
 def evaluate(client: Any, arguments: Sequence[object]) -> Any:
+    """`arguments` begin with the number of keys."""
     try:
-        return client.execute_command("EVALSHA", _SHA, 0, *arguments, **_AS_BYTES)
+        return client.execute_command("EVALSHA", SHA, *arguments, **AS_BYTES)
     except NoScriptError:
-        return client.execute_command("EVAL", _SOURCE, 0, *arguments, **_AS_BYTES)
-
-
-async def evaluate_async(client: Any, arguments: Sequence[object]) -> Any:
-    try:
-        return await client.execute_command("EVALSHA", _SHA, 0, *arguments, **_AS_BYTES)
-    except NoScriptError:
-        return await client.execute_command("EVAL", _SOURCE, 0, *arguments, **_AS_BYTES)
+        return client.execute_command("EVAL", SOURCE, *arguments, **AS_BYTES)
 
 
 def address_of(client: object) -> tuple[object, ...]:
