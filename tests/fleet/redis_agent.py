@@ -85,7 +85,7 @@ def main(number, url, folder, skew):
         fate, asked = "lost", time.monotonic()  # one clock for all processes, and not skewed
         try:
             if chance.random() < 0.7:
-                branch.commit()
+                branch.commit(wait=0)
                 fate = "survived"
         except RollbackContaminationError:
             fate = "refused"

@@ -5,14 +5,17 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+
+import pytest
 
 from monitor import Watch
 from monitor.transport.alert_reader import AlertReader
 from tests.fleet.redis_agent import AGENTS, DOOMED, KEYS, writers_in_sum
 from tests.fleet.stores import bookkeeping
-from tests.sdk.support import KEY
+from tests.sdk.support import KEY, run_python
 from tests.support.pipeline import settings_from
 from tests.support.processes import Worker, run_rollwatch
 from tests.support.waiting import PATIENCE, wait_for
@@ -21,6 +24,8 @@ SKEWS = [0.05, -3600, 0, 3600]
 
 
 def run_the_fleet(env, url, folder, plain):
+    # A dead process keeps a counter that it has created, as that may be a claim.
+    plain.mset({f"count/{number}": 0 for number in range(10)})
     with ExitStack() as stack:
         agents = []
         for number, skew in enumerate(SKEWS):
@@ -111,3 +116,30 @@ def test_the_guard_holds_and_the_worker_agrees(pipeline_env, url, plain, tmp_pat
     for alert in map(json.loads, checked.stdout.splitlines()):
         latest = max(event["seq"] for event in alert["evidence"])
         assert alert["event_class"] == "hazard" or latest >= json.loads(last_whole_line)["seq"]
+
+
+METER = """
+import sys, time, redis
+from monitor import Watch
+
+watch = Watch(digest_key="a key for the tests only", stream=False)
+db = watch.redis("db", redis.Redis.from_url(sys.argv[1]), counters=sys.argv[2:])
+plain = redis.Redis.from_url(sys.argv[1], db=1)
+for number in range(10):
+    with watch.run() as run:
+        with run.branch() as branch:
+            db.incrby("tokens", 100)
+            plain.incr(f"arrived/{number}")
+            while int(plain.get(f"arrived/{number}")) < 4:  # so that each reads all the others
+                time.sleep(0.002)
+            db.incrby("tokens", 10)
+        branch.commit(wait=0 if sys.argv[2:] else 60)
+assert not watch.alerts
+"""
+
+
+@pytest.mark.parametrize("counters", [[], ["tokens"]], ids=["together", "named"])
+def test_four_processes_that_meter_tokens_all_commit(url, plain, counters):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: run_python(METER, url, *counters), range(4)))
+    assert (plain.get("tokens"), bookkeeping(plain)) == ("4400", set())
