@@ -40,6 +40,12 @@ class Task(NamedTuple):
     name: str
     checkpoint: str = ""  # where the thread stood; these must sort in the order of time
     handles_error: bool = False  # this execution is the error handler, and no retry
+    token: str = ""  # if every process can tell the task by it
+
+    @property
+    def first_attempt(self) -> str:
+        """The name by which another process links to the task, or rewinds it."""
+        return f"{self.name[:200]}-{self.token}"
 
 
 @dataclass
@@ -70,6 +76,8 @@ class Attempt(Branch):
 
     def work(self) -> str | None:
         task = self.task
+        if task.token:
+            return None if task.first_attempt in (self.name, self.retry_of) else task.first_attempt
         digest = task.checkpoint and self.run.core.digests.of((task.checkpoint, task.id))
         return f"task-{digest[:16]}" if digest else None
 

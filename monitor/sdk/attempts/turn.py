@@ -9,6 +9,8 @@ from secrets import token_hex
 from typing import NamedTuple
 
 from monitor.sdk.attempts.attempt import Attempt, Call, Options, Task, settle
+from monitor.sdk.attempts.fates import Abandoned, add
+from monitor.sdk.attempts.inner import ToolCalls
 from monitor.sdk.branches import Branch
 from monitor.sdk.claims import Claims
 from monitor.sdk.core import merge_labels
@@ -28,6 +30,7 @@ class Thread(NamedTuple):
 
     namespace: str
     id: str
+    home: Hashable = None  # tells apart the threads of one process that have the same id
 
 
 @dataclass(eq=False)
@@ -42,6 +45,16 @@ class Turn:
     failed: dict[Hashable, list[Attempt]]  # shared by all turns, since a later one may resume
     tasks: dict[Hashable, list[Attempt]] = field(default_factory=dict)
     process: int = field(default_factory=os.getpid)
+    abandoned: list[Abandoned] = field(default_factory=list)  # as `rewound`, but in other processes
+    tools: ToolCalls = field(default_factory=ToolCalls)
+    token: str = ""  # the framework's own id for it
+    resumes: bool = False  # it goes on from where an earlier turn paused or failed
+    may_resume: bool = False  # it may do so, for all that this process can tell
+    can_resume: bool = False  # if it fails, a later turn can go on from there
+    is_cut_short: bool = False  # it failed, and nothing has resumed it yet
+    _first_checkpoint: str | None = None
+    _tokens: set[str] = field(default_factory=set)
+    _replaced: set[str] = field(default_factory=set)  # of the abandoned
 
     @contextmanager
     def attempt(
@@ -74,26 +87,25 @@ class Turn:
         above = core.caller()
         outer = above if isinstance(above, Attempt) and above.parent is self.branch else None
         task = task._replace(id=(outer and outer.task.id, task.id))
-        name, merged = f"{task.name[:200]}-{token_hex(4)}", merge_labels(self.branch.labels, labels)
-        attempt = Attempt(self.branch, name, task, merged, self.call)
-        attempt.enclosing, attempt.is_discovered = outer, self.options.discovered
-        if self.options.undo:
-            attempt.claims = Claims()
+        merged = merge_labels(self.branch.labels, labels)
         with core.lock:
+            is_first = self._is_first_attempt(task)
+            name = task.first_attempt if is_first else f"{task.name[:200]}-{token_hex(4)}"
+            attempt = Attempt(self.branch, name, task, merged, self.call)
+            attempt.enclosing, attempt.is_discovered = outer, self.options.discovered
+            if self.options.undo:
+                attempt.claims = Claims()
             if outer is not None:
                 outer.inner.append(attempt)
-            tried = self._link_to_earlier(attempt)
-            core.add(attempt)
-            if tried is not None:
-                attempt.retry_of = tried.name
-                # Each namespace hears of every link, or it could not follow the chain of retries.
-                for channel in list(tried.counts):
-                    core.join(channel, attempt)
+            tried = self._link_to_earlier(attempt) or self._replace_abandoned(task)
+            if tried is None and task.token and not is_first:
+                tried = task.first_attempt
+            add(attempt, tried)
             return attempt
 
     def succeed(self, attempt: Attempt) -> None:
         """Also at a pause: the writes stay, and the resumption may be another process's."""
-        if not attempt.doomed:
+        if not (attempt.doomed or attempt.lost):
             commit(attempt.run.core, [attempt], force=True)
             for each in attempt.earlier:
                 each.superseded_at = next_number()
@@ -111,6 +123,24 @@ class Turn:
     def attempts(self) -> list[Attempt]:
         """Those whose fate is still open."""
         return [each for each in list(self.branch.children) if isinstance(each, Attempt)]
+
+    def _is_first_attempt(self, task: Task) -> bool:
+        """Of the step that a turn resumes, another process may have run any task already."""
+        if self._first_checkpoint is None:
+            self._first_checkpoint = task.checkpoint
+        if not task.token or task.token in self._tokens:
+            return False
+        self._tokens.add(task.token)
+        is_resumed = (self.resumes or self.may_resume) and task.checkpoint == self._first_checkpoint
+        return not is_resumed and task.first_attempt not in self.branch.run.undecided
+
+    def _replace_abandoned(self, task: Task) -> str | None:
+        """The replay's tasks of one name stand for the abandoned ones, in order."""
+        for each in self.abandoned:
+            if each.task == task.name and each.branch not in self._replaced:
+                self._replaced.add(each.branch)
+                return each.branch
+        return None
 
     def _link_to_earlier(self, attempt: Attempt) -> Attempt | None:
         """Finds the attempts that this one replaces, and returns the one that it does again."""

@@ -4,20 +4,26 @@ import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 from secrets import token_hex
-from typing import cast
+from typing import Literal, cast
 
 from monitor.sdk.attempts.attempt import Attempt, Call, Options, settle
-from monitor.sdk.attempts.turn import Thread, Turn
+from monitor.sdk.attempts.fates import Abandoned, abort_elsewhere, add, lose_effects
+from monitor.sdk.attempts.inner import enclosing
+from monitor.sdk.attempts.turn import Labels, Thread, Turn
 from monitor.sdk.branches import Branch, Run
-from monitor.sdk.core import Core
+from monitor.sdk.core import Core, merge_labels
 from monitor.sdk.guard.commit import commit
-from monitor.sdk.guard.outcomes import shared_stores
+from monitor.sdk.guard.outcomes import abort, shared_stores
 from monitor.sdk.guard.waiting import aside
+from monitor.sdk.tree import BranchState
 
 MAX_REWINDABLE = 2000  # turns; the oldest become final first
+
+# A turn that pauses has finished, and one that is cancelled has failed. A guardrail rejects one.
+Ending = Literal["finished", "failed", "rejected"]
 
 
 class Turns:
@@ -28,82 +34,191 @@ class Turns:
 
     def __init__(self, core: Core) -> None:
         self.core = core
+        self.running: dict[BranchState, Turn] = {}
         self._rewindable: OrderedDict[Turn, float] = OrderedDict()  # until when
+        self._resting: dict[Thread | None, list[Turn]] = {}  # the same turns
+        self._abandoned: dict[Thread | None, list[Abandoned]] = {}  # for the thread's next turn
         self._failed: dict[Hashable, list[Attempt]] = {}
         self._alarm: threading.Timer | None = None
 
     @classmethod
     def of(cls, core: Core) -> "Turns":
-        with core.lock:
-            return cast(Turns, core.companions.setdefault(cls, cls(core)))
+        return cast(Turns, core.companions.get(cls) or core.companions.setdefault(cls, cls(core)))
 
-    def begin(self, options: Options, thread: Thread | None = None, stem: str = "run") -> Turn:
+    def begin(
+        self,
+        options: Options,
+        thread: Thread | None = None,
+        stem: str = "run",
+        labels: Labels = None,
+        name: str | None = None,
+        retry_of: str | None = None,
+    ) -> Turn:
         """Inside a branch, the turn is its child. With no thread, `stem` starts the run's name."""
-        name, outer = f"turn-{token_hex(4)}", self.core.caller()
+        outer = enclosing(self.core)
         with self.core.lock:
-            if isinstance(outer, Branch) and outer.state != "survived":
-                branch = outer.branch(name)
-            else:
-                run = self.core.digests.key(thread.id)[:250] if thread else f"{stem}-{token_hex(6)}"
-                branch = Run.named(self.core, run).branch(name)
-            branch.is_discovered = options.discovered
-            call = outer.call if isinstance(outer, Attempt) else Call(options)
-            return Turn(options, branch, call, thread, _doomed(self._resting(thread)), self._failed)
+            run = outer.run if outer else self._run(thread.id if thread else None, stem)
+            turn = self._open(options, run, outer, name or _new_name(), retry_of, labels)
+            if thread is not None:
+                turn.thread, turn.rewound = thread, _doomed(self._resting.get(thread, []))
+                turn.abandoned = self._abandoned.pop(thread, [])
+            return turn
 
-    def end(self, turn: Turn) -> None:
-        """The call is over. Its failed attempts are aborted, and those that succeeded stand."""
-        self._settle_and_end(turn, self._losers(turn))
+    def begin_attempt(
+        self, options: Options, work: str, number: int, is_redelivery: bool, labels: Labels = None
+    ) -> Turn:
+        """An attempt at what any process may do next. `work` names the run, in all of them."""
+        name, tried = f"attempt-{number}", f"attempt-{number - 1}" if number > 1 else None
+        if is_redelivery:
+            name, tried = f"{name}-again-{token_hex(4)}", "attempt-1"
+        with self.core.lock:
+            return self._open(options, self._run(work), None, name, tried, labels)
 
-    async def aend(self, turn: Turn) -> None:
+    def around(self, branch: BranchState | None) -> Turn | None:
+        """The innermost turn under way that the branch is a part of."""
+        while branch is not None and branch not in self.running:
+            branch = branch.parent
+        return None if branch is None else self.running.get(branch)
+
+    def end(self, turn: Turn, ending: Ending = "finished") -> None:
+        """The call is over. Its failed attempts are aborted, and those that succeeded stand.
+
+        Unless it has finished, the effects of those are lost too, or wait for a resumption.
+        """
+        self._settle_and_end(turn, self._losers(turn), ending)
+
+    async def aend(self, turn: Turn, ending: Ending = "finished") -> None:
         losers = self._losers(turn)
         if any(turn.options.undo or each.writes_under_way for each in losers):
-            await aside(partial(self._settle_and_end, turn, losers))
+            await aside(partial(self._settle_and_end, turn, losers, ending))
         else:
-            self._settle_and_end(turn, losers)
+            self._settle_and_end(turn, losers, ending)
 
-    def rewind(self, options: Options, thread: Thread, checkpoint: str) -> None:
-        """The thread goes on from `checkpoint`, so what ran from there on has lost."""
-        if (losers := self._doom_from(thread, checkpoint)) and options.undo:
+    def rewind(
+        self, options: Options, thread: Thread, checkpoint: str, abandoned: Sequence[Abandoned] = ()
+    ) -> None:
+        """The thread goes on from `checkpoint`, so what ran from there on has lost.
+
+        `abandoned` is all of that which the thread's history knows, in any process.
+        """
+        if (losers := self._doom_from(thread, checkpoint, abandoned)) and options.undo:
             settle(losers, options.undo)
 
-    async def arewind(self, options: Options, thread: Thread, checkpoint: str) -> None:
-        if (losers := self._doom_from(thread, checkpoint)) and options.undo:
+    async def arewind(
+        self, options: Options, thread: Thread, checkpoint: str, abandoned: Sequence[Abandoned] = ()
+    ) -> None:
+        if (losers := self._doom_from(thread, checkpoint, abandoned)) and options.undo:
             await aside(partial(settle, losers, options.undo))
 
-    def _losers(self, turn: Turn) -> list[Attempt]:
-        with self.core.lock:
-            for attempt in turn.attempts():
-                attempt.doomed |= attempt.is_open  # still running, with nobody left to hear it
-            return _doomed([turn, *self._resting(turn.thread)])
+    def resting(self, thread: Thread | None) -> list[Turn]:
+        """Its finished turns that can still be rewound."""
+        return list(self._resting.get(thread, ()))
 
-    def _settle_and_end(self, turn: Turn, losers: list[Attempt]) -> None:
-        settle(losers, turn.options.undo)
-        turn.tasks.clear()
-        turn.rewound.clear()
-        branch, window = turn.branch, turn.options.rewind_window
-        can_rest = window > 0 and turn.thread and branch.parent is None and branch.counts
-        # In a shared store, an undecided write would hold up the other processes.
-        if can_rest and not shared_stores(self.core, [branch]):
-            with self.core.lock:
-                branch.is_resting = True
-                self._rewindable[turn] = time.monotonic() + window
-        else:
-            commit(self.core, [branch], force=True)
-        self._expire(time.monotonic())
+    def reject(self, turn: Turn) -> None:
+        """The application has thrown the whole turn away."""
+        turn.branch.is_rejected = True
+        abort(self.core, [turn.branch])
 
-    def _doom_from(self, thread: Thread, checkpoint: str) -> list[Attempt]:
-        with self.core.lock:
-            turns = self._resting(thread)
-            for attempt in (each for turn in turns for each in turn.attempts()):
-                if attempt.task.checkpoint >= checkpoint:
-                    attempt.doomed = attempt.is_rejected = True
-            return _doomed(turns)
+    def abort_abandoned(
+        self, options: Options, thread: Thread, abandoned: Sequence[Abandoned]
+    ) -> None:
+        """Those that are older than the window have been made final, wherever they ran."""
+        losers = [each for each in abandoned if each.age < options.rewind_window]
+        abort_elsewhere(self._run(thread.id), losers, thread.namespace, options.discovered)
 
     def close(self) -> None:
         self._expire(float("inf"))
 
-    def _resting(self, thread: Thread | None) -> list[Turn]:
-        return [each for each in self._rewindable if each.thread == thread] if thread else []
+    def _run(self, name: str | None, stem: str = "") -> Run:
+        key = f"{stem}-{token_hex(6)}" if name is None else self.core.digests.key(name)[:250]
+        return Run.named(self.core, key)
+
+    def _open(
+        self,
+        options: Options,
+        run: Run,
+        outer: Branch | None,
+        name: str,
+        retry_of: str | None,
+        labels: Labels,
+    ) -> Turn:
+        if name in run.undecided:
+            name = f"{name}-{token_hex(4)}"
+        merged = merge_labels(outer.labels if outer else run.labels, labels)
+        branch = Branch(run, name, outer, None, merged)
+        branch.is_discovered = options.discovered
+        add(branch, retry_of)
+        call = outer.call if isinstance(outer, Attempt) and not outer.is_discovered else None
+        turn = Turn(options, branch, call or Call(options), None, [], self._failed)
+        self.running[branch] = turn
+        return turn
+
+    def _losers(self, turn: Turn) -> list[Attempt]:
+        with self.core.lock:
+            self.running.pop(turn.branch, None)
+            for attempt in turn.attempts():
+                attempt.doomed |= attempt.is_open  # still running, with nobody left to hear it
+            return _doomed([turn, *self.resting(turn.thread)])
+
+    def _settle_and_end(self, turn: Turn, losers: list[Attempt], ending: Ending) -> None:
+        turn.tools.settle()
+        settle(losers, turn.options.undo)
+        if turn.thread is not None:
+            if turn.abandoned:
+                self.abort_abandoned(turn.options, turn.thread, turn.abandoned)
+            self._decide_cut_short(turn, ending)
+        for part in (turn.tasks, turn.rewound, turn.abandoned):
+            part.clear()
+        turn.is_cut_short = ending == "failed"
+        if ending == "rejected":
+            self.reject(turn)
+        elif turn.is_cut_short and turn.options.discovered and not turn.can_resume:
+            abort(self.core, [turn.branch])
+        elif self._can_rest(turn):
+            with self.core.lock:
+                turn.branch.is_resting = True
+                self._rewindable[turn] = time.monotonic() + turn.options.rewind_window
+                self._resting.setdefault(turn.thread, []).append(turn)
+        else:
+            self._make_final(turn)
+        if self._rewindable:
+            self._expire(time.monotonic())
+
+    def _decide_cut_short(self, turn: Turn, ending: Ending) -> None:
+        """What failed earlier on the thread has now been finished, or passed over."""
+        for earlier in self.resting(turn.thread):
+            if earlier.is_cut_short and (ending == "finished" or not turn.resumes):
+                earlier.is_cut_short = False
+                if not turn.resumes:
+                    lose_effects(earlier.branch)
+
+    def _can_rest(self, turn: Turn) -> bool:
+        branch = turn.branch
+        if not (turn.options.rewind_window > 0 and turn.thread and branch.counts):
+            return False
+        is_free = branch.parent is None or all(e.is_discovered for e in branch.parent.lineage())
+        # In a shared store, an undecided write would hold up the other processes.
+        return is_free and not shared_stores(self.core, [branch])
+
+    def _make_final(self, turn: Turn) -> None:
+        if turn.is_cut_short:
+            lose_effects(turn.branch)
+        if turn.branch.is_open:
+            commit(self.core, [turn.branch], force=True)
+
+    def _doom_from(
+        self, thread: Thread, checkpoint: str, abandoned: Sequence[Abandoned]
+    ) -> list[Attempt]:
+        with self.core.lock:
+            turns = self.resting(thread)
+            for attempt in (each for turn in turns for each in turn.attempts()):
+                if attempt.task.checkpoint >= checkpoint:
+                    attempt.doomed = attempt.is_rejected = True
+            ours = {a.task.first_attempt for turn in turns for a in turn.call.attempts.values()}
+            self._abandoned[thread] = [each for each in abandoned if each.branch not in ours]
+            if len(self._abandoned) > MAX_REWINDABLE:
+                del self._abandoned[next(iter(self._abandoned))]
+            return _doomed(turns)
 
     def _expire(self, now: float) -> None:
         while True:
@@ -112,9 +227,12 @@ class Turns:
                 if turn is None or (until > now and len(self._rewindable) <= MAX_REWINDABLE):
                     return self._set_alarm(None if turn is None else until)
                 del self._rewindable[turn]
+                self._resting[turn.thread].remove(turn)
+                if not self._resting[turn.thread]:
+                    del self._resting[turn.thread]
             if turn.process == os.getpid():  # else it is the parent's, from before a fork
                 settle(_doomed([turn]), None)
-                commit(self.core, [turn.branch], force=True)
+                self._make_final(turn)
 
     def _set_alarm(self, when: float | None) -> None:
         """An idle process must end its turns too, or the monitor would call them abandoned."""
@@ -133,3 +251,7 @@ class Turns:
 
 def _doomed(turns: list[Turn]) -> list[Attempt]:
     return [each for turn in turns for each in turn.attempts() if each.doomed]
+
+
+def _new_name() -> str:
+    return f"turn-{token_hex(4)}"

@@ -3,30 +3,21 @@
 import copy
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, nullcontext
-from secrets import token_hex
 from typing import Any, ClassVar
-from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import Runnable, RunnableConfig
-from langgraph._internal._config import ensure_config, patch_configurable
-from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, CONFIG_KEY_RUNTIME
+from langgraph._internal._config import patch_configurable
 from langgraph._internal._runnable import RunnableSeq
-from langgraph.checkpoint.base import BaseCheckpointSaver
-from langgraph.errors import GraphBubbleUp
 from langgraph.pregel import Pregel
 from langgraph.pregel._read import PregelNode
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 
+from monitor.sdk.adapters.langgraph.calls import PAUSES, TURN, GraphCall, ending_of, task_of
 from monitor.sdk.adapters.langgraph.reports import Reports
-from monitor.sdk.adapters.langgraph.store import WatchedStore
-from monitor.sdk.attempts import Attempt, Options, Task, Thread, Turn, Turns
+from monitor.sdk.adapters.langgraph.store import WatchedStore, namespace_of
+from monitor.sdk.attempts import Attempt, Ending, Options, Turn, Turns
 from monitor.sdk.core import Core
-
-_TURN = "__rollwatch_turn"  # LangGraph keeps keys that start so out of its checkpoints
-_private_names: WeakKeyDictionary[BaseStore, str] = WeakKeyDictionary()
-_HANDLER = "node_error_handler"
-_PAUSES = (GraphBubbleUp,)  # an interrupt, or a command for the parent graph
 
 
 class Setup:
@@ -37,7 +28,7 @@ class Setup:
     ) -> None:
         self.turns = Turns.of(core)
         self.options = options
-        self._use, self._name = use, name
+        self._use, self.name = use, name
         self._in_use: Reports | None = None  # so that it lasts between calls
 
     def watch(self, graph: Any) -> Any:
@@ -53,15 +44,9 @@ class Setup:
 
     def store(self, store: BaseStore) -> WatchedStore:
         inner = store.inner if isinstance(store, WatchedStore) else store
-        self._in_use = self._use(Reports(self.namespace(inner), isinstance(inner, InMemoryStore)))
+        name = self.name or namespace_of(inner)
+        self._in_use = self._use(Reports(name, isinstance(inner, InMemoryStore)))
         return WatchedStore(inner, self._in_use, self.options.undo is not None)
-
-    def namespace(self, store: BaseStore | None) -> str:
-        """An InMemoryStore is not the same state as any other, here or in another process."""
-        inner = store.inner if isinstance(store, WatchedStore) else store
-        if self._name or not isinstance(inner, InMemoryStore):
-            return self._name or "langgraph-store"
-        return _private_names.setdefault(inner, f"langgraph-store-{token_hex(6)}")
 
     def _node(self, node: PregelNode) -> PregelNode:
         watched = node.copy(
@@ -117,16 +102,10 @@ class _Attempted(Runnable[Any, Any]):
 
 def _attempt(run: Callable[..., Any], config: RunnableConfig | None) -> Any:
     """A node that is called outside any turn is not watched."""
-    if config is None or (turn := config["configurable"].get(_TURN)) is None:
+    if config is None or (turn := config["configurable"].get(TURN)) is None:
         return nullcontext()
-    metadata = config["metadata"]
-    node, path = str(metadata["langgraph_node"])[:200], tuple(metadata["langgraph_path"])
-    handles_error = _HANDLER in path
-    path = path[: path.index(_HANDLER)] if handles_error else path[:3]
-    # That of the outermost graph. These ids grow with time.
-    checkpoint = next(iter(config["configurable"]["checkpoint_map"].values()))
-    task = Task((checkpoint, metadata["langgraph_step"], path), node, checkpoint, handles_error)
-    return run(turn, task, {"node": node}, _PAUSES)
+    task = task_of(config)
+    return run(turn, task, {"node": task.name}, PAUSES)
 
 
 class _Watched(Pregel[Any, Any, Any, Any]):
@@ -144,75 +123,51 @@ class _Watched(Pregel[Any, Any, Any, Any]):
         )
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        self._notice_rewind(config)
-        turn, config = self._begin(config)
+        (call := self._call(config)).notice_rewind()
+        turn, config = self._begin(call, input, config)
+        ending: Ending = "finished"
         try:
             yield from super().stream(input, config, **kwargs)
+        except BaseException as error:
+            ending = ending_of(error)
+            raise
         finally:
             if turn is not None:
-                self._setup.turns.end(turn)
+                self._setup.turns.end(turn, ending)
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        await self._anotice_rewind(config)
-        turn, config = self._begin(config)
+        await (call := self._call(config)).anotice_rewind()
+        turn, config = self._begin(call, input, config)
+        ending: Ending = "finished"
         try:
             chunks: Any = super().astream(input, config, **kwargs)
             async with aclosing(chunks):
                 async for chunk in chunks:
                     yield chunk
+        except BaseException as error:
+            ending = ending_of(error)
+            raise
         finally:
             if turn is not None:
-                await self._setup.turns.aend(turn)
+                await self._setup.turns.aend(turn, ending)
 
     def bulk_update_state(self, config: RunnableConfig, *args: Any, **kwargs: Any) -> Any:
-        self._notice_rewind(config)
+        self._call(config).notice_rewind()
         return super().bulk_update_state(config, *args, **kwargs)
 
     async def abulk_update_state(self, config: RunnableConfig, *args: Any, **kwargs: Any) -> Any:
-        await self._anotice_rewind(config)
+        await self._call(config).anotice_rewind()
         return await super().abulk_update_state(config, *args, **kwargs)
 
-    def _given(self, config: RunnableConfig | None) -> dict[str, Any]:
-        return ensure_config(self.config, config).get("configurable", {})
+    def _call(self, config: RunnableConfig | None) -> GraphCall:
+        setup = self._setup
+        return GraphCall(self, config, setup.turns, setup.options, setup.name)
 
-    def _saver(self, given: dict[str, Any]) -> Any:
-        saver = self.checkpointer is not False and given.get(
-            CONFIG_KEY_CHECKPOINTER, self.checkpointer
-        )
-        return saver if isinstance(saver, BaseCheckpointSaver) else None
-
-    def _thread(self, given: dict[str, Any]) -> Thread | None:
-        if self._saver(given) is None or "thread_id" not in given:
-            return None
-        store = getattr(given.get(CONFIG_KEY_RUNTIME), "store", self.store)
-        return Thread(self._setup.namespace(store), str(given["thread_id"]))
-
-    def _begin(self, config: RunnableConfig | None) -> tuple[Turn | None, RunnableConfig | None]:
-        given = self._given(config)
+    def _begin(
+        self, call: GraphCall, input: Any, config: RunnableConfig | None
+    ) -> tuple[Turn | None, RunnableConfig | None]:
         # A subgraph shares its parent's turn. A missing thread_id is for LangGraph to refuse.
-        if _TURN in given or (self.checkpointer and not given):
+        if TURN in call.given or (self.checkpointer and not call.given):
             return None, config
-        turn = self._setup.turns.begin(self._setup.options, self._thread(given), "graph")
-        return turn, patch_configurable(config, {_TURN: turn})
-
-    def _head(self, given: dict[str, Any]) -> RunnableConfig | None:
-        """What asks for the thread's latest checkpoint, if the call names one of its own."""
-        if _TURN in given or given.get("checkpoint_ns") or not given.get("checkpoint_id"):
-            return None
-        thread = self._thread(given)
-        return {"configurable": {"thread_id": thread.id, "checkpoint_ns": ""}} if thread else None
-
-    def _notice_rewind(self, config: RunnableConfig | None) -> None:
-        """Asked up front, since the checkpointer's `put` comes after the nodes have run."""
-        head = self._head(given := self._given(config))
-        if head and (thread := self._rewound(given, self._saver(given).get_tuple(head))):
-            self._setup.turns.rewind(self._setup.options, thread, given["checkpoint_id"])
-
-    async def _anotice_rewind(self, config: RunnableConfig | None) -> None:
-        head = self._head(given := self._given(config))
-        if head and (thread := self._rewound(given, await self._saver(given).aget_tuple(head))):
-            await self._setup.turns.arewind(self._setup.options, thread, given["checkpoint_id"])
-
-    def _rewound(self, given: dict[str, Any], latest: Any) -> Thread | None:
-        is_latest = latest is None or latest.checkpoint["id"] == given["checkpoint_id"]
-        return None if is_latest else self._thread(given)
+        turn = call.begin(input)
+        return turn, patch_configurable(config, {TURN: turn})

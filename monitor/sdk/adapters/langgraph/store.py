@@ -1,24 +1,31 @@
 """Wraps a Store from outside, where the caller is still known and no two puts are merged."""
 
 import asyncio
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Hashable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
+from secrets import token_hex
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
 from langgraph.store.base import BaseStore, GetOp, Item, Op, PutOp, Result, SearchOp
 from langgraph.store.base.batch import AsyncBatchedBaseStore
+from langgraph.store.memory import InMemoryStore
 
 from monitor.sdk.adapters.langgraph.reports import Place, Reports
 from monitor.sdk.adapters.loans import Kept
-from monitor.sdk.attempts import PATIENCE
+from monitor.sdk.attempts import PATIENCE, declared_caller
 from monitor.sdk.report.digests import ABSENT
 from monitor.sdk.tree import BranchState
 
 # The work is written once, for `batch` and `abatch` to drive. It yields ops to run on the real
 # Store, or futures to wait for.
 Work = Generator[Sequence[Op] | set[Future[None]], Any, list[Result]]
+
+NAMESPACE = "langgraph-store"
+_private_names: WeakKeyDictionary[BaseStore, str] = WeakKeyDictionary()
+_wrapped: WeakSet[BaseStore] = WeakSet()
 
 
 def _escaped(label: str) -> str:
@@ -27,6 +34,24 @@ def _escaped(label: str) -> str:
 
 def _folder(namespace: Iterable[str]) -> str:
     return "".join(f"{_escaped(label)}/" for label in namespace)
+
+
+def key_name(namespace: Iterable[str], key: object) -> str:
+    return _folder(namespace) + _escaped(str(key))
+
+
+def namespace_of(store: BaseStore | None) -> str:
+    """An InMemoryStore is not the same state as any other, here or in another process."""
+    inner = store.inner if isinstance(store, WatchedStore) else store
+    if not isinstance(inner, InMemoryStore):
+        return NAMESPACE
+    if inner not in _private_names:
+        _private_names.setdefault(inner, f"{NAMESPACE}-{token_hex(6)}")
+    return _private_names[inner]
+
+
+def is_watched(store: BaseStore) -> bool:
+    return isinstance(store, WatchedStore) or (isinstance(store, Hashable) and store in _wrapped)
 
 
 def _survives_json(value: object) -> bool:
@@ -56,6 +81,8 @@ class WatchedStore(BaseStore):
 
     def __init__(self, inner: BaseStore, reports: Reports, undoes: bool) -> None:
         self.inner = inner
+        if isinstance(inner, Hashable):
+            _wrapped.add(inner)
         self.supports_ttl, self.ttl_config = inner.supports_ttl, inner.ttl_config
         self._reports = reports
         self._undoes = undoes
@@ -110,14 +137,14 @@ class WatchedStore(BaseStore):
                 return done.value  # type: ignore[no-any-return]
 
     def _name(self, target: GetOp | PutOp | Item) -> str:
-        return self._reports.digests.key(_folder(target.namespace) + _escaped(str(target.key)))
+        return self._reports.digests.key(key_name(target.namespace, target.key))
 
     def _kept(self, where: GetOp | PutOp | Item, item: object) -> Kept:
         return self._reports.kept(Place(self.inner, where.namespace, where.key, self._undoes), item)
 
     def _work(self, ops: list[Op]) -> Work:
         reports = self._reports
-        if (branch := reports.core.caller()) is not None and branch.state == "survived":
+        if (branch := declared_caller(reports.core)) is not None and branch.state == "survived":
             branch = None  # a task that a node left running
         puts = {self._name(op): op for op in ops if isinstance(op, PutOp)}  # the last one counts
         names = {self._name(op) for op in ops if isinstance(op, GetOp | PutOp)}

@@ -1,0 +1,60 @@
+"""How an attempt joins its run, and the losses that are not a plain abort."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from monitor.sdk.branches import Branch, Run
+from monitor.sdk.core import EFFECTS
+
+
+class Abandoned(NamedTuple):
+    """Work that a rewind went back past, as the framework's own history tells of it."""
+
+    task: str
+    branch: str  # the name that its first attempt has in every process
+    age: float  # seconds
+    undone: str | None = None  # the prefix of the keys that the rewind has put back
+
+
+def add(attempt: Branch, tried: Branch | str | None) -> None:
+    """`tried` is the attempt that it does again, or only its name. It needs the core's lock."""
+    core = attempt.run.core
+    attempt.retry_of = tried.name if isinstance(tried, Branch) else tried
+    core.add(attempt)
+    # Each namespace hears of every link, or it could not follow the chain of retries.
+    for channel in list(tried.counts) if isinstance(tried, Branch) else ():
+        core.join(channel, attempt)
+
+
+def lose_effects(branch: Branch) -> None:
+    """Abort it in the namespace of effects alone. Its stores hear of its fate later.
+
+    A failure that can be resumed leaves the stores as they should be, and the effects in doubt.
+    """
+    core = branch.run.core
+    with core.lock:
+        channel = core.channel(EFFECTS)
+        if channel in branch.counts and not branch.decided:
+            is_discovered, branch.is_discovered = branch.is_discovered, True
+            core.emit(channel, branch, "abort")
+            branch.is_discovered = is_discovered
+            del branch.counts[channel]
+            channel.open.discard(branch)
+
+
+def abort_elsewhere(run: Run, losers: Iterable[Abandoned], store: str, is_discovered: bool) -> None:
+    """Abort branches that another process ran, and keeps open for a rewind.
+
+    A namespace that they never touched passes over it. Only that process knows their counts.
+    """
+    core = run.core
+    namespaces = {EFFECTS: False}
+    if not is_discovered or core.settings.policy.atomic:  # or no leftover there would matter
+        namespaces[store] = is_discovered
+    with core.lock:
+        for loser in losers:
+            for namespace, discovered in namespaces.items():
+                channel, branch = core.channel(namespace), Branch(run, loser.branch)
+                if namespace == store and loser.undone is not None:
+                    core.reporter.report(channel, branch, "undo", {"prefix": loser.undone})
+                core.reporter.report(channel, branch, "abort", {"discovered": discovered})
