@@ -9,10 +9,11 @@ from pathlib import Path
 from tempfile import mkdtemp
 from textwrap import dedent
 
-from tests.support.processes import ROLLWATCH, run_rollwatch
+from tests.support.processes import run_rollwatch
 from tests.support.waiting import PATIENCE
 
 ROOT = Path(__file__).parents[2]
+LAUNCHER = [sys.executable, "-P", "-m", "monitor"]  # not a `monitor` in the application's folder
 MARK = "rollwatch:"
 
 
@@ -63,7 +64,7 @@ def run_once(folder, application, *arguments, policy="", env=None, watched=True,
     own = Path(mkdtemp(dir=folder))
     record, config = own / "events.jsonl", own / "rollwatch.toml"
     config.write_text(dedent(policy))
-    launcher = [*ROLLWATCH, "run", "--record", record, "--config", config, "--"] if watched else []
+    launcher = [*LAUNCHER, "run", "--record", record, "--config", config, "--"] if watched else []
     done = subprocess.run(
         [*launcher, *command_for(folder, application, *arguments)],
         env=os.environ | {"PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(folder)} | (env or {}),

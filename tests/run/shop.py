@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import contextmanager
 
 URL = os.environ.get("BANK", "") + "/v1/charges?token=SECRET-QUERY"
 
@@ -44,20 +45,26 @@ CLIENTS = {
 }
 
 
-def attempts(name, *works):
-    """Runs each as a framework would: a retry of the one before, which failed."""
+@contextmanager
+def attempt(run, retry_of=None, fails=True):
+    """A branch as a framework's integration makes it. Unwatched, it is nothing."""
+    if "_ROLLWATCH_FAMILY" not in os.environ:
+        yield None
+        return
     import monitor
     from monitor.sdk.guard.outcomes import abort
 
-    watch, tried = monitor.instrument(), None
-    run = watch.run(name)
-    for work in works:
-        branch = run.branch(retry_of=tried)
-        branch.is_discovered = True
-        with branch:
+    watch = monitor.instrument()
+    branch = (retry_of.run if retry_of else watch.run(run)).branch(retry_of=retry_of)
+    branch.is_discovered = True
+    with branch:
+        yield branch
+    abort(watch._core, [branch]) if fails else branch.commit()
+
+
+def attempts(name, *works):
+    """Each is a retry of the one before, which failed."""
+    tried = None
+    for number, work in enumerate(works, 1):
+        with attempt(name, tried, fails=number < len(works)) as tried:
             print(name, work())
-        if work is works[-1]:
-            branch.commit()
-        else:
-            abort(watch._core, [branch])
-        tried = branch

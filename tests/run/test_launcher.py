@@ -101,3 +101,53 @@ def test_children_are_watched_and_their_stderr_stays_the_applications(tmp_path, 
 def test_mistakes_are_told_before_the_application_starts(words, code, message):
     done = run_rollwatch("run", *words)
     assert done.returncode == code and message in done.stderr
+
+
+@pytest.mark.parametrize("place", ["monitor.py", "monitor/__init__.py", "src/monitor.py"])
+def test_an_application_with_a_monitor_of_its_own_keeps_it_and_is_watched(tmp_path, bank, place):
+    (tmp_path / place).parent.mkdir(exist_ok=True)
+    (tmp_path / place).write_text("NAME = 'its own'")
+    app = """
+        import os, sys
+        sys.path.insert(0, "src")
+        import monitor, requests
+        requests.post(os.environ["BANK"], headers={"X-Fault": "error"})
+        requests.post(os.environ["BANK"])
+        print(monitor.NAME, [name for name in sys.modules if name.startswith("monitor")])
+    """
+    policy = '[[effect]]\ncall = "POST *"'
+    outcome = both_ways(tmp_path, app, policy=policy, env={"BANK": bank.url})
+    assert outcome.stdout == "its own ['monitor']\n" and "possible_repeat" in outcome.said
+
+
+def test_a_monitor_that_the_application_never_imports_leaves_one_rollwatch(tmp_path):
+    (tmp_path / "deploy" / "monitor").mkdir(parents=True)
+    (tmp_path / "deploy" / "monitor" / "__init__.py").touch()
+    check = "from monitor.sdk.watch import Watch\nassert type(watch) is Watch is monitor.Watch"
+    outcome = run_once(tmp_path, DAMAGE + check)
+    assert outcome.code == 0, outcome.stderr
+    assert outcome.said.count("Attached") == 1 and "Alerts: 1 damage" in outcome.said
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("__version__ = '99.0rc1'", "httpx 99.0rc1 is not watched: this rollwatch knows versions"),
+        ("__version__ = '0.28'", "httpx is not watched: AttributeError"),
+    ],
+)
+def test_a_library_that_is_not_understood_is_skipped_with_one_line(tmp_path, source, said):
+    (tmp_path / "httpx.py").write_text(source)
+    app = "import httpx; print(type(httpx.__loader__), httpx.__spec__.loader is httpx.__loader__)"
+    lines = both_ways(tmp_path, app, faults=True).said.splitlines()
+    assert lines[0].startswith(said) and lines[1] == "Attached: nothing."
+
+
+def test_settings_that_go_bad_later_never_reach_the_application(tmp_path, bank):
+    app = """
+        import os, requests
+        os.environ["ROLLWATCH_RETENTION"] = "soon"
+        print([requests.post(os.environ["BANK"]).status_code for _ in range(3)])
+    """
+    outcome = both_ways(tmp_path, app, env={"BANK": bank.url}, faults=True)
+    assert outcome.said.count("ROLLWATCH_RETENTION") == 1

@@ -5,12 +5,15 @@ Most failed requests leave logs and history behind on purpose, and promise no ro
 
 from monitor.engine import signals
 from monitor.engine.rules.effects import IRREVERSIBLE_EFFECT
+from monitor.engine.rules.erasures import ORPHANED_EFFECT
 from monitor.engine.rules.gaps import EVIDENCE_GAP
 from monitor.engine.rules.reads import CONTAMINATED_READ
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, Branch
 from monitor.engine.verdicts.catalog import Captions, Rule
 from monitor.engine.verdicts.evidence import Proof, Verdict
+
+_UNFOLLOWED = "nothing shows what one of its commands did to the store"
 
 UNDECLARED_LEFTOVER = Rule(
     name="undeclared_leftover",
@@ -67,15 +70,28 @@ INTERRUPTED_EFFECT = Rule(
 @signals.CONCLUDED.listen
 def _weigh_declarations(space: Space, verdict: Verdict) -> None:
     rule, culprit = verdict.rule, verdict.culprit
-    if rule.event_class == "hazard" or rule is EVIDENCE_GAP or _fate_is_declared(space, culprit):
+    if rule.event_class == "hazard" or rule is EVIDENCE_GAP:
         return
+    is_declared = _fate_is_declared(space, culprit)
     if rule is IRREVERSIBLE_EFFECT:
-        _soften(verdict, INTERRUPTED_EFFECT, verdict.detail)
-    elif not space.policy.is_atomic(space.name, verdict.key) and _is_discovered(space, verdict):
-        if rule is CONTAMINATED_READ and verdict.victim.first.run == culprit.first.run:
-            _soften(verdict, UNDECLARED_READ, verdict.detail)
-        else:
-            _soften(verdict, UNDECLARED_LEFTOVER, rule.name)
+        if not is_declared:
+            _soften(verdict, INTERRUPTED_EFFECT, verdict.detail)
+        return
+    verdict.prove(proof := Proof(space))
+    writes = [event for event in proof.in_judged_order() if event.op == "write"]
+    if not writes or not all(each.discovered and not each.irreversible for each in writes):
+        return
+    if is_declared or space.policy.is_atomic(space.name, verdict.key):
+        cause = space.steps.get(proof.cause or 0)
+        is_unsure = cause is not None and cause.event.discovered and cause.event.digest is None
+        # An attempt that deletes its own key looks like an undo, though it may go on and succeed.
+        is_unsure |= rule is ORPHANED_EFFECT and not is_declared and culprit.state != LOST
+        if is_unsure and rule.event_class == "byzantine_rollback":
+            _soften(verdict, EVIDENCE_GAP, _UNFOLLOWED)
+    elif rule is CONTAMINATED_READ and verdict.victim.first.run == culprit.first.run:
+        _soften(verdict, UNDECLARED_READ, verdict.detail)
+    else:
+        _soften(verdict, UNDECLARED_LEFTOVER, rule.name)
 
 
 def _fate_is_declared(space: Space, culprit: Branch) -> bool:
@@ -84,13 +100,6 @@ def _fate_is_declared(space: Space, culprit: Branch) -> bool:
         return bool(culprit.id) and not culprit.first.discovered
     aborts = (space.branch(each).abort for each in (culprit.id, *culprit.ancestors))
     return any(abort is not None and not abort.discovered for abort in aborts)
-
-
-def _is_discovered(space: Space, verdict: Verdict) -> bool:
-    """Whether each write that the verdict rests on went to a store that nobody declared."""
-    verdict.prove(proof := Proof(space))
-    writes = [event for event in proof.in_judged_order() if event.op == "write"]
-    return bool(writes) and all(each.discovered and not each.irreversible for each in writes)
 
 
 def _soften(verdict: Verdict, rule: Rule, detail: str) -> None:

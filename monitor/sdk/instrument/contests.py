@@ -111,18 +111,6 @@ class Contests:
         return tasks[winner].result()
 
 
-def reject(branches: Sequence[Branch]) -> None:
-    """Aborts them, and changes no data."""
-    outcomes.abort(branches[0].run.core, _rejected(branches))
-
-
-def _rejected(branches: Sequence[Branch]) -> Sequence[Branch]:
-    with branches[0].run.core.lock:
-        for each in subtrees(branches):
-            each.is_rejected = True
-    return branches
-
-
 def _listed(given: Sequence[Any]) -> list[Any]:
     is_a_list = len(given) == 1 and not (callable(given[0]) or isawaitable(given[0]))
     if not (listed := list(given[0] if is_a_list else given)):
@@ -192,9 +180,13 @@ async def _stop(tasks: list[asyncio.Task[Any]], decide: Callable[[], object]) ->
         await aside(decide)
 
 
-def _give_up(losers: Sequence[Branch]) -> RollbackError | None:
-    losers = [each for each in losers if each.is_open]
-    return outcomes.give_up(losers[0].run.core, _rejected(losers)) if losers else None
+def _give_up(losers: Sequence[Branch]) -> None:
+    if losers := [each for each in losers if each.is_open]:
+        core = losers[0].run.core
+        with core.lock:
+            for each in subtrees(losers):
+                each.is_rejected = True
+        outcomes.give_up(core, losers)
 
 
 def _decide(winner: Branch, branches: Sequence[Branch]) -> None:

@@ -5,6 +5,7 @@ import os
 import threading
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from monitor.errors import UserError
 from monitor.sdk.instrument import family
 from monitor.sdk.instrument.imports import attach_on_import
 from monitor.sdk.instrument.seen import seen
@@ -59,7 +60,11 @@ def settings() -> "Settings":
     if _settings is None:
         from monitor.settings import load_settings
 
-        _settings = load_settings()
+        try:
+            _settings = load_settings()
+        except UserError as error:
+            family.say_once(f"this process is not watched: {error}")
+            raise
     return _settings
 
 
@@ -79,7 +84,7 @@ def the_watch() -> "Watch":
             return watch or _make({})
         except Exception as error:
             _failure = error
-            family.say(f"this process is not watched: {error}")
+            family.say_once(f"this process is not watched: {error}")
             raise
 
 

@@ -7,27 +7,49 @@ import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_MOST_FOLDERS = 200
 
 
 def _has_another_monitor() -> bool:
-    """Python adds the application's own folder to the path only after this has run."""
-    script = os.path.realpath(sys.argv[0]) if getattr(sys, "argv", None) else ""
-    for folder in [os.path.dirname(script), os.getcwd(), *sys.path]:
+    """Python adds the application's folder to the path later, and the application may add more."""
+    script = os.path.dirname(os.path.realpath(sys.argv[0]))
+    named = [word.rpartition("=")[2] for word in sys.argv[1:_MOST_FOLDERS]]
+    for folder in {*sys.path, *named, *_with_subfolders(script), *_with_subfolders(".")}:
         place = os.path.join(folder, "monitor")
         if os.path.isfile(place + ".py"):
             return True
-        if os.path.isfile(os.path.join(place, "__init__.py")):
-            return not os.path.isdir(os.path.join(place, "sdk", "instrument"))
+        is_package = os.path.isfile(os.path.join(place, "__init__.py"))
+        if is_package and not os.path.isdir(os.path.join(place, "sdk", "instrument")):
+            return True
     return False
+
+
+def _with_subfolders(folder: str) -> "list[str]":
+    try:
+        with os.scandir(folder) as entries:
+            first = zip(range(_MOST_FOLDERS), entries)  # noqa: B905
+            return [folder, *(entry.path for _, entry in first if entry.is_dir())]
+    except OSError:
+        return [folder]
 
 
 def _watch() -> None:
     try:
-        if _has_another_monitor():
-            raise ImportError("the application has a module of its own named monitor")
-        from monitor.sdk.instrument.process import start
+        from importlib import import_module
+        from importlib.machinery import PathFinder
 
-        start()
+        if sys.version_info < (3, 11) or not PathFinder.find_spec("msgspec"):
+            raise ImportError("rollwatch is not installed for " + sys.executable)
+        package = "monitor"
+        if _has_another_monitor():
+            from importlib.util import module_from_spec
+
+            spec = PathFinder.find_spec("renamed", [os.path.dirname(_HERE)])
+            assert spec and spec.loader
+            renamed = module_from_spec(spec)
+            spec.loader.exec_module(renamed)
+            package = renamed.load_renamed()
+        import_module(package + ".sdk.instrument.process").start()
     except Exception as error:
         if "_ROLLWATCH_FAMILY" not in os.environ:  # a parent may be reading a child's stderr
             os.write(2, ("rollwatch: this process is not watched: " + str(error) + "\n").encode())

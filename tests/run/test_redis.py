@@ -1,0 +1,123 @@
+"""redis-py on a real Redis, with no adapter."""
+
+import json
+from secrets import token_hex
+
+import pytest
+import redis
+
+from tests.run.both_ways import both_ways, run_once
+from tests.run.test_http import by_run
+
+ATOMIC = '[[atomic]]\nnamespace = "redis/*"\nkey = "*"'
+PROGRAMS = """
+    from tests.run import redis_programs, shop
+    redis_programs.main(shop.attempt)
+"""
+
+
+@pytest.fixture
+def env(services):
+    given = {"REDIS": services.redis, "PREFIX": f"shop{token_hex(4)}:"}
+    yield given
+    with redis.Redis.from_url(services.redis) as client:
+        for key in client.scan_iter(given["PREFIX"] + "*", count=10_000):
+            client.delete(key)
+
+
+@pytest.mark.parametrize(("seed", "replies"), [(1, "bytes"), (2, "text")])
+def test_exactly_the_attempts_that_left_something_page(tmp_path, env, seed, replies):
+    outcome = both_ways(tmp_path, PROGRAMS, seed, replies, policy=ATOMIC, env=env)
+    damaged = json.loads(outcome.stdout)
+    assert 20 < len(damaged) < 100
+    assert by_run(outcome) == {run: ["incomplete_undo"] for run in damaged}
+    assert f"Alerts: {len(damaged)} damage." in outcome.said
+
+
+def test_with_no_declaration_nothing_warns_and_the_summary_has_the_policy(tmp_path, env):
+    outcome = run_once(tmp_path, PROGRAMS, 1, "bytes", env=env)
+    assert outcome.verdict() == "clean" and "Alerts: none" in outcome.said
+    outcome.config.write_text(outcome.said.partition("into the policy:\n")[2])
+    assert outcome.verdict() == "damage"
+
+
+def test_the_commands_on_the_wire_are_the_same(tmp_path, env):
+    app = """
+        import asyncio, os, redis
+        from tests.run.shop import attempt
+        for kind in (redis.Connection, redis.asyncio.Connection):
+            def spy(self, data, *args, send=kind.send_packed_command, **options):
+                print([bytes(each) for each in ([data] if isinstance(data, bytes) else data)])
+                return send(self, data, *args, **options)
+            kind.send_packed_command = spy
+        key = os.environ["PREFIX"] + "k"
+        async def main():
+            async with redis.asyncio.from_url(os.environ["REDIS"]) as db:
+                await db.set(key, 1)
+                print(await db.pipeline().incr(key).get(key).execute())
+        with attempt("sync"), redis.from_url(os.environ["REDIS"]) as db:
+            db.mset({key: 5, key + "2": 1})
+            db.transaction(lambda pipe: (pipe.get(key + "2"), pipe.multi(), pipe.incr(key)), key)
+        with attempt("async"):
+            key += "3"
+            asyncio.run(main())
+    """
+    outcome = both_ways(tmp_path, app, policy=ATOMIC, env=env)
+    assert "MULTI" in outcome.stdout
+    assert by_run(outcome) == {"sync": ["incomplete_undo"], "async": ["incomplete_undo"]}
+
+
+def test_readers_retries_and_what_cannot_be_followed(tmp_path, env):
+    app = """
+        import os, monitor, redis
+        from contextlib import suppress
+        from tests.run.shop import attempt, attempts
+        db, at = redis.from_url(os.environ["REDIS"]), os.environ["PREFIX"].__add__
+        attempts("metered", lambda: db.incr(at("n")), lambda: db.incr(at("n")))
+        attempts("history", lambda: db.rpush(at("l"), "hi"), lambda: db.lrange(at("l"), 0, -1))
+        attempts("neighbour", lambda: db.hset(at("h"), "a", 1), lambda: db.hget(at("h"), "b"))
+        with attempt("script"), db.lock(at("lock")):
+            pass
+        with attempt("refused"), suppress(redis.ResponseError):
+            db.rpush(at("n"), 1)
+        with attempt("rebuilt"):
+            db.delete(at("h")), db.hset(at("h"), "a", 1)
+        db.set(at("stock"), 9)
+        with attempt("saga"):
+            db.decr(at("stock"))
+            with attempt("other", fails=False):
+                db.decrby(at("stock"), 2)
+            db.incr(at("stock"))
+        with attempt("scratch", fails=False):
+            db.set(at("tmp"), 1)
+            with attempt("other", fails=False):
+                db.set(at("tmp"), 2)
+            db.delete(at("tmp"))
+        with attempt("eraser"):
+            db.set(at("tmp2"), 1)
+            with attempt("other", fails=False):
+                db.set(at("tmp2"), 2)
+            db.delete(at("tmp2"))
+    """
+    assert by_run(run_once(tmp_path, app, policy=ATOMIC, env=env)) == {
+        "metered": ["incomplete_undo", "unproven_retry"],
+        "history": ["incomplete_undo", "residue_read"],
+        "neighbour": ["incomplete_undo"],
+        "script": ["evidence_gap"],
+        "rebuilt": ["evidence_gap"],
+        "eraser": ["incomplete_undo"],
+    }
+
+
+def test_what_goes_through_an_adapter_is_reported_once(tmp_path, env):
+    app = """
+        import os, monitor, redis
+        watch, key = monitor.instrument(), os.environ["PREFIX"] + "k"
+        db = watch.redis("shop", redis.from_url(os.environ["REDIS"]))
+        with watch.run() as run, run.branch() as branch:
+            db.set(key, 1), db.pipeline().incr(key).execute(), db.get(key)
+            branch.commit()
+        db.get(key)
+    """
+    outcome = run_once(tmp_path, app, policy=ATOMIC, env=env)
+    assert {event["namespace"] for event in outcome.events} == {"shop"}
