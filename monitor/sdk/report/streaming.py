@@ -79,7 +79,8 @@ class Stream:
         with self._changed:
             self._urgent = wanted = self._carried + len(self._waiting)
             self._changed.notify_all()
-            if self._carried >= self._overdue and not self._changed.wait_for(
+            is_worth_waiting = timeout > 0 and self._carried >= self._overdue
+            if is_worth_waiting and not self._changed.wait_for(
                 lambda: self._carried >= wanted or self._is_failing, timeout
             ):
                 self._overdue = wanted
