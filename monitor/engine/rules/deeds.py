@@ -1,6 +1,6 @@
 """A deed that is done twice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Final
 
 from msgspec.structs import replace
@@ -85,15 +85,15 @@ DUPLICATE_EFFECT = Rule(
 
 def suspect_repeat(space: Space, branch: Branch, call: Call) -> None:
     """The call has been sent or answered. Most are the only one of their deed, and cost nothing."""
-    is_retried = deeds.has_other_attempts(space, call)
-    if not (is_retried or _duplicates(call, deeds.calls_of(space, call.event))):
-        return
-    if not (others := _effects(space, call)):
+    if deeds.has_too_many_calls(space, call.event) and deeds.has_other_attempts(space, call):
+        reason = f"its run has called for one deed more than {deeds.MOST_CALLS} times"
+        signals.LOST_SIGHT.emit(space, branch, reason, (call.at, call.event))
+    if not (others := [*_rivals(space, call), *_duplicates(space, call)]):
         return
     timing, event = space.timing, call.event
     if is_done(call):
         certain = Finding(space.next_moment(), "repeat", branch.id, 0, call.id)
-        if timing.hears_others and any(each.event.source != event.source for each in others):
+        if timing.hears_others and any(each.event.clock != event.clock for each in others):
             file_paused(space, certain, timing.clock_skew)  # a compensation may be stamped late
         else:
             file(space, certain)
@@ -101,15 +101,12 @@ def suspect_repeat(space: Space, branch: Branch, call: Call) -> None:
     file_paused(space, possible, timing.effect_wait)
     if all(map(is_done, (call, *others))):
         resume(space, possible)  # no answer is left to wait for
-    if is_retried and deeds.has_too_many_calls(space, event):
-        reason = f"its run has called for one deed more than {deeds.MOST_CALLS} times"
-        signals.LOST_SIGHT.emit(space, branch, reason, (call.at, event))
 
 
-def _effects(space: Space, call: Call) -> list[Call]:
-    """The deed's other calls, one for each effect that the receiver may have made of them."""
+def _effects(call: Call, others: Iterable[Call]) -> list[Call]:
+    """One call for each effect that the receiver may have made of them, besides this call's."""
     own, found = call.event.idempotency_key, dict[object, Call]()
-    for each in deeds.calls_of(space, call.event):
+    for each in others:
         key = each.event.idempotency_key
         if each.id != call.id and not (key and key == own):
             name = key or each.id
@@ -121,12 +118,8 @@ def _rivals(space: Space, call: Call) -> list[Call]:
     """What other attempts did, or may have done, of the same deed."""
     if not deeds.has_other_attempts(space, call):
         return []
-    keys = {
-        each.event.idempotency_key or each.id
-        for each in deeds.calls_of(space, call.event)
-        if rival_attempts(space, call, each)
-    }
-    return [e for e in _effects(space, call) if (e.event.idempotency_key or e.id) in keys]
+    calls = deeds.calls_of(space, call.event)
+    return _effects(call, (each for each in calls if rival_attempts(space, call, each)))
 
 
 def _was_compensated_before(space: Space, earlier: Call, later: Call) -> bool:
@@ -186,17 +179,18 @@ def _judge_possible_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None
         else:
             detail += "events that could show a compensation are missing"
         return _verdict(space, POSSIBLE_REPEAT, finding, call, earlier, detail)
-    same = _duplicates(call, _effects(space, call))
+    same = _duplicates(space, call)
     if not same:
         return None
     return _verdict(space, DUPLICATE_EFFECT, finding, call, same, f"{len(same) + 1} times")
 
 
-def _duplicates(call: Call, others: list[Call]) -> list[Call]:
-    line, own = call.line, call.line[0]
-    kin = [each for each in others if each.line[0] in line or own in each.line]
+def _duplicates(space: Space, call: Call) -> list[Call]:
+    """Earlier calls with its arguments, by its own branch, an ancestor or a descendant."""
+    line, calls = call.line, deeds.calls_of(space, call.event)
+    kin = [each for each in calls if each.line[0] in line or line[0] in each.line]
     earlier = (each for each in kin if each.id < call.id and each.undo is None)
-    return [each for each in earlier if each.event.digest == call.event.digest]
+    return _effects(call, (each for each in earlier if each.event.digest == call.event.digest))
 
 
 def _names(calls: list[Call]) -> str:
@@ -214,12 +208,11 @@ def _verdict(
     return Verdict(rule, culprit, call.event.key, prove, detail=detail)
 
 
-def _showing_calls(space: Space, call: Call, others: list[Call]) -> Callable[[Proof], None]:
+def _showing_calls(space: Space, call: Call, earlier: list[Call]) -> Callable[[Proof], None]:
     """Their branches may be long forgotten, so the forks and outcomes come from the attempts."""
 
     def prove(proof: Proof) -> None:
         shown = {call.line[0]}
-        earlier = [_as_rival(space, call, each) for each in others]
         for each in earlier:
             shown.update((each.line[0], *(a.id for a in rival_attempts(space, call, each) or ())))
         for each in (*earlier, call):
@@ -235,12 +228,6 @@ def _showing_calls(space: Space, call: Call, others: list[Call]) -> Callable[[Pr
         proof.cause, proof.effect = call.at, earlier[-1].at
 
     return prove
-
-
-def _as_rival(space: Space, call: Call, effect: Call) -> Call:
-    """Of the calls that make the effect, one that is of another attempt at the same work."""
-    related = (each for each in alike(space, effect) if rival_attempts(space, call, each))
-    return telling([*related] or [effect])
 
 
 def _fork(space: Space, attempt: Attempt, parent: Attempt | None) -> Event:
