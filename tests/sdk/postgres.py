@@ -22,7 +22,7 @@ def _program(name):
 
 
 @contextmanager
-def postgres():
+def postgres(fsync=False):
     """Gives a URL without the name of a database."""
     user = "postgres" if os.getuid() == 0 else None  # it refuses to run as root
     with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
@@ -35,7 +35,8 @@ def postgres():
         port = probe.getsockname()[1]
         probe.close()
         command = [_program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(port)]
-        server = subprocess.Popen([*command, "-k", "", "-F"], stderr=subprocess.STDOUT, **options)
+        command += ["-k", "", "-c", f"fsync={fsync}"]
+        server = subprocess.Popen(command, stderr=subprocess.STDOUT, **options)
         url = f"postgresql://test@127.0.0.1:{port}"
         try:
             wait_for(lambda: _answers(url), "PostgreSQL")

@@ -15,7 +15,7 @@ from monitor.engine.rules.reads import CONTAMINATED_READ, ISOLATION_BREACH, RESI
 from monitor.engine.rules.unproven import UNEXPLAINED_UNDO
 from monitor.engine.state.namespace import Key, Space, within
 from monitor.engine.state.rows import LOST, SURVIVED, Branch, Finding, Step
-from monitor.engine.state.versions import LOOK_BACK, below, candidates
+from monitor.engine.state.versions import LOOK_BACK, below, candidates, held_at
 from monitor.engine.state.windows import writes_on
 from monitor.engine.verdicts.catalog import Captions, Rule
 from monitor.engine.verdicts.evidence import Proof, Verdict
@@ -114,7 +114,8 @@ def _judge_row_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return None
     writer, reader = space.branch(saw.branch), space.branch(finding.branch)
     is_proven = not finding.stale and _shows_its_change(space, read, saw, rightful)
-    rule = RESIDUE_READ if finding.after_abort else CONTAMINATED_READ
+    is_left = finding.after_abort and held_at(space, space.keys[saw.key], finding.at).id == saw.id
+    rule = RESIDUE_READ if is_left else CONTAMINATED_READ
 
     def prove(proof: Proof) -> None:
         proof.value(saw)
