@@ -1,0 +1,111 @@
+"""What watching PostgreSQL adds to a statement, next to the bare driver on the same server.
+
+    python -m benchmarks.postgres [--no-fsync] [--rounds N]
+
+It starts a PostgreSQL of its own, on loopback, where a round trip is cheapest and the ratio worst.
+Three processes take turns: one on a table with no triggers, and an unwatched and a watched one on
+tables that have them. With ROLLWATCH_KAFKA set, the watched one streams its events too.
+"""
+
+import argparse
+import asyncio
+import multiprocessing
+import os
+import platform
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, nullcontext
+from statistics import median
+from time import perf_counter
+
+import asyncpg
+import psycopg
+
+import monitor
+from benchmarks.report import print_row, start_table
+from monitor.sdk.instrument.seen import seen
+from tests.postgres.support import DIGEST_KEY, new_database, unwatched
+from tests.sdk.postgres import postgres
+
+TABLE = """
+CREATE TABLE orders (
+    id integer PRIMARY KEY, customer text, status text, total numeric(10, 2), qty integer,
+    created timestamptz DEFAULT now());
+INSERT INTO orders SELECT n, md5(n::text), 'open', n / 7.0, 0 FROM generate_series(1, 1000) n;
+ANALYZE orders;
+"""
+# By name: the statement, the calls in each turn, and the rows that each call is about.
+STATEMENTS = {
+    "read one row": ("SELECT * FROM orders WHERE id = $1", 100, 1),
+    "update one row": ("UPDATE orders SET qty = qty + 1 WHERE id = $1", 100, 1),
+    "insert one row": ("INSERT INTO orders VALUES ($1 + 1000, 'someone', 'open', 1, 1)", 100, 1),
+    "update 1,000 rows": ("UPDATE orders SET qty = qty + $1 WHERE id <= 1000", 2, 1000),
+}
+SIDES = ("bare", "unwatched", "watched")
+_state = {}
+
+
+def start(url, is_watched):
+    _state["watch"] = monitor.instrument(digest_key=DIGEST_KEY) if is_watched else None
+    _state["loop"] = loop = asyncio.new_event_loop()
+    _state["asyncpg"] = loop.run_until_complete(asyncpg.connect(url))
+    _state["psycopg"] = psycopg.connect(url, autocommit=True)
+    _state["url"] = url
+
+
+async def _time(driver, sql, calls):
+    connection, times = _state[driver], []
+    for number in range(1, calls + 1):
+        began = perf_counter()
+        if driver == "asyncpg":
+            await connection.fetch(sql, number)
+        elif (cursor := connection.execute(sql, (number,))).pgresult.nfields:
+            cursor.fetchall()
+        times.append(perf_counter() - began)
+    return median(times) * 1e6
+
+
+def take_turn(driver, name):
+    sql, calls, rows = STATEMENTS[name]
+    sql = sql if driver == "asyncpg" else sql.replace("$1", "%s")
+    branch = _state["watch"] and _state["watch"].run().branch()
+    before = seen.events
+    with branch or nullcontext():
+        microseconds = _state["loop"].run_until_complete(_time(driver, sql, calls))
+    if branch:
+        branch.commit()
+        if seen.faults or seen.events - before < calls * rows:
+            raise SystemExit("events are missing, so these times would mean nothing")
+    unwatched(_state["url"], "DELETE FROM orders WHERE id > 1000")
+    unwatched(_state["url"], "VACUUM orders")
+    return microseconds
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.postgres")
+    parser.add_argument("--no-fsync", action="store_true", help="so that no write waits for a disk")
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+    context = multiprocessing.get_context("spawn")
+    with postgres(fsync=not args.no_fsync) as server, ExitStack() as stack:
+        processes = []
+        for side in SIDES:
+            url = new_database(server, TABLE, watched=() if side == "bare" else ("orders",))
+            process = ProcessPoolExecutor(1, context, start, (url, side == "watched"))
+            processes.append(stack.enter_context(process))
+        [(version,)] = unwatched(url, "SHOW server_version")
+        print(f"PostgreSQL {version}, Python {platform.python_version()}, {os.cpu_count()} cores")
+        print(f"at a load of {os.getloadavg()[0]:.1f}. Each ratio is the median of the rounds'.")
+        start_table("PostgreSQL", "driver", "statement", "bare", *SIDES[1:])
+        for driver in ("psycopg", "asyncpg"):
+            for name in STATEMENTS:
+                rounds = [
+                    [each.submit(take_turn, driver, name).result() for each in processes]
+                    for _ in range(args.rounds)
+                ]
+                ratios = (median(each[side] / each[0] for each in rounds) for side in (1, 2))
+                bare = f"{median(each[0] for each in rounds):,.0f} µs"
+                print_row(driver, name, bare, *(f"{r:.2f}\N{MULTIPLICATION SIGN}" for r in ratios))
+
+
+if __name__ == "__main__":
+    main()
