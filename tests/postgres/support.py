@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from secrets import token_hex
 
@@ -65,24 +66,19 @@ def new_database(server, tables=TABLES, watched=("stock", "orders", "lines")):
     return url
 
 
-def unwatched(url, sql):
-    """Through libpq alone, so that it is unwatched in a watched process too."""
-    with closing_pgconn(url) as connection:
-        result = connection.exec_(sql.encode())
-        assert not result.error_message, result.error_message.decode()
-        columns = range(result.nfields)
-        rows = [[result.get_value(r, c) for c in columns] for r in range(result.ntuples)]
-        return [tuple(value and value.decode() for value in row) for row in rows]
-
-
-@contextmanager
-def closing_pgconn(url):
+@lru_cache(4)
+def _plain_connection(url):
     connection = psycopg.pq.PGconn.connect(url.encode())
     connection.notice_handler = lambda notice: None
-    try:
-        yield connection
-    finally:
-        connection.finish()
+    return connection
+
+
+def unwatched(url, sql):
+    """Through libpq alone, so that it is unwatched in a watched process too."""
+    result = _plain_connection(url).exec_(sql.encode())
+    assert not result.error_message, result.error_message.decode()
+    rows = [[result.get_value(r, c) for c in range(result.nfields)] for r in range(result.ntuples)]
+    return [tuple(None if value is None else value.decode() for value in row) for row in rows]
 
 
 @dataclass
@@ -109,7 +105,6 @@ class Seen:
 
 def _instrument(environment):
     global watch
-    os.environ.pop("ROLLWATCH_KAFKA", None)
     os.environ.update(environment)
     watch = monitor.instrument(on_event=events.append, digest_key=DIGEST_KEY)
 
@@ -132,6 +127,10 @@ class Agent(ProcessPoolExecutor):
 
     def __call__(self, function, *arguments):
         return self.start(function, *arguments).result(4 * PATIENCE)
+
+
+def flush():
+    return watch.flush(PATIENCE)
 
 
 def new_branch(name="A"):

@@ -1,6 +1,7 @@
+import psycopg
 import pytest
 
-from tests.postgres.support import TABLES, closing_pgconn, new_database, unwatched
+from tests.postgres.support import TABLES, new_database, unwatched
 from tests.support.processes import run_rollwatch
 
 ODD = """
@@ -82,8 +83,8 @@ def test_a_password_never_shows(server, template):
 
 
 def test_it_does_not_queue_behind_a_long_transaction(url):
-    with closing_pgconn(url) as holder:
-        holder.exec_(b"BEGIN; UPDATE stock SET qty = 1")
+    with psycopg.connect(url) as holder:
+        holder.execute("UPDATE stock SET qty = 1")
         done = run_rollwatch("postgres", "install", url, "--table", "stock")
     assert done.returncode == 2
     assert "a transaction holds one of the tables" in done.stderr

@@ -125,7 +125,7 @@ def test_a_namesake_in_another_schema_never_pages(agent, server):
 
 def test_a_copy_of_a_database_has_a_namespace_of_its_own(agent, server, url):
     name = url.rpartition("/")[2]
-    unwatched(f"{server}/postgres", f"CREATE DATABASE {name}_copy TEMPLATE {name}")
+    unwatched(url, f"CREATE DATABASE {name}_copy TEMPLATE {name}")
     first, second = (agent(play, "psycopg", each, f"A: {SELL}") for each in (url, f"{url}_copy"))
     assert first.events[0].namespace != second.events[0].namespace
 

@@ -173,7 +173,7 @@ READS = {
             "W: SELECT * FROM stock",
             "W: COMMIT",
         ],
-        ["residue_read"],
+        DIRTY,
     ),
     "a leftover": (
         [f"L: {SELL}", LOSE, "-: SELECT * FROM stock"],
