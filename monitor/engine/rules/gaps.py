@@ -1,6 +1,7 @@
 """No proof either way: the monitor did not see enough, or was told two things."""
 
 from monitor.engine import signals
+from monitor.engine.state.deeds import is_accounted_for
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import ADOPTED, OUTSIDER, WRONG, Branch, Exhibit, Step
 from monitor.engine.state.versions import last_own_step, undecided_write
@@ -74,7 +75,8 @@ ABANDONED_BRANCH = Rule(
     "life. Silence is never taken for an abort, and the branch can still end.",
     remedy="Find out what became of its process. Then commit it or roll it back, so that its "
     "readers get their verdicts.",
-    blind_spot="Branches that only read.",
+    blind_spot="Branches that only read, or whose only calls failed or were taken over by a "
+    "survivor with the same idempotency key.",
 )
 
 
@@ -117,7 +119,8 @@ def _report_conflict(space: Space, branch: Branch, outcome: Event) -> None:
 @signals.FELL_SILENT.listen
 def _report_silence(space: Space, branch: Branch) -> None:
     for name in sorted(space.windows.get(branch.id) or ()) if branch.wrote else ():
-        if last := last_own_step(space, branch, name):
+        last = last_own_step(space, branch, name)
+        if last and not is_accounted_for(space, branch, last.event):
             prove = showing(last.id, last.event, branch)
             space.verdicts.append(Verdict(ABANDONED_BRANCH, branch, name, prove))
 
