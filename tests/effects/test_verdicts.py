@@ -117,6 +117,8 @@ VERDICTS = {
         [],
     ),
     "one key, and the retry survives": (f"A pays k1; A abort; {B} B pays k1; B commit", []),
+    "one key, and the first died": (f"A sends k1; {B} B pays k1; B commit", []),
+    "one died after it was declined": ("A sends; A fails", []),
     "one key, and the first survives": (f"A pays k1; {B} B pays k1; B abort; A commit", []),
     "one key, and another run survives": ("A pays k1; A abort; s/B pays k1; s/B commit", []),
     "one key, and all lose": (

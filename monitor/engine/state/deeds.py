@@ -124,6 +124,17 @@ def attempt_at(space: Space, branch: Branch) -> Attempt | None:
     return attempt if attempt is not None and attempt.branch == branch.id else None
 
 
+def is_accounted_for(space: Space, branch: Branch, write: Event) -> bool:
+    """Whether each of the branch's calls for that deed failed, or is a survivor's effect too."""
+    if not write.irreversible or (attempt := attempt_at(space, branch)) is None:
+        return False
+    own = (call for call in calls_of(space, write) if call.line[0] == attempt.id)
+    return all(
+        any(fate(space, maker(space, each)) == SURVIVED for each in alike(space, call))
+        for call in own
+    )
+
+
 def note_call(space: Space, branch: Branch, write: Step) -> Call | None:
     """The call that an irreversible write begins or ends. None if it did not take place."""
     event = write.event
