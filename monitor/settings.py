@@ -27,7 +27,7 @@ from monitor.model.timing import Timing
 __all__ = ["OPTIONS", "Address", "Settings", "add_options", "load_settings"]
 
 KAFKA_OPTION_PREFIX = "ROLLWATCH_KAFKA_OPTION_"
-_SECRET_OPTION = re.compile(r"password|secret|passphrase|key\.pem|ssl_key|oauthbearer\.config|jaas")
+SECRET_OPTION = re.compile(r"password|secret|passphrase|key\.pem|ssl_key|oauthbearer\.config|jaas")
 
 
 class Option(NamedTuple):
@@ -52,6 +52,13 @@ _listen = partial(_option, values.address, "HOST:PORT")
 _link = partial(_option, values.url("https", "http"), "URL", None)
 _secret = partial(_option, values.text, "SECRET", None, secret=True)
 _redis_url = partial(_option, values.redis_url, "URL", None, secret=True)
+
+
+def _trace_url(value: object) -> str:
+    url = values.url("https", "http")(value)
+    if "{trace_id}" not in url or "{trace_id}" in urlsplit(url).netloc:
+        raise ValueError("must have {trace_id} in it, after the host")
+    return url
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +95,9 @@ class Settings:
     baggage_hosts: tuple[str, ...] = _option(
         values.hosts, "HOSTS", (), "your own services, to which `run` sends a request's branch"
     )
+    trace_url: str | None = _option(
+        _trace_url, "URL", None, "a link to an application's trace, with {trace_id} in it"
+    )
     digest_key: str | None = _secret("the fleet's key for digests")
 
     timing: Timing = field(default_factory=Timing)
@@ -121,7 +131,7 @@ class Settings:
             *in_url,
             *map(unquote, in_url),
             *(getattr(self, name) for name in OPTIONS if OPTIONS[name].metavar == "SECRET"),
-            *(value for name, value in self.kafka_options.items() if _SECRET_OPTION.search(name)),
+            *(value for name, value in self.kafka_options.items() if SECRET_OPTION.search(name)),
         ]
         return values.hide(str(text), filter(None, secrets))
 
@@ -229,7 +239,7 @@ def _take(table: Table, chosen: dict[str, Any]) -> None:
     options = Table(written, table.folder, spell="the Kafka option {}".format)
     for key in written:
         # Some of librdkafka's own names end in ".file", but none of its secrets does.
-        if _SECRET_OPTION.search(name := key.removesuffix(".file")):
+        if SECRET_OPTION.search(name := key.removesuffix(".file")):
             chosen["kafka_options"][name] = options.get_or_file(
                 name, values.kafka_option, f"{name}.file"
             )

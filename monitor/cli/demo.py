@@ -92,6 +92,8 @@ def _perform(args: argparse.Namespace, settings: Settings) -> Iterator[Outcome]:
             f"Kafka acknowledged every event, in {settings.events_topic}. "
             "For a worker's verdicts: rollwatch alerts --from-start"
         )
+    elif not args.web:
+        say("It was judged here, and nothing was sent to a monitor. For that, set ROLLWATCH_KAFKA.")
 
 
 def _paced(outcomes: Iterator[Outcome]) -> Iterator[Outcome]:

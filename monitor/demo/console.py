@@ -9,6 +9,7 @@ from monitor.present.html.page import Status
 from monitor.present.terminal import counted
 from monitor.server.api import IncidentApi
 from monitor.server.console.desk import IncidentDesk
+from monitor.server.console.follower import Follower
 from monitor.server.console.routes import Console
 from monitor.server.console.store import AlertStore
 from monitor.server.console.tracing import RecordedEvents, Traces
@@ -32,7 +33,9 @@ class DemoConsole:
     async def show(self, outcomes: Iterator[Outcome]) -> None:
         """Serves until it is interrupted, or the fleet fails."""
         with Traces(self._recording) as traces:
-            await self._serve(IncidentDesk(self._store, IncidentLog(), traces), outcomes)
+            desk = IncidentDesk(self._store, IncidentLog(), traces)
+            with Follower(desk):
+                await self._serve(desk, outcomes)
 
     async def _serve(self, desk: IncidentDesk, outcomes: Iterator[Outcome]) -> None:
         token = self._settings.token

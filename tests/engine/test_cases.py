@@ -1,6 +1,7 @@
 import pytest
 
 from monitor.engine.rules.gaps import EVIDENCE_GAP
+from monitor.engine.rules.spread import SPREAD_RULES
 from monitor.engine.verdicts.catalog import RULES
 from tests.engine.histories import EXPECTED, alerts_of, case, proves_itself
 
@@ -23,4 +24,5 @@ def test_evidence_raises_the_rule_again_and_points_at_cause_and_effect(name):
 
 
 def test_cases_cover_every_rule():
-    assert {alert["rule"] for each in EXPECTED.values() for alert in each["alerts"]} == set(RULES)
+    covered = {alert["rule"] for each in EXPECTED.values() for alert in each["alerts"]}
+    assert covered == RULES.keys() - SPREAD_RULES  # tests/incidents has those

@@ -255,7 +255,8 @@ def _verdict(space: Space, finding: Finding, rule: Rule, winner: Branch | None =
             proof.cast_winner(winner)
         # The undo is no part of the proof, but it is why the rollback looked clean.
         undo = space.steps.get(saw.retracted_by)
-        if undo and undo.id > finding.at and undo.branch == saw.branch and saw.digest is not None:
+        is_its_own = undo and within(space.branch(saw.branch), undo.branch)
+        if undo and is_its_own and undo.id > finding.at and saw.digest is not None:
             proof.step(undo)
 
     detail = "scanned" if read.key is None else "read"

@@ -2,6 +2,7 @@
 
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, Branch, Finding, Step
+from monitor.engine.state.versions import LOOK_BACK
 from monitor.engine.state.windows import writes_on
 from monitor.engine.verdicts.catalog import Captions, Rule
 from monitor.engine.verdicts.evidence import Proof, Verdict
@@ -36,7 +37,7 @@ def retried(space: Space, reader: Branch, writer: Branch) -> list[Branch]:
     losers = {each.first.branch: each for each in _lineage(space, writer)}
     for attempt in _lineage(space, reader):
         chain = [attempt]
-        while (name := chain[-1].first.retry_of) is not None:
+        while (name := chain[-1].first.retry_of) is not None and len(chain) <= LOOK_BACK:
             if name in losers:
                 return [*chain, losers[name]]
             earlier = space.named(run, name)
