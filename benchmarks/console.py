@@ -20,7 +20,7 @@ from monitor.present.html.page import Status
 from monitor.server.console.desk import IncidentDesk
 from monitor.server.console.routes import Console
 from monitor.server.console.store import AlertStore
-from monitor.server.console.tracing import TraceJob
+from monitor.server.console.tracing import Spread
 from monitor.server.server import build_app, serve
 from monitor.settings import Address, Settings
 
@@ -42,7 +42,10 @@ class NoTraces:
     """Tracing runs beside the pages, and is not what is measured here."""
 
     def look(self, incident, alerts):
-        return TraceJob()
+        pass
+
+    def known(self, incident):
+        return Spread()
 
 
 def peak_bytes():

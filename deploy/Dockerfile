@@ -5,7 +5,7 @@ WORKDIR /src
 COPY pyproject.toml hatch_build.py pytest_rollwatch.py README.md ./
 COPY schemas schemas
 COPY monitor monitor
-RUN python -m venv /opt/rollwatch && /opt/rollwatch/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/rollwatch && /opt/rollwatch/bin/pip install --no-cache-dir '.[msk]'
 
 FROM python:3.12.11-slim-bookworm
 COPY --from=build /opt/rollwatch /opt/rollwatch

@@ -2,7 +2,9 @@
 
 import argparse
 import getpass
-from typing import Any, NamedTuple
+import sys
+import time
+from typing import NamedTuple
 
 from monitor.cli.terminal import say
 from monitor.cli.trace import MAX_EVENTS, ReadingProgress, add_format_option, looked, prepare_stdout
@@ -11,37 +13,46 @@ from monitor.errors import UserError
 from monitor.incidents.accept import accept_leftovers
 from monitor.incidents.alerts import alerts_of, stored_alerts
 from monitor.incidents.log import KafkaIncidentLog
+from monitor.incidents.plan import Plan, gravity_of, make_plan
+from monitor.incidents.plan_json import batch_to_dict, incident_to_dict
 from monitor.incidents.state import (
-    ADVICE,
     VERBS,
+    Change,
     check_words,
     gravity,
-    incident_to_dict,
+    is_proven,
+    new_change,
+    standing,
 )
-from monitor.model.alert import Alert, Retry
+from monitor.incidents.worse_news import worse_news
+from monitor.model.alert import Alert
 from monitor.model.text import printable
 from monitor.present.formats.common import rfc3339
+from monitor.present.plan import batch_summary, checklist, what_is_left
 from monitor.present.terminal import counted
+from monitor.server.console.search import Filter, check_matching
+from monitor.server.console.store import AlertStore
 from monitor.settings import Settings, add_options, load_settings
 from monitor.trace.kafka import Tracer
-from monitor.trace.result import checklist
+from monitor.trace.result import Trace
 
-_NOT_SHOWN: dict[str, str | None] = {}
+_MAX_TRACED = 5000  # of a list, the latest
+_MAX_LIST_EVENTS = 200_000  # of each namespace, so that a list takes seconds
 
 
-class _Brief(NamedTuple):
-    """All that the list needs of an alert, of which there can be millions."""
-
+class _Incident(NamedTuple):
     id: str
-    detected_at: float
-    event_class: str
-    retry: Retry
-    headline: dict[str, str | None]
+    alerts: list[Alert]
+    plan: Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("verb", nargs="?", choices=VERBS, help="with none, it lists them")
     parser.add_argument("incident", nargs="?", metavar="ID", type=str.strip)
+    parser.add_argument(
+        "--matching", metavar="TEXT", help="in place of an ID: all that this search finds"
+    )
+    parser.add_argument("--yes", action="store_true", help="with --matching: do not ask first")
     parser.add_argument("--all", action="store_true", help="list the resolved ones too")
     parser.add_argument("--note", metavar="TEXT", default="", help="what was done, or is being")
     parser.add_argument("--by", metavar="NAME", help="who says so (default: your login)")
@@ -57,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--accept-all", action="store_true", help="with resolve: accept every leftover"
     )
     parser.add_argument(
-        "--no-trace", action="store_true", help="with resolve: do not look for what is unrepaired"
+        "--no-trace", action="store_true", help="do not look for what is unrepaired"
     )
     add_format_option(parser)
     names = ("kafka", "events_topic", "alerts_topic", "replication", "connect_timeout", "policy")
@@ -67,98 +78,170 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = load_settings(args)
     prepare_stdout(args.format)
-    if args.verb and not args.incident:
-        raise UserError(f"{args.verb} needs an incident's ID; `rollwatch incidents` lists them")
-    if (args.accept or args.accept_all) and (args.verb != "resolve" or args.no_trace):
-        raise UserError("only resolve can accept a leftover, and not with --no-trace")
+    _check_usage(args)
     with KafkaIncidentLog(settings) as log:
         log.wait_until_read()
-        if args.verb is None:
-            _list(args, settings, log)
-            return 0
         try:
-            _change(args, settings, log)
+            if args.verb is None:
+                _list(args, settings, log)
+            elif args.matching is None:
+                _change_one(args, settings, log)
+            else:
+                return _change_all(args, settings, log)
         except ValueError as error:
             raise UserError(str(error)) from None
     return 0
 
 
+def _check_usage(args: argparse.Namespace) -> None:
+    is_batch = args.matching is not None
+    if args.verb and not args.incident and not is_batch:
+        raise UserError(f"{args.verb} needs an incident's ID; `rollwatch incidents` lists them")
+    if is_batch and (args.incident or args.verb == "reopen"):
+        raise UserError("--matching is for the list, ack and resolve, in place of an ID")
+    if (args.accept or args.accept_all) and (args.verb != "resolve" or args.no_trace or is_batch):
+        raise UserError("only resolve can accept a leftover, and not with --no-trace or --matching")
+
+
 def _list(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -> None:
-    incidents: dict[str, list[_Brief]] = {}
+    incidents, hidden = _find(args, settings, log, () if args.all else ("resolved",))
+    for incident in reversed(incidents):
+        _show(incident, log, args.format)
+    more = f" --all also lists {hidden:,} resolved." if hidden else ""
+    say(f"{counted(len(incidents), 'incident').capitalize()}.{more}")
+
+
+def _find(
+    args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog, left_out: tuple[str, ...]
+) -> tuple[list[_Incident], int]:
+    """The incidents that match, newest first; and how many were left out for their state."""
+    wanted = Filter(text="" if args.matching is None else check_matching(args.matching))
+    store = AlertStore(sys.maxsize)  # it keeps alerts compressed, and there can be millions
     for alert in stored_alerts(settings):
-        briefs = incidents.setdefault(alert.incident, [])
-        # Only the gravest is shown.
-        is_gravest = not briefs or gravity(alert) > gravity(briefs[0])
-        headline = _headline(alert) if is_gravest else _NOT_SHOWN
-        brief = _Brief(alert.id, alert.detected_at, alert.event_class, alert.retry, headline)
-        briefs.insert(0 if is_gravest else len(briefs), brief)
-    rows: list[dict[str, Any]] = [
-        incident_to_dict(name, log.changes(name), briefs) | briefs[0].headline
-        for name, briefs in incidents.items()
-    ]
-    shown = [row for row in rows if args.all or row["state"] != "resolved"]
-    for row in sorted(shown, key=lambda row: row["last_detected_at"]):
-        _show(row, args.format)
-    hidden = f" --all also lists {len(rows) - len(shown):,} resolved." if shown != rows else ""
-    say(f"{counted(len(shown), 'incident').capitalize()}.{hidden}")
+        store.add(alert)
+    everything = store.newest_first()
+    names = dict.fromkeys(alert.incident for alert in wanted.among(everything)(everything))
+    found = {
+        name: [each.alert for each in stored]
+        for name in names
+        if standing(log.changes(name), stored := store.incident(name)[0]).state not in left_out
+    }
+    traces = {} if args.no_trace else _traces(settings, found, _MAX_LIST_EVENTS)
+    incidents = [_Incident(n, each, make_plan(each, traces.get(n))) for n, each in found.items()]
+    return incidents, len(names) - len(found)
 
 
-def _change(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -> None:
-    by = _login() if args.by is None else args.by
-    check_words(by, args.note)
-    alerts = alerts_of(settings, args.incident)
-    traces = args.verb == "resolve" and not args.no_trace
-    accepted = _review(args, settings, alerts, by) if traces else []
-    log.record(args.incident, VERBS[args.verb], alerts, by=by, note=args.note, accepted=accepted)
-    row = incident_to_dict(args.incident, log.changes(args.incident), alerts)
-    _show(row | _headline(max(alerts, key=gravity)), args.format)
-
-
-def _review(
-    args: argparse.Namespace, settings: Settings, alerts: list[Alert], by: str
-) -> list[tuple[str, str]]:
-    """Accepts what was asked for, and says what is still unrepaired."""
-    tracer = Tracer(settings, args.incident, MAX_EVENTS)
+def _traces(
+    settings: Settings, incidents: dict[str, list[Alert]], max_events: int
+) -> dict[str, Trace]:
+    proven = [each for each in incidents.items() if any(map(is_proven, each[1]))][:_MAX_TRACED]
     try:
-        result = tracer.update(alerts, ReadingProgress())
+        tracer = Tracer(settings, max_events, MAX_EVENTS)
+        return tracer.update(dict(proven), ReadingProgress()) if proven else {}
     except UserError as error:
-        if args.accept or args.accept_all:
-            raise
         say(f"Cannot tell what is still unrepaired: {printable(str(error))}")
-        return []
+        return {}
+
+
+def _change_all(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -> int:
+    by, state = _author(args), VERBS[args.verb]
+    incidents, _ = _find(args, settings, log, ("resolved", state))
+    plans = [each.plan for each in incidents]
+    count = counted(len(plans), "incident")
+    if plans:
+        say(f"{count} would be {state}. The worst advice: {max(plans, key=gravity_of).advice}")
+        say(batch_summary(plans))
+    agreed = bool(plans) and (args.yes or _ask(f"Mark {count} {state}?"))
+    if agreed:
+        log.record(*(_change(args, each, by, []) for each in incidents))
+        say(f"{count} {state}.")
+    else:
+        say(
+            "Nothing was changed." if plans else f"No incident that matches is left to {args.verb}."
+        )
+    if args.format == "json":
+        print(to_json(batch_to_dict(plans, state, agreed)))
+    return 1 if plans and not agreed else 0
+
+
+def _ask(question: str) -> bool:
+    if not sys.stdin.isatty():
+        say("There is no terminal to ask on. Add --yes to go ahead.")
+        return False
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _change_one(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -> None:
+    by, alerts = _author(args), alerts_of(settings, args.incident)
+    accepted: list[tuple[str, str]] = []
+    trace = None
+    if args.accept or args.accept_all:
+        trace, accepted = _accept(args, settings, alerts, by)
+    elif not args.no_trace:
+        max_events = MAX_EVENTS if args.verb == "resolve" else _MAX_LIST_EVENTS
+        trace = _traces(settings, {args.incident: alerts}, max_events).get(args.incident)
+    incident = _Incident(args.incident, alerts, make_plan(alerts, trace))
+    if trace and args.verb == "resolve":
+        say(checklist(incident.plan) + looked(trace))
+    log.record(_change(args, incident, by, accepted))
+    _show(incident, log, args.format)
+
+
+def _accept(
+    args: argparse.Namespace, settings: Settings, alerts: list[Alert], by: str
+) -> tuple[Trace, list[tuple[str, str]]]:
+    """Returns the trace as it is afterwards, and what was accepted."""
+    tracer = Tracer(settings, MAX_EVENTS)
+    trace = tracer.trace(alerts, ReadingProgress())
     places = [(namespace, key) for namespace, key in args.accept]
     if args.accept_all:
-        places += [(each.namespace, each.key) for each in result.keys if each.acceptable]
+        places += [(each.namespace, each.key) for each in trace.keys if each.acceptable]
     if places := list(dict.fromkeys(places)):
-        accept_leftovers(settings, result, places, by)
-        result = tracer.update(alerts, ReadingProgress())
-    say(checklist(result) + looked(result))
-    return places
+        accept_leftovers(settings, trace, places, by)
+        trace = tracer.trace(alerts, ReadingProgress())
+    return trace, places
 
 
-def _headline(alert: Alert) -> dict[str, str | None]:
-    return {"run": alert.culprit_run, "namespace": alert.namespace, "summary": alert.summary}
+def _change(
+    args: argparse.Namespace, incident: _Incident, by: str, accepted: list[tuple[str, str]]
+) -> Change:
+    """Its author has been shown the plan, so what that holds is no news when a server finds it."""
+    now = time.time()
+    seen = [*incident.alerts, *worse_news(incident.plan, incident.alerts, now)]
+    state = VERBS[args.verb]
+    return new_change(incident.id, state, seen, at=now, by=by, note=args.note, accepted=accepted)
 
 
-def _login() -> str:
+def _author(args: argparse.Namespace) -> str:
     try:
-        return getpass.getuser()
+        by: str = getpass.getuser() if args.by is None else args.by
     except (KeyError, OSError):  # a container's user may have no name
         raise UserError("say who you are, with --by NAME") from None
+    check_words(by, args.note)
+    return by
 
 
-def _show(row: dict[str, Any], format_name: str) -> None:
+def _show(incident: _Incident, log: KafkaIncidentLog, format_name: str) -> None:
+    alert, plan = max(incident.alerts, key=gravity), incident.plan
+    row = incident_to_dict(incident.id, log.changes(incident.id), incident.alerts, plan)
     if format_name == "json":
-        print(to_json(row))
+        headline = {
+            "run": alert.culprit_run,
+            "namespace": alert.namespace,
+            "summary": alert.summary,
+        }
+        print(to_json(row | headline))
         return
     state = "open again" if row["reopened"] else row["state"]
     last = f"{counted(row['alerts'], 'alert')}, the last at {rfc3339(row['last_detected_at'])}"
-    where = f"Run {row['run']}, in" if row["run"] else "In"
+    where = f"Run {alert.culprit_run}, in" if alert.culprit_run else "In"
+    left = what_is_left(plan)
     lines = [
-        f"{row['incident']}  {state}  {last}",
-        f"  {where} {row['namespace']}",
-        f"  {row['summary']}",
-        f"  {ADVICE[row['retry']]}",
+        f"{incident.id}  {state}  {last}",
+        f"  {where} {alert.namespace}",
+        f"  {alert.summary}",
+        f"  {plan.advice}" + (left and f" The plan: {left}."),
     ]
     if row["by"]:
         lines.append(f"  {row['by']}, {rfc3339(row['at'])}" + (row["note"] and f": {row['note']}"))

@@ -8,12 +8,14 @@ import uuid
 
 from msgspec.structs import replace
 
+from monitor.incidents.plan import make_plan
 from monitor.model.alert import Alert
 from monitor.relay.config import Destination, read_destinations
 from monitor.relay.destinations.base import Pager, Rejected, TryAgain
 from monitor.relay.page import Links, incident_page
 from monitor.relay.service import run_relay
 from monitor.settings import add_options, load_settings
+from monitor.trace.result import Trace
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(
         parser,
         "kafka",
+        "events_topic",
         "alerts_topic",
         "dead_letter_topic",
         "group",
@@ -33,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "relay_listen",
         "console_url",
         "runbook_url",
+        "trace_url",
+        "policy",
     )
 
 
@@ -54,11 +59,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _send_trial(destination: Destination, links: Links) -> str | None:
-    """One attempt, with no Kafka and whatever the route. Returns why it was not accepted."""
+    """One attempt, past the alerts topic and any route. Returns why it was not accepted."""
     alert, receiver = _trial_alert(), destination.receiver
     try:
         if isinstance(receiver, Pager):
-            page = incident_page(alert, links, alert.detected_at)
+            nothing = Trace(incident=alert.incident, alert_ids=frozenset({alert.id}))
+            page = incident_page(alert, make_plan([alert], nothing), links, alert.detected_at)
             receiver.send(replace(page, test=True, console_url=links.console("/")))
             return None
         result = receiver.send([alert])

@@ -12,6 +12,7 @@ from monitor.server.access import check_exposure
 from monitor.server.api import IncidentApi
 from monitor.server.console.desk import IncidentDesk
 from monitor.server.console.feed import AlertFeed, HealthWatch
+from monitor.server.console.follower import Follower
 from monitor.server.console.routes import Console
 from monitor.server.console.store import AlertStore
 from monitor.server.console.tracing import KafkaEvents, Traces
@@ -22,7 +23,7 @@ from monitor.transport.producer import EventProducer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    own = ("serve_listen", "token", "send_token", "max_body", "console_memory")
+    own = ("serve_listen", "token", "send_token", "max_body", "console_memory", "trace_url")
     topics = ("events_topic", "alerts_topic", "partitions", "replication")
     add_options(parser, *own, "kafka", *topics, "group", "connect_timeout", "policy")
 
@@ -38,13 +39,16 @@ def run(args: argparse.Namespace) -> int:
         KafkaIncidentLog(settings) as log,
         HealthWatch(settings, feed, log) as health,
         Traces(KafkaEvents(settings)) as traces,
+        Follower(desk := IncidentDesk(store, log, traces)),
     ):
-        desk = IncidentDesk(store, log, traces)
+        signed_in = settings.token is not None
         app = build_app(
             settings.token,
             Ingest(producer, settings.max_body),
             IncidentApi(desk, health.status),
-            Console(desk, health.status, health.roster, signed_in=settings.token is not None),
+            Console(
+                desk, health.status, health.roster, signed_in, settings.kafka, settings.trace_url
+            ),
             feed,
             send_token=settings.send_token,
         )

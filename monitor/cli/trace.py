@@ -12,12 +12,16 @@ from monitor.codec.files import EventFiles
 from monitor.codec.jsonl import to_json
 from monitor.config.values import positive_integer
 from monitor.errors import UserError
+from monitor.incidents.plan import Plan, make_plan
+from monitor.incidents.plan_json import trace_to_dict
 from monitor.model.text import quoted
 from monitor.present.formats.common import rfc3339
+from monitor.present.plan import checklist
 from monitor.present.terminal import counted
 from monitor.settings import Settings, add_options, load_settings
-from monitor.trace.result import Trace, checklist, trace_to_dict
-from monitor.trace.spread import trace
+from monitor.trace.flows import judge_flows
+from monitor.trace.result import Trace
+from monitor.trace.spread import Scene
 
 MAX_EVENTS = 1_000_000
 _FOLLOW_INTERVAL = 5.0
@@ -82,11 +86,13 @@ def run(args: argparse.Namespace) -> int:
 def _trace_files(args: argparse.Namespace, settings: Settings) -> int:
     files = EventFiles(say)
     events = terminal.load_history(files, args.files)
-    traces = trace(events, settings.timing, settings.policy, time.time(), files.had_errors)
+    now = time.time()
+    scene = Scene(judge_flows(events, now, settings.timing, settings.policy), settings.policy, now)
+    traces = scene.trace_all(files.had_errors)
     if args.incident and not (traces := [t for t in traces if t.incident == args.incident]):
         raise UserError(f"these events have no incident {quoted(args.incident)}")
     for result in traces:
-        _show(result, args.format)
+        _show(make_plan(scene.incidents[result.incident], result), args.format)
     summary = f"Traced {counted(len(traces), 'incident')} through {counted(len(events), 'event')}."
     say(summary + terminal.left_out(files))
     return BAD_INPUT if files.had_errors else 0 if events else UNVERIFIED
@@ -97,19 +103,20 @@ def _trace_kafka(args: argparse.Namespace, settings: Settings) -> int:
     from monitor.incidents.alerts import alerts_of
     from monitor.trace.kafka import Tracer
 
-    tracer, shown = Tracer(settings, args.incident, args.max_events), None
+    tracer, shown = Tracer(settings, args.max_events), None
     while True:
-        result = tracer.update(alerts_of(settings, args.incident), ReadingProgress())
+        alerts = alerts_of(settings, args.incident)
+        result = tracer.trace(alerts, ReadingProgress())
         if shown != (shown := (result.branches, result.keys, result.missing)):
-            _show(result, args.format)
+            _show(make_plan(alerts, result), args.format)
             say(looked(result))
         if not args.follow:
             return 0
         time.sleep(_FOLLOW_INTERVAL)
 
 
-def _show(result: Trace, format_name: str) -> None:
-    print(to_json(trace_to_dict(result)) if format_name == "json" else checklist(result))
+def _show(plan: Plan, format_name: str) -> None:
+    print(to_json(trace_to_dict(plan)) if format_name == "json" else checklist(plan))
 
 
 def looked(result: Trace) -> str:

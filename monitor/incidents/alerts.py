@@ -1,8 +1,10 @@
-"""The alerts that Kafka holds now, for a command that runs once."""
+"""The alerts that Kafka holds now, for a command that runs once; and adding to them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from monitor.codec.avro import encode_alert
 from monitor.errors import UserError
+from monitor.incidents.writing import write_records
 from monitor.model.alert import Alert
 from monitor.model.text import quoted
 from monitor.settings import Settings
@@ -27,3 +29,9 @@ def alerts_of(settings: Settings, incident: str) -> list[Alert]:
     if not alerts:
         raise UserError(f"{settings.alerts_topic} has no alert of an incident {quoted(incident)}")
     return alerts
+
+
+def publish_alerts(settings: Settings, alerts: Iterable[Alert]) -> None:
+    """Blocks, and raises UserError."""
+    records = [(alert.namespace.encode(), encode_alert(alert)) for alert in alerts]
+    write_records(settings, settings.alerts_topic, records)

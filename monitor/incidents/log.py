@@ -5,19 +5,17 @@ permission beyond those that paging needs, and a relay that knows nothing of the
 """
 
 import logging
-import time
-from collections.abc import Iterable
 from threading import Condition, Event, Thread
 from typing import Self
 
 import msgspec
-from confluent_kafka import KafkaError, KafkaException, Message, Producer
+from confluent_kafka import Message
 
 from monitor.errors import UserError
-from monitor.incidents.state import AlertFacts, Change, State, new_change
+from monitor.incidents.state import Change
+from monitor.incidents.writing import write_records
 from monitor.settings import Settings
 from monitor.transport.alert_reader import TopicReader
-from monitor.transport.clients import kafka_client, kafka_reason, producer_config
 
 log = logging.getLogger(__name__)
 
@@ -50,38 +48,27 @@ class IncidentLog:
         self._changes: dict[str, list[Change]] = {}
         self._news = Condition()
 
+    @property
+    def changed(self) -> set[str]:
+        """The incidents that have any change."""
+        return set(self._changes)
+
     def changes(self, incident: str) -> list[Change]:
         """Oldest first."""
         return list(self._changes.get(incident, ()))
 
-    def record(
-        self,
-        incident: str,
-        state: State,
-        alerts: Iterable[AlertFacts],
-        *,
-        by: str,
-        note: str = "",
-        since: float = 0.0,
-        accepted: Iterable[tuple[str, str]] = (),
-    ) -> Change:
-        """`alerts` are those that its author has seen. Blocks until `changes` shows it.
+    def record(self, *changes: Change) -> None:
+        """Blocks until `changes` shows them all. Raises UserError for Kafka."""
+        for change in changes:
+            self._take(change)
 
-        Raises ValueError for the name or the note, and UserError for Kafka.
-        """
-        now = time.time()
-        change = new_change(
-            incident, state, alerts, at=now, by=by, note=note, since=since, accepted=accepted
-        )
-        self._append(change)
-        return change
-
-    def _append(self, change: Change) -> None:
-        self._take(change)
+    def _has(self, change: Change) -> bool:
+        return any(each.id == change.id for each in self._changes.get(change.incident, ()))
 
     def _take(self, change: Change) -> None:
         with self._news:
-            self._changes.setdefault(change.incident, []).append(change)
+            if not self._has(change):  # two servers can each record half of a double click
+                self._changes.setdefault(change.incident, []).append(change)
             self._news.notify_all()
 
 
@@ -102,28 +89,15 @@ class KafkaIncidentLog(IncidentLog):
         if self.problem:
             raise UserError(self.problem)
 
-    def _append(self, change: Change) -> None:
+    def record(self, *changes: Change) -> None:
         self.wait_until_read()
-        settings, errors = self._settings, list[KafkaError | None]()
-        timeout = 3 * settings.connect_timeout
-        config = producer_config(settings, {"message.timeout.ms": max(int(timeout * 1000), 100)})
-        producer = kafka_client(Producer, settings, config)
-        try:
-            producer.produce(
-                settings.page_log_topic,
-                msgspec.json.encode(change),
-                CHANGE_KEY,
-                partition=0,
-                on_delivery=lambda error, _: errors.append(error),
+        settings = self._settings
+        records = [(CHANGE_KEY, msgspec.json.encode(change)) for change in changes]
+        write_records(settings, settings.page_log_topic, records)
+        with self._news:  # they are read in the order in which they were written
+            self._news.wait_for(
+                lambda: all(map(self._has, changes[-1:])), 3 * settings.connect_timeout
             )
-            producer.flush()
-            if errors[0] is not None:
-                raise KafkaException(errors[0])
-        except KafkaException as error:
-            reason = kafka_reason(settings, error)
-            raise UserError(f"cannot write to {settings.page_log_topic}: {reason}") from None
-        with self._news:
-            self._news.wait_for(lambda: change in self.changes(change.incident), timeout)
 
     def _run(self) -> None:
         while not self._stop.is_set():

@@ -6,10 +6,11 @@ in whatever order it reads the two topics, and an alert that the workers repeat 
 
 import uuid
 from collections.abc import Iterable, Sequence
+from hashlib import blake2b
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple, Protocol, get_args
+from typing import Literal, NamedTuple, Protocol, get_args
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from monitor.model.alert import Retry
 
@@ -38,6 +39,8 @@ class AlertFacts(Protocol):
     def detected_at(self) -> float: ...
     @property
     def event_class(self) -> str: ...
+    @property
+    def rule(self) -> str: ...
     @property
     def retry(self) -> Retry: ...
 
@@ -109,8 +112,13 @@ def new_change(
     note: str = "",
     since: float = 0.0,
     accepted: Iterable[tuple[str, str]] = (),
+    after: str | None = None,
 ) -> Change:
-    """Raises ValueError for a name or a note that will not do."""
+    """`after` names the last change that its author had seen, or is empty if there was none. With
+    it, the same words sent twice make the same change.
+
+    Raises ValueError for a name or a note that will not do.
+    """
     check_words(by, note)
     oldest_first = sorted(alerts, key=attrgetter("detected_at"))
     unlisted = oldest_first[:-_MAX_ALERT_IDS]
@@ -119,7 +127,9 @@ def new_change(
         if (room := room - len((namespace + key).encode()) - 8) >= 0:
             listed.append((namespace, key))
     return Change(
-        id=f"chg-{uuid.uuid4().hex}",
+        id=f"chg-{uuid.uuid4().hex}"
+        if after is None
+        else change_id(incident, state, by, note, after),
         incident=incident,
         state=state,
         at=at,
@@ -131,6 +141,11 @@ def new_change(
     )
 
 
+def change_id(incident: str, state: State, by: str, note: str, after: str) -> str:
+    words = msgpack.encode((incident, state, by.strip(), note.strip(), after))
+    return f"chg-{blake2b(words, digest_size=16).hexdigest()}"
+
+
 def check_words(by: str, note: str) -> None:
     if not 0 < len(by.strip()) <= MAX_NAME:
         raise ValueError(f"the name must have from 1 to {MAX_NAME} characters")
@@ -140,23 +155,3 @@ def check_words(by: str, note: str) -> None:
         (by + note).encode()
     except UnicodeEncodeError:
         raise ValueError("the name and the note must be valid Unicode") from None
-
-
-def incident_to_dict(
-    incident: str, changes: Sequence[Change], alerts: Sequence[AlertFacts]
-) -> dict[str, Any]:
-    """The public format of docs/incidents.md."""
-    state, change, reopened = standing(changes, alerts)
-    times = [alert.detected_at for alert in alerts]
-    return {
-        "incident": incident,
-        "state": state,
-        "reopened": reopened,
-        "at": change and change.at,
-        "by": change and change.by,
-        "note": change and change.note,
-        "retry": worst_retry(alerts),
-        "alerts": len(alerts),
-        "first_detected_at": min(times, default=None),
-        "last_detected_at": max(times, default=None),
-    }

@@ -17,7 +17,15 @@ from monitor.errors import UserError
 from monitor.local.kafka_jars import needed_programs
 from monitor.local.programs import find_programs
 from monitor.local.servers import HOST, KafkaServer, RedisServer, Server, is_free
-from monitor.settings import KAFKA_OPTION_PREFIX, VARIABLES, Address, Settings, load_settings
+from monitor.server.access import check_exposure
+from monitor.settings import (
+    KAFKA_OPTION_PREFIX,
+    VARIABLES,
+    Address,
+    Settings,
+    load_settings,
+    variable,
+)
 
 FIRST_SETTINGS = """\
 # The settings of `rollwatch up`, read at each start. Add your destinations and policy here.
@@ -35,6 +43,7 @@ partitions = 2
 type = "file"
 path = "alerts.jsonl"
 """
+_TOKENS = ("token", "send_token")
 _RESTART_PAUSE = 5.0
 _LOG_BYTES = 2**23
 
@@ -42,10 +51,10 @@ _LOG_BYTES = 2**23
 class _Command(Server):
     """One of rollwatch's own."""
 
-    def __init__(self, name: str, address: Address, config: Path) -> None:
+    def __init__(self, name: str, address: Address, config: Path, tokens: dict[str, str]) -> None:
         self.name = name
         super().__init__(address.port, config.parent / name)
-        self._address, self._config = address, config
+        self._address, self._config, self._tokens = address, config, tokens
 
     def command(self) -> list[str]:
         return [sys.executable, "-m", "monitor", self.name, "--config", str(self._config)]
@@ -56,7 +65,7 @@ class _Command(Server):
             name: value
             for name, value in os.environ.items()
             if name not in VARIABLES and not name.startswith(KAFKA_OPTION_PREFIX)
-        }
+        } | self._tokens
 
     def is_ready(self) -> bool:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -75,7 +84,13 @@ class Stack:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _create(self.config, FIRST_SETTINGS)
         _create(self.folder / "redis-password", secrets.token_hex(24))
-        self.settings = load_settings(environ={"ROLLWATCH_CONFIG": str(self.config)})
+        # Of the shell's settings only the tokens count: whoever sets one wants the console shut.
+        names = [variable(name + form) for name in _TOKENS for form in ("", "_file")]
+        environ = {name: os.environ[name] for name in names if name in os.environ}
+        self.settings = settings = load_settings(
+            environ=environ | {"ROLLWATCH_CONFIG": str(self.config)}
+        )
+        check_exposure(settings.serve_listen, settings.token, settings.send_token)
         self._servers: list[Server] = []
 
     @contextmanager
@@ -115,6 +130,7 @@ class Stack:
         commands = {"worker": settings.worker_listen, "serve": settings.serve_listen}
         if settings.destinations:
             commands["relay"] = settings.relay_listen
+        tokens = {variable(name): text for name in _TOKENS if (text := getattr(settings, name))}
         redis = RedisServer(
             *("--appendonly", "yes"),
             port=url.port,
@@ -123,7 +139,10 @@ class Stack:
         )
         return [
             [redis, KafkaServer(port=kafka.port, folder=self.folder / "kafka")],
-            [_Command(name, address, self.config) for name, address in commands.items()],
+            [
+                _Command(name, address, self.config, tokens if name == "serve" else {})
+                for name, address in commands.items()
+            ],
         ]
 
     def keep_running(self, say: Callable[[str], None]) -> None:

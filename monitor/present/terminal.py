@@ -52,6 +52,8 @@ def _facts(alert: Alert) -> Iterator[tuple[str, str]]:
     yield "action", f"{alert.action}: {_ADVICE[alert.action]}"
     if alert.event_class != "hazard":
         advice = RETRY_WORDS[alert.retry]
+        if alert.retry == "safe":  # only the incident's spread can show that
+            advice = "not known until it is traced: rollwatch trace gives the plan"
         yield "retry", advice.upper() if alert.retry == "never" else advice.lower()
     branches = [f"{name.run}/{name.branch}" for name in alert.invalidate]
     yield "invalidate", _some(branches, alert.invalidate_count)

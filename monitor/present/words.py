@@ -43,7 +43,7 @@ def shorten(name: str, limit: int = 64) -> str:
     return name if len(name) <= limit else f"{name[: half - 1]}…{name[-half:]}"
 
 
-def _shorten_digest(digest: str) -> str:
+def shorten_digest(digest: str) -> str:
     return f"{start[1]}…" if (start := _HASH.fullmatch(digest)) else digest
 
 
@@ -61,7 +61,7 @@ class Wording:
         names = (getattr(event, field) for event in events for field in _NAME_FIELDS)
         values = (text for event in events for text in (event.digest, event.before, event.expected))
         self._names = abbreviations(filter(None, names))
-        self._values = abbreviations(filter(None, values), _shorten_digest)
+        self._values = abbreviations(filter(None, values), shorten_digest)
 
     def name(self, text: str | None) -> UserText:
         return UserText(text or "", self._names.get(text or "", '""'))

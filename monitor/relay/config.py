@@ -15,7 +15,7 @@ from monitor.engine.verdicts.catalog import RULES
 from monitor.errors import UserError
 from monitor.model.alert import Alert, EventClass, Severity
 from monitor.model.text import printable
-from monitor.relay.destinations import TYPES
+from monitor.relay.destinations import make_receiver
 from monitor.relay.destinations.base import Feed, Pager
 from monitor.relay.paging import MEMORY, Limits
 from monitor.settings import Settings
@@ -98,14 +98,14 @@ def read_destinations(
     for name in settings.destinations if only is None else [only]:
         written = settings.destinations[name]
         with read_table(path, f"[destinations.{name}]", written, environ) as table:
-            destinations.append(_destination(name, table, limits))
+            destinations.append(_destination(name, table, limits, settings))
     return destinations
 
 
-def _destination(name: str, table: Table, limits: Limits) -> Destination:
+def _destination(name: str, table: Table, limits: Limits, settings: Settings) -> Destination:
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", name):
         raise ValueError("must be named with up to 40 letters, digits, dashes and underscores")
-    receiver = TYPES[table.need("type", one_of(TYPES))](table)
+    receiver = make_receiver(table, settings)
     pages = isinstance(receiver, Pager)
     return Destination(
         name=name,

@@ -1,19 +1,37 @@
 """The lane of a destination that takes every alert, and every change of state."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
+from sys import intern
 from threading import Event
+from typing import NamedTuple
 
 from confluent_kafka import Message
+from msgspec.structs import asdict
 from prometheus_client import Counter
 
 from monitor.errors import UserError
-from monitor.present.formats.common import Report
+from monitor.incidents.state import Change
+from monitor.model.alert import Alert, Severity
+from monitor.present.formats.common import FindingChange, Report
 from monitor.relay.config import Destination
 from monitor.relay.destinations.base import Feed
 from monitor.relay.lane import Intake, RelayLane
 from monitor.relay.records import Stopping
 from monitor.settings import Settings
 from monitor.transport.alert_reader import AlertReader
+
+_BATCH = 200
+_FINDINGS_KEPT = 86400.0
+
+
+class _Finding(NamedTuple):
+    """What is remembered of each alert that the route takes."""
+
+    detected_at: float
+    event_class: str
+    rule: str
+    severity: Severity
 
 
 class FeedLane(RelayLane):
@@ -24,16 +42,22 @@ class FeedLane(RelayLane):
         self._feed = feed
 
     def _begin(self) -> None:
-        self._routed_incidents: set[str] | None = None
+        self._findings: dict[str, dict[str, _Finding]] | None = None  # by incident and alert
+        self._findings_read_at = 0.0
         super()._begin()
 
     def _deliver(self, intake: Intake) -> bool:
         self.meter.unrouted.inc(len(intake.unrouted))
         self._send(intake.routed, self.meter.delivered)
-        if self._routed_incidents is not None:
-            self._routed_incidents.update(alert.incident for alert, _ in intake.routed)
-        changes = [each for each in intake.changes if self._is_its_own(each[0].incident)]
-        self._send(changes, self.meter.changes)
+        if time.monotonic() - self._findings_read_at > _FINDINGS_KEPT:
+            self._findings = None  # or it would hold on to what Kafka has deleted
+        if self._findings is not None:
+            _remember(self._findings, (alert for alert, _ in intake.routed))
+        reports = [
+            (r, message) for change, message in intake.changes for r in self._told_as(change)
+        ]
+        for start in range(0, len(reports), _BATCH):
+            self._send(reports[start : start + _BATCH], self.meter.changes)
         return True
 
     def _send(self, reports: Sequence[tuple[Report, Message]], accepted: Counter) -> None:
@@ -41,19 +65,43 @@ class FeedLane(RelayLane):
         for report, reason in self._courier.feed(self._feed, [r for r, _ in reports], accepted):
             self._reject(messages[report.id], reason)
 
-    def _is_its_own(self, incident: str) -> bool:
-        """One team's notes must not reach the SIEM of another."""
+    def _told_as(self, change: Change) -> list[Change]:
+        """None for another's incident: one team's notes must not reach the SIEM of another."""
         route = self._destination.route
-        if route.by_default and route.takes_every_place:
-            return True
-        if self._routed_incidents is None:
-            found: set[str] = set()
+        if not self._feed.closes_findings:
+            takes_all = route.by_default and route.takes_every_place
+            return [change] if takes_all or self._findings_of(change.incident) else []
+        seen, fields = set(change.alert_ids), asdict(change)
+        del fields["id"], fields["alert_ids"]
+        return [
+            FindingChange(
+                **fields,
+                id=f"{change.id}-{alert_id}",
+                alert_ids=[alert_id],
+                alert_id=alert_id,
+                event_class=each.event_class,
+                rule=each.rule,
+                severity=each.severity,
+            )
+            for alert_id, each in self._findings_of(change.incident).items()
+            if alert_id in seen or each.detected_at <= change.since
+        ]
+
+    def _findings_of(self, incident: str) -> dict[str, _Finding]:
+        if self._findings is None:
+            found: dict[str, dict[str, _Finding]] = {}
             with AlertReader(self._settings, from_start=True) as reader:
                 while not reader.caught_up:
-                    found.update(alert.incident for alert in reader.poll() if route.takes(alert))
+                    _remember(found, filter(self._destination.route.takes, reader.poll()))
                     if self._stop.is_set():
                         raise Stopping
                     if problem := reader.problem:
                         raise UserError(problem)
-            self._routed_incidents = found
-        return incident in self._routed_incidents
+            self._findings, self._findings_read_at = found, time.monotonic()
+        return self._findings.get(incident, {})
+
+
+def _remember(findings: dict[str, dict[str, _Finding]], alerts: Iterable[Alert]) -> None:
+    for alert in alerts:
+        finding = _Finding(alert.detected_at, alert.event_class, intern(alert.rule), alert.severity)
+        findings.setdefault(alert.incident, {})[alert.id] = finding

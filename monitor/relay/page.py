@@ -11,11 +11,14 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from monitor.engine.verdicts.catalog import CLASS_TITLES
+from monitor.incidents.plan import REPAIRED, Plan, make_plan
 from monitor.incidents.state import ADVICE, RETRY_RANK, is_proven
 from monitor.model.alert import Alert, BranchName, EventClass, Retry, Severity
 from monitor.model.text import printable
 from monitor.present.formats.common import fit, json_line, rule_title
 from monitor.present.formats.ocsf import finding_within
+from monitor.present.links import trace_link
+from monitor.present.plan import doubts, plain_name, title
 
 _T = TypeVar("_T")
 
@@ -27,6 +30,7 @@ _KEYS_BYTES, _INVALIDATE_BYTES = 4500, 60_000
 class Links(NamedTuple):
     console_url: str | None = None
     runbook_url: str | None = None
+    trace_url: str | None = None
 
     def runbook(self, rule: str) -> str | None:
         if self.runbook_url:
@@ -64,6 +68,9 @@ class Page(Struct, frozen=True, kw_only=True):
     # Whole names, for programs, and as many as fit. The finding has their full counts.
     keys: list[str] = []
     invalidate: list[BranchName] = []
+    plan: list[str] = []  # a line for each step
+    repaired: bool = False
+    trace_url: str | None = None
 
     def in_brief(self) -> "Page":
         """Enough to renew or resolve it."""
@@ -82,9 +89,9 @@ class Page(Struct, frozen=True, kw_only=True):
 
     @property
     def retry_advice(self) -> str:
-        if self.incident_count > 1 and self.advice != "safe":
+        if self.incident_count > 1 and self.advice in ("after_repair", "never"):
             return "A retry is NOT safe for some."
-        return ADVICE[self.advice]
+        return REPAIRED if self.repaired else ADVICE[self.advice]
 
     @property
     def runbook(self) -> str:
@@ -108,7 +115,8 @@ def precedence(alert: Alert) -> tuple[bool, int, bool]:
     return is_proven(alert), RETRY_RANK[alert.retry], alert.severity == "critical"
 
 
-def incident_page(alert: Alert, links: Links, now: float) -> Page:
+def incident_page(alert: Alert, plan: Plan, links: Links, now: float) -> Page:
+    alert = replace(alert, retry=plan.retry, retry_safe=plan.retry == "safe")
     return Page(
         id=alert.id,
         created_at=now,
@@ -129,6 +137,9 @@ def incident_page(alert: Alert, links: Links, now: float) -> Page:
         finding=finding_within(alert, _FINDING_BYTES),
         runbook_url=links.runbook(alert.rule),
         console_url=links.console(f"/incidents/{alert.incident}"),
+        trace_url=trace_link(links.trace_url, alert),
+        plan=_plan_lines(plan, alert.incident),
+        repaired=plan.repaired,
     )
 
 
@@ -145,7 +156,9 @@ def flood_page(alerts: Sequence[Alert], links: Links, now: float) -> Page:
     )
     ids = " ".join(sorted(alert.id for alert in alerts))
     return replace(
-        incident_page(ranked[0], links, now),
+        incident_page(ranked[0], make_plan(alerts, None), links, now),
+        plan=[],
+        trace_url=None,
         id="flood-" + sha256(ids.encode()).hexdigest()[:32],
         summary=summary,
         console_url=links.console("/"),
@@ -161,6 +174,17 @@ def leading(items: list[_T], max_bytes: int) -> list[_T]:
     """As many of the first as fit, whole, in so much JSON."""
     sizes = accumulate(len(json_line(item)) + 1 for item in to_builtins(items))
     return items[: sum(size <= max_bytes for size in sizes)]
+
+
+def _plan_lines(plan: Plan, incident: str) -> list[str]:
+    lines = [
+        f"{title(plan, name)}: {_some(list(map(plain_name, step.left[:5])), len(step.left))}"
+        for name, step in plan.steps.items()
+        if step.left
+    ]
+    if not plan.is_traced or doubts(plan):
+        lines.append(f"There may be more: rollwatch trace --incident {_short(incident)}")
+    return lines
 
 
 def _particulars(alert: Alert) -> dict[str, str]:

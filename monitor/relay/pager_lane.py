@@ -16,6 +16,7 @@ from monitor.relay.lane import Intake, RelayLane
 from monitor.relay.page import Links, Page
 from monitor.relay.page_log import Closed, LogEntry
 from monitor.relay.paging import Paging
+from monitor.relay.quick_trace import quick_trace
 from monitor.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,10 @@ class PagerLane(RelayLane):
 
     def _begin(self) -> None:
         self._fault = "reading the page log"
-        links = Links(self._settings.console_url, self._settings.runbook_url)
-        self._paging = Paging(self._destination.limits, links, self._pager.fire_for)
+        settings = self._settings
+        links = Links(settings.console_url, settings.runbook_url, settings.trace_url)
+        trace = partial(quick_trace, settings)
+        self._paging = Paging(self._destination.limits, links, trace, self._pager.fire_for)
         self._keep_alive_at = 0.0
         for entry in self._records.read_page_log():
             self._paging.apply(entry)
@@ -49,8 +52,9 @@ class PagerLane(RelayLane):
             if not (route.overhears(alert) and paging.overhear(alert, now)):
                 self.meter.unrouted.inc()
         self._send_what_is_due()
-        for change, message in intake.changes:
-            self._follow_up(change, message)
+        # One write for them all, since thousands can be resolved at once. After a kill, each
+        # follow-up is only sent again.
+        self._records.log_pages([e for each in intake.changes for e in self._follow_up(*each)])
         self.meter.held.set(paging.held_count)
         self.meter.folded.inc(paging.folded)
         paging.folded = 0
@@ -71,15 +75,18 @@ class PagerLane(RelayLane):
             assert self._paging.open_page is not None
             self._send(self._paging.open_page)
 
-    def _follow_up(self, change: Change, message: Message) -> None:
+    def _follow_up(self, change: Change, message: Message) -> list[LogEntry]:
+        """Returns what is yet to be written to the page log."""
         pages, entries = self._paging.answer(change, time.time())
         for page in pages:
             if reason := self._courier.page(partial(self._pager.follow_up, page, change)):
                 self._reject(message, reason)
-        self._log(entries)
+        for entry in entries:
+            self._paging.apply(entry)
         if pages:
             self.meter.changes.inc()
             log.info("%s: %s was %s", self.name, printable(change.incident), change.state)
+        return entries
 
     def _send(self, page: Page) -> None:
         self.meter.waiting_since = min(self.meter.waiting_since or page.created_at, page.created_at)

@@ -1,11 +1,11 @@
-"""Decides what one pager is told. It does no I/O, and the time is passed in.
+"""Decides what one pager is told. It does no I/O: the time and the tracing are passed in.
 
 What it must remember across a restart, it hands out as entries for the page log. A page is
 logged before it is sent, so that after a kill the very same page goes again, under the same id.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import chain
@@ -14,16 +14,22 @@ from typing import NamedTuple, TypeVar
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from monitor.incidents.state import RETRY_RANK, Change, is_proven, worst
+from monitor.incidents.plan import Plan, make_plan
+from monitor.incidents.state import RETRY_RANK, Change, is_proven, worst, worst_retry
+from monitor.incidents.worse_news import worse_news
 from monitor.model.alert import Alert, Retry
 from monitor.relay.page import Links, Page, flood_page, incident_page, precedence
 from monitor.relay.page_log import Closed, Cover, Covering, Heard, LogEntry, Opened, Resolved, Seen
+from monitor.trace.result import Trace
 
 MEMORY = 30 * 86400.0  # longer than events are kept, so that it outlasts any rebuild
 
 _T = TypeVar("_T")
 _PER_ENTRY = 2000  # keeps an entry far below Kafka's limit on a record
 _MOST_HELD_WHOLE = 1000
+_MOST_NAMESPACES = 20  # of one held incident, that a trace starts from
+
+QuickTrace = Callable[[Sequence[Alert]], Trace | None]
 
 
 class Limits(NamedTuple):
@@ -39,6 +45,7 @@ class _Held:
     alert: Alert
     cover: Cover
     alert_ids: list[str]
+    firsts: dict[str, Alert]  # by namespace
 
 
 @dataclass
@@ -78,11 +85,14 @@ class _Incident:
 
 
 class Paging:
-    def __init__(self, limits: Limits, links: Links, fire_for: float = 0.0) -> None:
+    def __init__(
+        self, limits: Limits, links: Links, trace: QuickTrace, fire_for: float = 0.0
+    ) -> None:
         self.open_page: Page | None = None
         self.folded = 0  # alerts that needed no page of their own
         self._limits = limits
         self._links = links
+        self._trace = trace
         self._fire_for = fire_for
         self._seen: OrderedDict[str, float] = OrderedDict()
         self._incidents: OrderedDict[str, _Incident] = OrderedDict()
@@ -243,12 +253,14 @@ class Paging:
         waiting = room.held.setdefault((alert.incident, cover.deed), [])
         held = next((each for each in waiting if self._is_near(each.cover, cover)), None)
         if held is None:
-            waiting.append(_Held(alert, cover, [alert.id]))
+            waiting.append(_Held(alert, cover, [alert.id], {alert.namespace: alert}))
             room.count += 1
             return
         held.alert = max(held.alert, alert, key=precedence)
         held.cover = replace(held.cover, proven=is_proven(held.alert), retry=held.alert.retry)
         held.alert_ids.append(alert.id)
+        if len(held.firsts) < _MOST_NAMESPACES:
+            held.firsts.setdefault(alert.namespace, alert)
         self.folded += 1
 
     def _open(self, room: _Room, sum_up: bool, now: float) -> list[LogEntry]:
@@ -258,17 +270,26 @@ class Paging:
             name = next(iter(room.held))
             taken = room.take(name, room.held[name][:1])
         covers = [replace(each.cover, retry=self._advice(each.cover)) for each in taken]
-        alerts = [
-            replace(each.alert, retry=cover.retry, retry_safe=cover.retry == "safe")
-            for each, cover in zip(taken, covers, strict=True)
-        ]
-        if len(alerts) > 1:
+        self._open_ids = [alert_id for each in taken for alert_id in each.alert_ids]
+        if len(taken) > 1:
+            pairs = zip(taken, covers, strict=True)
+            alerts = [replace(each.alert, retry=cover.advice) for each, cover in pairs]
             page = flood_page(alerts, self._links, now)
         else:
-            page = incident_page(alerts[0], self._links, now)
-        self._open_ids = [alert_id for each in taken for alert_id in each.alert_ids]
+            plan = self._plan(taken[0], covers[0].advice, now)
+            page = incident_page(taken[0].alert, plan, self._links, now)
+            covers = [replace(covers[0], retry=worst((covers[0].advice, plan.retry)))]
         covering = (Covering(page.id, part) for part in _parts(covers))
         return [*covering, Opened(page, room is self._urgent)]
+
+    def _plan(self, held: _Held, heard: Retry, now: float) -> Plan:
+        """The trace starts from only some alerts, so it may not soften the advice of the others."""
+        alerts = list({each.id: each for each in (*held.firsts.values(), held.alert)}.values())
+        stands = heard == "never" or RETRY_RANK[heard] > RETRY_RANK[worst_retry(alerts)]
+        plan = make_plan(alerts, self._trace(alerts), lost=heard if stands else "safe")
+        # This page gives that news, so it must not page again when a server finds it too.
+        self._open_ids += [each.id for each in worse_news(plan, alerts, now)]
+        return plan
 
     def _advice(self, news: Cover) -> Retry:
         """The incident's worst, so that no page calls a retry safe which another alert forbids."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -10,15 +10,17 @@ from msgspec import Struct
 
 from monitor.codec.jsonl import alert_to_dict
 from monitor.errors import UserError
-from monitor.incidents.state import VERBS, incident_to_dict
+from monitor.incidents.plan_json import batch_to_dict, incident_to_dict, plan_to_dict, trace_to_dict
+from monitor.incidents.state import VERBS
 from monitor.present.html.page import Status
 from monitor.present.ranking import in_reading_order, root_cause
-from monitor.server.console.desk import STATE_CHOICES, IncidentDesk, IncidentView
+from monitor.server.console.desk import STATE_CHOICES, IncidentDesk, IncidentView, status_for
 from monitor.server.console.listing import ListQuery, as_of, page_number
+from monitor.server.console.search import check_matching
 from monitor.server.replies import problem, refusal
-from monitor.trace.result import trace_to_dict
 
 PAGE_SIZE = 100
+_Asked = TypeVar("_Asked")
 
 
 class _Leftover(Struct, forbid_unknown_fields=True):
@@ -32,6 +34,14 @@ class _ChangeRequest(Struct, forbid_unknown_fields=True):
     accept: list[_Leftover] = []
 
 
+class _BatchRequest(Struct, forbid_unknown_fields=True):
+    matching: str
+    by: str
+    note: str = ""
+    yes: bool = False
+    as_of: str = ""
+
+
 class IncidentApi:
     def __init__(self, desk: IncidentDesk, health: Callable[[], Status]) -> None:
         self._desk = desk
@@ -39,6 +49,7 @@ class IncidentApi:
 
     def install(self, app: web.Application) -> None:
         app.router.add_get("/v1/incidents", self._list)
+        app.router.add_post("/v1/incidents/{verb:ack|resolve}", self._change_all)
         app.router.add_get("/v1/incidents/{id}", self._show)
         app.router.add_get("/v1/incidents/{id}/trace", self._trace)
         app.router.add_post(f"/v1/incidents/{{id}}/{{verb:{'|'.join(VERBS)}}}", self._change)
@@ -62,6 +73,9 @@ class IncidentApi:
         }
 
     async def _show(self, request: web.Request) -> web.Response:
+        return web.json_response(await asyncio.to_thread(self._details, request))
+
+    def _details(self, request: web.Request) -> dict[str, Any]:
         incident, page = self._incident(request), page_number(request.query)
         end = page * PAGE_SIZE
         alerts = in_reading_order(incident.alerts)[end - PAGE_SIZE : end]
@@ -71,40 +85,50 @@ class IncidentApi:
             for each in incident.changes
         ]
         more = len(incident.alerts) > end
-        return web.json_response(
-            {
-                **_summary(incident),
-                "history": history,
-                "alert_list": [alert_to_dict(each.alert) for each in alerts],
-                "next": str(request.rel_url.with_query(page=page + 1)) if more else None,
-            }
-        )
+        return {
+            **_summary(incident),
+            "plan": plan_to_dict(incident.plan),
+            "history": history,
+            "alert_list": [alert_to_dict(each.alert) for each in alerts],
+            "next": str(request.rel_url.with_query(page=page + 1)) if more else None,
+        }
 
     async def _trace(self, request: web.Request) -> web.Response:
-        job = self._desk.trace(self._incident(request))
-        if job.problem:
-            return problem(503, job.problem, {"Retry-After": "3"})
-        if job.trace is None:
-            progress = dict(zip(("read", "total"), job.progress, strict=True))
+        incident = self._incident(request)
+        if incident.spread.problem:
+            return problem(503, incident.spread.problem, {"Retry-After": "3"})
+        if incident.spread.trace is None:
+            progress = dict(zip(("read", "total"), incident.spread.progress, strict=True))
             return web.json_response(progress, status=202, headers={"Retry-After": "1"})
-        return web.json_response(await asyncio.to_thread(trace_to_dict, job.trace))
+        return web.json_response(await asyncio.to_thread(trace_to_dict, incident.plan))
 
     async def _change(self, request: web.Request) -> web.Response:
-        try:
-            asked = msgspec.json.decode(await request.read(), type=_ChangeRequest)
+        def change(asked: _ChangeRequest) -> dict[str, Any]:
             keys = [(each.namespace, each.key) for each in asked.accept]
             incident, state = self._incident(request), VERBS[request.match_info["verb"]]
-            await asyncio.to_thread(self._desk.change, incident, state, asked.by, asked.note, keys)
-        except (ValueError, web.RequestPayloadError) as error:
-            return problem(400, str(error))
-        except web.HTTPRequestEntityTooLarge:
-            return problem(413, f"the body is over the limit of {request.client_max_size:,} bytes")
-        except UserError as error:
-            return problem(503, str(error), {"Retry-After": "3"})
-        return web.json_response(_summary(self._incident(request)))
+            self._desk.change(incident, state, asked.by, asked.note, keys)
+            return _summary(self._incident(request))
+
+        return await _act(request, _ChangeRequest, change)
+
+    async def _change_all(self, request: web.Request) -> web.Response:
+        def change_all(asked: _BatchRequest) -> dict[str, Any]:
+            query = ListQuery.read({"q": check_matching(asked.matching), "as_of": asked.as_of})
+            if asked.as_of and not query.snapshot.alert:
+                raise ValueError("as_of must be that of an earlier answer")
+            state = VERBS[request.match_info["verb"]]
+            search = (query.wanted, STATE_CHOICES["unresolved"], state, query.snapshot)
+            if asked.yes:
+                batch = self._desk.change_all(*search, asked.by, asked.note)
+            else:
+                batch = self._desk.batch(*search)
+            plans = [each.plan for each in batch.incidents]
+            return batch_to_dict(plans, state, asked.yes) | {"as_of": as_of(batch.snapshot)}
+
+        return await _act(request, _BatchRequest, change_all)
 
     def _incident(self, request: web.Request) -> IncidentView:
-        incident = self._desk.get(request.match_info["id"])
+        incident = self._desk.look_at(request.match_info["id"])
         if incident is None:
             raise refusal(
                 web.HTTPNotFound, "no such incident has been read, or it is no longer kept"
@@ -112,10 +136,24 @@ class IncidentApi:
         return incident
 
 
+async def _act(
+    request: web.Request, shape: type[_Asked], act: Callable[[_Asked], dict[str, Any]]
+) -> web.Response:
+    """`act` may block."""
+    try:
+        asked = msgspec.json.decode(await request.read(), type=shape)
+        return web.json_response(await asyncio.to_thread(act, asked))
+    except (ValueError, web.RequestPayloadError) as error:
+        return problem(status_for(error), str(error))
+    except web.HTTPRequestEntityTooLarge:
+        return problem(413, f"the body is over the limit of {request.client_max_size:,} bytes")
+    except UserError as error:
+        return problem(503, str(error), {"Retry-After": "3"})
+
+
 def _summary(incident: IncidentView) -> dict[str, Any]:
     root = root_cause(incident.alerts).alert
-    return incident_to_dict(incident.id, incident.changes, incident.alerts) | {
-        "retry": incident.retry,
+    return incident_to_dict(incident.id, incident.changes, incident.alerts, incident.plan) | {
         "lost_alerts": incident.loss is not None,
         "root_cause": {
             field: getattr(root, field)

@@ -18,6 +18,7 @@ _REFUSALS = {
     "401": "The token is missing or wrong.",
     "403": "The token can only send events, or the request came from another web site.",
     "404": "The server has not read this incident, or no longer keeps it.",
+    "409": "The server does not know `as_of`. Ask again without it.",
     "413": "The body is too large.",
     "503": "Kafka cannot be used just now. Try again.",
 }
@@ -28,9 +29,7 @@ def incident_paths() -> Schema:
     page = _parameter("page", _COUNT, f"From 1. A page has up to {PAGE_SIZE}.")
     filters = [
         _parameter("state", {"enum": list(STATE_CHOICES)}, "`unresolved` if it is not given."),
-        _parameter(
-            "q", _TEXT, "Words that are each part of a run, branch, key, namespace or label."
-        ),
+        _parameter("q", _TEXT, "Words of a run, branch, key, namespace, label, rule or summary."),
         _parameter("class", {"enum": list(get_args(EventClass))}, "Of any of its alerts."),
         _parameter("rule", _TEXT, "Of any of its alerts."),
         _parameter("as_of", _TEXT, "From `next`. It keeps the pages from shifting."),
@@ -64,6 +63,11 @@ def incident_paths() -> Schema:
             "503",
         )
         paths[f"/{{id}}/{verb}"] = {"post": change | {"requestBody": body}}
+    body = {"required": True, "content": {"application/json": {"schema": _ref("BatchChange")}}}
+    for verb in ("ack", "resolve"):
+        summary = f"Mark all that match {VERBS[verb]}, or count them"
+        change = _operation(f"{verb}Matching", summary, [], "Batch", "400", "409", "413", "503")
+        paths[f"/{verb}"] = {"post": change | {"requestBody": body}}
     return {f"/v1/incidents{path}": item for path, item in paths.items()}
 
 
@@ -75,7 +79,22 @@ def incident_schemas() -> Schema:
         "note": _TEXT | {"maxLength": MAX_NOTE},
         "accept": _array(key) | {"description": "Only to resolve: leftovers that may stay."},
     }
+    batch_change: dict[str, Schema] = {
+        "matching": _TEXT | {"description": "As `q`. It must have a word."},
+        "by": change["by"],
+        "note": change["note"],
+        "yes": _FLAG | {"description": "Without it, nothing is changed."},
+        "as_of": _TEXT | {"description": "Of an earlier answer, to change only what that counted."},
+    }
+    advice: dict[str, Schema] = {
+        "retry": {"enum": list(get_args(Retry)), "description": "The advice of its plan."},
+        "repaired": _FLAG | {"description": "Nothing is left to do."},
+        "traced": _FLAG | {"description": "Until it is, `retry` is not `safe`, and may get worse."},
+    }
+    keys, runs = _array(key), _array(_object(run=_TEXT, branch=_TEXT))
+    steps = {"compensate": keys, "repair": keys, "discard": runs, "run_again": runs}
     detail = _object(
+        plan=_ref("Plan"),
         history=_array(_object(state=_STATE, at=_TIME, by=_TEXT, note=_TEXT, accepted=_array(key))),
         alert_list=_array(_object(id=_TEXT, rule=_TEXT, summary=_TEXT))
         | {"description": "As `--format json` prints them, the root cause first."},
@@ -89,7 +108,8 @@ def incident_schemas() -> Schema:
             at=_nullable(_TIME),
             by=_nullable(_TEXT),
             note=_nullable(_TEXT),
-            retry={"enum": list(get_args(Retry)), "description": "The worst of its alerts."},
+            **advice,
+            to_do=_object(**dict.fromkeys(steps, _COUNT)),
             alerts=_COUNT,
             lost_alerts=_FLAG
             | {"description": "Older ones went, to stay within `console_memory`."},
@@ -108,8 +128,20 @@ def incident_schemas() -> Schema:
             | {"description": "An empty list is an all-clear only if `level` is `good`."},
         ),
         "IncidentChange": _object(**change) | {"required": ["by"], "additionalProperties": False},
+        "BatchChange": _object(**batch_change)
+        | {"required": ["matching", "by"], "additionalProperties": False},
+        "Batch": _object(
+            count=_COUNT,
+            retry={"enum": [*get_args(Retry), None], "description": "The worst advice."},
+            repaired=_COUNT,
+            state=_STATE,
+            changed=_FLAG,
+            as_of=_TEXT,
+        ),
+        "Plan": _object(**advice, **steps) | {"description": "Take the four steps in this order."},
         "Trace": _object(
             incident=_TEXT,
+            plan=_ref("Plan"),
             branches=branches,
             keys=_array(key),
             complete=_FLAG,

@@ -28,6 +28,7 @@ class EventLog:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._topic = topic = settings.events_topic
+        self._answers: dict[int, Offsets] = {}
         admin, cluster = connect_admin(settings)
         if topic not in cluster.topics:
             raise UserError(f"there is no topic {topic}, or this user may not read it")
@@ -42,7 +43,10 @@ class EventLog:
 
     def offsets_at(self, moment: float) -> Offsets:
         """Of the first records from then on."""
-        found = self._ask(round(max(moment, 0) * 1000))
+        when = round(max(moment, 0) * 1000)
+        if when not in self._answers:
+            self._answers[when] = self._ask(when)
+        found = self._answers[when]
         return {n: end if found[n] < 0 else min(found[n], end) for n, end in self.end.items()}
 
     def read(self, starts: Offsets, ends: Offsets) -> Iterator[Message]:

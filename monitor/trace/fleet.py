@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from monitor.engine.state.rows import Branch
+from monitor.engine.state.rows import LOST, Branch, Step
 from monitor.model.event import Event
 from monitor.trace.flows import Flow
 
 _Name = tuple[str | None, str | None]  # run and branch
+PartId = tuple[str, int]  # namespace and branch id
 
 
 class Part(NamedTuple):
@@ -15,12 +16,17 @@ class Part(NamedTuple):
     branch: Branch
 
     @property
-    def id(self) -> tuple[str, int]:
+    def id(self) -> PartId:
         return self.flow.space.name, self.branch.id
 
     @property
     def name(self) -> tuple[str, str]:
         return self.branch.first.run or "", self.branch.first.branch or ""
+
+    @property
+    def writes(self) -> list[Step]:
+        """Oldest first. A loser's count for nothing."""
+        return [] if self.branch.state == LOST else self.flow.writes.get(self.branch.id, [])
 
 
 def is_earlier(one: Event | None, other: Event | None) -> bool:
@@ -55,9 +61,8 @@ class Fleet:
                 part, first = Part(flow, branch), branch.first
                 self._named.add((first.run, first.branch), part)
                 self._runs.add((first.run, None), part)
-                fork = branch.second_fork[1] if branch.second_fork else first
-                if fork.parent is not None:
-                    self._children.add((first.run, fork.parent), part)
+                if (parent := _parent_name(branch)) is not None:
+                    self._children.add((first.run, parent), part)
                 if first.retry_of is not None:
                     self._retries.add((first.run, first.retry_of), part)
 
@@ -79,6 +84,30 @@ class Fleet:
         for child in self._children.get(part.name, part.branch.first.run_id):
             if child.flow is not part.flow or child.branch.ancestors[:1] == (part.branch.id,):
                 yield child
+
+    def parent(self, part: Part) -> Part | None:
+        """A parent that did nothing in the child's namespace is known only elsewhere."""
+        branch = part.branch
+        if branch.ancestors:
+            return Part(part.flow, part.flow.space.branch(branch.ancestors[0]))
+        if (name := _parent_name(branch)) is None:
+            return None
+        named = self._named.get((branch.first.run, name), branch.first.run_id)
+        others = (each for each in named if each.flow is not part.flow)
+        return next((each for each in others if not _follows(part, each)), None)
+
+    def replaces_a_survivor(self, part: Part) -> bool:
+        """Whether it retries a branch that did not lose, perhaps after attempts that did."""
+        first, tried = part.branch.first, set()
+        names = [first.retry_of]
+        while names:
+            if (name := names.pop()) is not None and name not in tried:
+                tried.add(name)
+                for each in self._named.get((first.run, name), first.run_id):
+                    if each.branch.state != LOST and each.branch is not part.branch:
+                        return True
+                    names.append(each.branch.first.retry_of)
+        return False
 
     def retries(self, part: Part) -> Iterator[Part]:
         """A later run of the same name can hold one, unless it has such a branch of its own."""
@@ -103,6 +132,10 @@ class Fleet:
     def run_of(self, part: Part) -> list[Part]:
         first = part.branch.first
         return self._runs.get((first.run, None), first.run_id)
+
+
+def _parent_name(branch: Branch) -> str | None:
+    return (branch.second_fork[1] if branch.second_fork else branch.first).parent
 
 
 def _follows(later: Part, earlier: Part) -> bool:

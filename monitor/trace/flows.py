@@ -12,7 +12,7 @@ from monitor.engine.engine import Engine
 from monitor.engine.history import judge
 from monitor.engine.order.stretch import MICROS
 from monitor.engine.state.namespace import Key, Space
-from monitor.engine.state.rows import LOST, OPEN, OUTSIDER, WRITE, WRONG, Branch, Step
+from monitor.engine.state.rows import LOST, OPEN, OUTSIDER, ROLLBACK, WRITE, WRONG, Branch, Step
 from monitor.engine.state.versions import (
     LOOK_BACK,
     below,
@@ -54,6 +54,14 @@ class Exposure(NamedTuple):
     spans: list[tuple[int, int]]  # from and until which moment a scan would have met it
 
 
+class _Effects(NamedTuple):
+    """The irreversible writes of one key."""
+
+    made: set[int]  # of each call, the write that has the last word on it, unless that is "failed"
+    kept: set[str]  # the idempotency keys that a branch which has not lost has used
+    settled_at: int  # when an outsider last wrote the key, which settles all that went before
+
+
 class Flow:
     """One namespace. Each key is worked out when it is first asked about."""
 
@@ -67,11 +75,19 @@ class Flow:
         self._prefix_lengths: list[int] = []
         self._exposures: dict[str, dict[Value, Exposure]] = {}
         self._at_end: dict[str, set[Value]] = {}
+        self._first_reads: dict[tuple[str, int], int] = {}  # by key and branch
+        self._folded_in: dict[str, set[int]] = {}
+        self._effects: dict[str, _Effects] = {}
 
     def note_read(self, reader: Branch, event: Event, saw: Step, moment: int) -> None:
         if not event.inspect:
             sight = Sight(reader, event, self.space.head.events, self.space.head.moment, moment)
             self._reads.setdefault(saw.key, []).append((sight, saw))
+
+    def note_first_read(self, event: Event, key: str) -> None:
+        """`note_read` is not told of a key that nobody has written yet."""
+        if reader := self.space.named(event.run, event.branch):
+            self._first_reads.setdefault((key, reader.id), self.space.head.moment)
 
     def note_scan(self, event: Event) -> None:
         space = self.space
@@ -125,6 +141,78 @@ class Flow:
             found.add(Value("derived", rightful.id, rightful.branch))
             found -= {each for each in found if each.how == "erased" and each.step != rightful.id}
         return self._at_end[name]
+
+    def remains(self, value: Value) -> bool:
+        """Whether it is still to be repaired. Putting a key back does not take back a payment."""
+        step = self.space.steps[value.step]
+        if value.how == "erased" or not step.event.irreversible:
+            return value in self.at_end(step.key)
+        effects = self._effects_on(step.key)
+        is_taken_over = self._has_lost(step) and step.event.idempotency_key in effects.kept
+        return not step.undone and step.id > effects.settled_at and not is_taken_over
+
+    def set_by_hand_at(self, name: str) -> int:
+        """When an outsider last wrote the key, or 0."""
+        return self._effects_on(name).settled_at
+
+    def took_place(self, effect: Step) -> bool:
+        """Or may have. A call that reports `sent` and then `done` counts once."""
+        return effect.id in self._effects_on(effect.key).made
+
+    def effects(self, name: str) -> list[Step]:
+        """Those on the key that took place, oldest first."""
+        made = self._effects_on(name).made if name in self.space.keys else ()
+        return [self.space.steps[each] for each in sorted(made)]
+
+    def _effects_on(self, name: str) -> _Effects:
+        if name not in self._effects:
+            made, kept, settled_at = set[int](), set[str](), 0
+            awaited: dict[int, int] = {}  # by branch, a `sent` that has had no answer
+            for step in map(self.space.steps.__getitem__, self.space.keys[name].steps):
+                event = step.event
+                if step.kind == WRITE and not step.branch:
+                    settled_at = step.id
+                elif step.kind == WRITE and event.irreversible:
+                    if event.status == "sent":
+                        awaited[step.branch] = step.id
+                    else:
+                        made.discard(awaited.pop(step.branch, 0))
+                    if event.status != "failed":
+                        made.add(step.id)
+                        if event.idempotency_key and not self._has_lost(step):
+                            kept.add(event.idempotency_key)
+            self._effects[name] = _Effects(made, kept, settled_at)
+        return self._effects[name]
+
+    def would_be_repeated(self, write: Step) -> bool:
+        """Whether running its branch again would add to it, rather than do the same over it."""
+        if write.event.irreversible:
+            return write.event.idempotency_key is None
+        return not write.retracted_by and self.is_update(write)
+
+    def is_update(self, write: Step) -> bool:
+        """Whether its branch had read the key, so that the new value holds the old one."""
+        read_at = self._first_reads.get((write.key, write.branch), write.id)
+        return read_at < write.id
+
+    def folded_in(self, name: str) -> set[int]:
+        """The writes that are part of what the key ought to hold: the last, and through each
+        update the one before it."""
+        if name not in self._folded_in:
+            found = self._folded_in[name] = set()
+            for write in self.owed(name):
+                found.add(write.id)
+                if not self.is_update(write):
+                    break
+        return self._folded_in[name]
+
+    def owed(self, name: str) -> Iterator[Step]:
+        """The key's values, newest first, but for those that lost or were taken back."""
+        for step in map(self.space.steps.__getitem__, reversed(self.space.keys[name].steps)):
+            if step.kind not in (ROLLBACK, WRONG) and not (
+                step.retracted_by or self._has_lost(step)
+            ):
+                yield step
 
     def rightful(self, key: Key, moment: int) -> Step:
         """The newest write of a branch that has committed, or of an outsider."""
@@ -220,8 +308,11 @@ class _Witness(Engine):
         alerts = super().feed(event, now, late)
         flow = self.flows[event.namespace]
         flow.events += 1
-        if event.op == "read" and event.key is None and not event.inspect:
-            flow.note_scan(event)
+        if event.op == "read" and not event.inspect:
+            if event.key is None:
+                flow.note_scan(event)
+            else:
+                flow.note_first_read(event, event.key)
         return alerts
 
 

@@ -1,4 +1,4 @@
-"""Traces one incident over the events topic, reading only what can matter.
+"""Traces incidents over the events topic, reading only what can matter.
 
 A namespace that the damage has reached is *followed*: its partition is read from before the
 incident to the end. Nothing in one namespace says which others a branch touched, so while a harmed
@@ -7,197 +7,198 @@ branch lived, every partition is *searched* for its run. The two alternate until
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from confluent_kafka import Message
+from msgspec.structs import replace
 
 from monitor.codec.avro import BadRecord, decode_events
-from monitor.incidents.state import is_proven
 from monitor.model.alert import Alert
-from monitor.model.event import Event
 from monitor.model.text import quoted
 from monitor.settings import Settings
 from monitor.trace.event_log import EventLog, Offsets
-from monitor.trace.flows import Flow, judge_flows
+from monitor.trace.flows import judge_flows
+from monitor.trace.followed import FollowedNamespaces, Period, hull
 from monitor.trace.result import Trace
-from monitor.trace.spread import Scene
-from monitor.transport.topics import partition_for
+from monitor.trace.spread import MAX_ITEMS, Scene, is_traceable, share_of
 
 _LOOKBACKS = (900.0, 7200.0, 86400.0, math.inf)  # before the first alert, tried in turn
 _MARGIN = 120.0  # how far apart one branch's events can reach two partitions
 _MOST_NAMES_SOUGHT = 50  # past it, decoding every record is quicker than looking for each name
 
 Progress = Callable[[int, int], object]
-_Period = tuple[float, float]
-
-
-@dataclass
-class _Followed:
-    offset: int  # the next to read
-    events: list[Event] = field(default_factory=list)
-    flow: Flow | None = None  # None if events have come since it was judged
-    has_holes: bool = False
+Incidents = Mapping[str, Sequence[Alert]]
 
 
 class Tracer:
     """Each update goes on from where the last one stopped. For one thread at a time.
 
-    It keeps the events of the followed namespaces in memory, and stops at `max_events`.
+    Incidents that are traced together share one reading of their namespaces. It keeps up to
+    `max_events` of a namespace in memory, and `max_total` of all, which is by default the same.
     """
 
-    def __init__(self, settings: Settings, incident: str, max_events: int) -> None:
-        self._max_events = max_events
+    def __init__(self, settings: Settings, max_events: int, max_total: int | None = None) -> None:
         self._settings = settings
-        self._incident = incident
-        self._topic_id = ""
-        self._lookback = 0
-        self._start(math.inf)
+        self._max_events, self._max_total = max_events, max_total or max_events
+        self._start("")
 
-    def _start(self, since: float) -> None:
-        self._since = since
-        self._followed: dict[str, _Followed] = {}
-        self._lives: dict[tuple[str | None, str | None], _Period] = {}  # by run and branch
-        self._searched: dict[str, _Period] = {}  # by run
-        self._earliest, self._latest = math.inf, 0.0  # of the records that were read
-        self._count = 0
+    def _start(self, topic_id: str) -> None:
+        self._topic_id = topic_id
+        self._followed = FollowedNamespaces(self._max_events, self._max_total)
+        self._scene: tuple[int, Scene] | None = None  # with the version that it was made of
+        self._results: dict[str, Trace] = {}  # in that scene
+        self._lookbacks: dict[str, int] = {}  # by incident
+        self._reached: dict[str, set[str]] = {}  # by incident, the namespaces of its harmed runs
+        self._searched: dict[str, Period] = {}  # by run
+        self._touched: dict[str, set[str]] = {}  # by run, its namespaces
+        self._latest = 0.0  # of the records that were read
 
-    def update(self, alerts: Sequence[Alert], progress: Progress | None = None) -> Trace:
-        """`alerts` are the incident's. `progress` gets the records read and the records known to
-        be needed, and may raise to cancel. Raises UserError."""
+    def trace(self, alerts: Sequence[Alert], progress: Progress | None = None) -> Trace:
+        """Of one incident."""
+        return self.update({alerts[0].incident: alerts}, progress)[alerts[0].incident]
+
+    def update(self, incidents: Incidents, progress: Progress | None = None) -> dict[str, Trace]:
+        """`progress` gets the records read and the records known to be needed, and may raise to
+        cancel. What only other incidents needed is forgotten. Raises UserError."""
         self._progress: Progress = progress or (lambda done, total: None)
         self._done = self._total = 0
-        now, first_alert = time.time(), min(alert.detected_at for alert in alerts)
+        now = time.time()
         with EventLog(self._settings) as log:
+            if log.id != self._topic_id:
+                self._start(log.id)
+            self._forget_all_but(incidents)
             while True:
-                since = first_alert - _LOOKBACKS[self._lookback]
-                if since < self._since or log.id != self._topic_id:
-                    self._topic_id = log.id
-                    self._start(since)
-                self._follow(log, {alert.namespace for alert in alerts})
-                if not self._must_look_further_back(log, alerts, now):
-                    break
-                self._lookback += 1
-            result = self._trace(alerts, now)
-            while self._count < self._max_events and self._search(log, self._sought(result)):
-                self._follow(log, set())
-                result = self._trace(alerts, now)
-        result.looked_until = now
-        result.looked_from = self._since if self._since > 0 else min(self._earliest, now)
+                self._followed.follow(log, self._wanted(incidents), partial(self._read, log))
+                scene = self._judged(now)
+                # A list, so that every incident has its turn.
+                if any([self._look_further_back(log, scene, *each) for each in incidents.items()]):  # noqa: C419
+                    continue
+                results = self._traces(scene, incidents, now)
+                if not self._reach_further(log, results):
+                    return results
+
+    def _since(self, incident: str, alerts: Sequence[Alert]) -> float:
+        first = min(alert.detected_at for alert in alerts)
+        # Whole minutes, so that incidents of one time share their questions to Kafka.
+        return first - first % 60 - _LOOKBACKS[self._lookbacks.get(incident, 0)]
+
+    def _namespaces(self, incident: str, alerts: Sequence[Alert]) -> set[str]:
+        return {alert.namespace for alert in alerts} | self._reached.get(incident, set())
+
+    def _wanted(self, incidents: Incidents) -> dict[str, float]:
+        wanted: dict[str, float] = {}
+        for incident, alerts in incidents.items():
+            since = self._since(incident, alerts)
+            for name in self._namespaces(incident, alerts):
+                wanted[name] = min(since, wanted.get(name, since))
+        return wanted
+
+    def _forget_all_but(self, incidents: Incidents) -> None:
+        self._lookbacks = {name: n for name, n in self._lookbacks.items() if name in incidents}
+        self._reached = {name: each for name, each in self._reached.items() if name in incidents}
+        wanted = self._wanted(incidents)
+        for name, followed in list(self._followed.by_name.items()):
+            # One that was cut may fit if it is read from a later time.
+            if name not in wanted or (followed.is_cut and wanted[name] > followed.since):
+                self._followed.drop(name)
+
+    def _judged(self, now: float) -> Scene:
+        if self._scene is None or self._scene[0] != self._followed.version:
+            self._scene, self._results = None, {}
+            timing, policy = self._settings.timing, self._settings.policy
+            flows = {}
+            for name, followed in self._followed.by_name.items():
+                if followed.flow is None:
+                    self._progress(self._done, self._total)
+                    followed.flow = judge_flows(followed.events, now, timing, policy).get(name)
+                if followed.flow is not None:
+                    flows[name] = followed.flow
+            self._scene = self._followed.version, Scene(flows, policy, now, starts_midway=True)
+        return self._scene[1]
+
+    def _look_further_back(
+        self, log: EventLog, scene: Scene, incident: str, alerts: Sequence[Alert]
+    ) -> bool:
+        """Until every alert shows again, with all that its culprit did."""
+        lookback = self._lookbacks.get(incident, 0)
+        is_cut = any(self._followed.by_name[alert.namespace].is_cut for alert in alerts)
+        if is_cut or lookback == len(_LOOKBACKS) - 1 or _shows_cause(scene, alerts, not lookback):
+            return False
+        if log.offsets_at(self._since(incident, alerts)) == log.first:
+            return False
+        self._lookbacks[incident] = lookback + 1
+        return True
+
+    def _traces(self, scene: Scene, incidents: Incidents, now: float) -> dict[str, Trace]:
+        results, room = {}, 2 * MAX_ITEMS
+        for incident, alerts in incidents.items():
+            result = self._results.get(incident)
+            if result is None or result.alert_ids != {alert.id for alert in alerts}:
+                result = self._trace(scene, incident, alerts, share_of(room))
+            results[incident] = replace(result, looked_until=now)
+            room -= len(result.keys) + len(result.branches)
+        self._results = dict(results)
+        return results
+
+    def _trace(self, scene: Scene, incident: str, alerts: Sequence[Alert], room: int) -> Trace:
+        # The workers say what is unverified: here, every branch that is open looks abandoned.
+        unverified = [each for each in alerts if each.event_class == "unverified_rollback"]
+        proven = filter(is_traceable, scene.incidents.get(incident, ()))
+        result = scene.trace(incident, [*unverified, *proven], room)
+        result.alert_ids = frozenset(alert.id for alert in alerts)
+        self._add_gaps(result, scene, alerts)
         return result
 
-    def _trace(self, alerts: Sequence[Alert], now: float) -> Trace:
-        flows = self._flows(now)
-        # The workers say what is unverified: here, every branch that is still open looks abandoned.
-        known = [alert for alert in alerts if not is_proven(alert)] + self._proven_here(flows)
-        scene = Scene(flows, self._settings.policy, now, starts_midway=True)
-        result = scene.trace(self._incident, known)
-        if unseen := self._unseen(flows, alerts):
+    def _add_gaps(self, result: Trace, scene: Scene, alerts: Sequence[Alert]) -> None:
+        names = sorted(self._namespaces(result.incident, alerts))
+        own = {name: self._followed.by_name[name] for name in names}
+        if unseen := _unseen(scene, alerts):
             result.missing.append(
                 f"The events that Kafka has do not show {len(unseen):,} of its alerts, such as "
                 f"{unseen[0].id}. They may have expired; see each alert's own keys and branches."
             )
-        if self._count >= self._max_events:
-            result.missing.append(f"It stopped at its limit of {self._max_events:,} events.")
-        holed = [name for name, followed in self._followed.items() if followed.has_holes]
+        if cut := [len(followed.events) for followed in own.values() if followed.is_cut]:
+            limit = self._max_events if max(cut) >= self._max_events else self._max_total
+            result.cut(f"{limit:,} events")
+        holed = [name for name, followed in own.items() if followed.has_holes]
         result.missing += [
             f"Records of {quoted(name)} expired or are unreadable." for name in holed
         ]
-        return result
+        result.events = sum(len(followed.events) for followed in own.values())
+        since = self._since(result.incident, alerts)
+        earliest = min(followed.earliest for followed in own.values())
+        result.looked_from = since if since > 0 else min(earliest, time.time())
 
-    def _flows(self, now: float) -> dict[str, Flow]:
-        timing, policy = self._settings.timing, self._settings.policy
-        for name, followed in self._followed.items():
-            if followed.flow is None:
-                followed.flow = judge_flows(followed.events, now, timing, policy).get(name)
-        return {name: each.flow for name, each in self._followed.items() if each.flow}
+    def _reach_further(self, log: EventLog, results: dict[str, Trace]) -> bool:
+        """Notes the namespaces that harmed runs touched. Returns whether any is new."""
+        periods: dict[str, Period] = {}
+        for result in results.values():
+            for run, period in self._sought(result):
+                periods[run] = hull(periods.get(run), period)
+        self._search(log, periods)
+        is_new = False
+        for incident, result in results.items():
+            names = {name for each in result.branches for name in self._touched.get(each.run, ())}
+            reached = self._reached.setdefault(incident, set())
+            if not names <= reached:
+                is_new = True
+                reached |= names
+                del self._results[incident]
+        return is_new
 
-    def _proven_here(self, flows: dict[str, Flow]) -> list[Alert]:
-        raised = (alert for flow in flows.values() for alert in flow.alerts)
-        return [alert for alert in raised if alert.incident == self._incident and is_proven(alert)]
-
-    def _unseen(self, flows: dict[str, Flow], alerts: Sequence[Alert]) -> list[Alert]:
-        """By who and where: ids and rules can depend on how much went before."""
-
-        def parties(alert: Alert) -> tuple[str | None, ...]:
-            return alert.namespace, alert.culprit, alert.victim_run, alert.victim
-
-        seen = set(map(parties, self._proven_here(flows)))
-        return [alert for alert in alerts if is_proven(alert) and parties(alert) not in seen]
-
-    def _must_look_further_back(self, log: EventLog, alerts: Sequence[Alert], now: float) -> bool:
-        """Until every alert shows again, with all that its culprit did."""
-        if self._count >= self._max_events or log.offsets_at(self._since) == log.first:
-            return False
-        if self._lookback == len(_LOOKBACKS) - 1:
-            return False
-        flows = self._flows(now)
-        if self._unseen(flows, alerts):
-            return True
-        for alert in filter(is_proven, alerts):
-            culprit = flows[alert.namespace].space.named(alert.culprit_run, alert.culprit)
-            forks = {(event.run, event.branch) for event in alert.evidence if event.op == "fork"}
-            # A source need not send forks at all.
-            worth_it = not self._lookback or (alert.culprit_run, alert.culprit) in forks
-            if culprit is not None and culprit.first.op != "fork" and worth_it:
-                return True
-        return False
-
-    def _follow(self, log: EventLog, more: set[str]) -> None:
-        self._add(log, more)
-        starts: Offsets = {}
-        for name, followed in self._followed.items():
-            number = partition_for(name, len(log.partitions))
-            if followed.offset < log.first[number]:
-                followed.offset, followed.has_holes = log.first[number], True
-            starts[number] = min(starts.get(number, followed.offset), followed.offset)
-        by_key = {name.encode(): followed for name, followed in self._followed.items()}
-        for message in self._read(log, starts, log.end):
-            if self._count >= self._max_events:
-                return
-            if (key := message.key()) is None or key in by_key:
-                self._keep(message, by_key.get(key or b""), len(log.partitions))
-        for name, followed in self._followed.items():
-            followed.offset = log.end[partition_for(name, len(log.partitions))]
-
-    def _add(self, log: EventLog, names: set[str]) -> None:
-        if new := sorted(names - self._followed.keys()):
-            starts = log.offsets_at(self._since)
-            for name in new:
-                self._followed[name] = _Followed(starts[partition_for(name, len(starts))])
-
-    def _keep(self, message: Message, followed: _Followed | None, partitions: int) -> None:
-        offset, at = message.offset() or 0, message.timestamp()[1] / 1000
-        if followed is not None and offset < followed.offset:
-            return
-        try:
-            events = decode_events(message.value())
-        except BadRecord:
-            if followed is not None:
-                followed.has_holes = True
-            return
-        if not events or (followed := self._followed.get(name := events[0].namespace)) is None:
-            return
-        if offset < followed.offset or partition_for(name, partitions) != message.partition():
-            return
-        followed.events += events
-        followed.offset, followed.flow = offset + 1, None
-        self._count += len(events)
-        for branch in {(event.run, event.branch) for event in events}:
-            self._lives[branch] = _hull(self._lives.get(branch), (at, at))
-
-    def _sought(self, result: Trace) -> dict[str, _Period]:
-        """By run, when its harmed branches can have touched another namespace."""
-        periods: dict[str, _Period] = {}
+    def _sought(self, result: Trace) -> Iterator[tuple[str, Period]]:
+        """When each harmed branch can have touched another namespace."""
+        by_name = self._followed.by_name
         for branch in result.branches:
-            start, end = self._lives[branch.run, branch.branch]
-            period = (start - _MARGIN, math.inf if branch.undecided else end + _MARGIN)
-            periods[branch.run] = _hull(periods.get(branch.run), period)
-        return periods
+            for name in {branch.namespace, *self._touched.get(branch.run, ())} & by_name.keys():
+                if life := by_name[name].lives.get((branch.run, branch.branch)):
+                    end = math.inf if branch.undecided else life[1] + _MARGIN
+                    yield branch.run, (life[0] - _MARGIN, end)
 
-    def _search(self, log: EventLog, periods: dict[str, _Period]) -> bool:
-        """Starts to follow the namespaces that these runs touched. Returns whether any is new."""
-        known = len(self._followed)
+    def _search(self, log: EventLog, periods: dict[str, Period]) -> None:
+        self._touched = {run: self._touched.get(run, set()) for run in periods}
+        self._searched = {run: done for run, done in self._searched.items() if run in periods}
         gaps = [
             (*gap, run)
             for run, period in periods.items()
@@ -206,17 +207,14 @@ class Tracer:
         for start, end, runs in _merged(gaps):
             ends = log.end if math.isinf(end) else log.offsets_at(end)
             names = [run.encode() for run in runs] if len(runs) <= _MOST_NAMES_SOUGHT else [b""]
-            keys = {name.encode() for name in self._followed}
             for message in self._read(log, log.offsets_at(start), ends):
                 record = message.value() or b""
-                if message.key() not in keys and any(name in record for name in names):
-                    found = _namespaces_of(record, runs)
-                    self._add(log, found)
-                    keys.update(name.encode() for name in found)
+                if any(name in record for name in names):
+                    for run, namespace in _places_of(record, runs):
+                        self._touched[run].add(namespace)
         for run, (start, end) in periods.items():
             # What is appended later can still fall in the period.
-            self._searched[run] = _hull(self._searched.get(run), (start, min(end, self._latest)))
-        return len(self._followed) > known
+            self._searched[run] = hull(self._searched.get(run), (start, min(end, self._latest)))
 
     def _read(self, log: EventLog, starts: Offsets, ends: Offsets) -> Iterator[Message]:
         self._total += sum(max(ends[number] - start, 0) for number, start in starts.items())
@@ -224,25 +222,46 @@ class Tracer:
             if not self._done % 500:
                 self._progress(self._done, self._total)
             self._done += 1
-            at = message.timestamp()[1] / 1000
-            self._earliest, self._latest = min(self._earliest, at), max(self._latest, at)
+            self._latest = max(self._latest, message.timestamp()[1] / 1000)
             yield message
         self._done = self._total
         self._progress(self._done, self._total)
 
 
-def _namespaces_of(record: bytes, runs: set[str]) -> set[str]:
+def _unseen(scene: Scene, alerts: Sequence[Alert]) -> list[Alert]:
+    """By who and where: ids and rules can depend on how much went before."""
+
+    def parties(alert: Alert) -> tuple[str | None, ...]:
+        return alert.namespace, alert.culprit, alert.victim_run, alert.victim
+
+    seen = set(map(parties, filter(is_traceable, scene.incidents.get(alerts[0].incident, ()))))
+    if not seen:  # then neither is the cause of what an earlier trace found
+        return [alert for alert in alerts if alert.event_class == "byzantine_rollback"]
+    return [alert for alert in filter(is_traceable, alerts) if parties(alert) not in seen]
+
+
+def _shows_cause(scene: Scene, alerts: Sequence[Alert], is_first_look: bool) -> bool:
+    if _unseen(scene, alerts):
+        return False
+    for alert in filter(is_traceable, alerts):
+        culprit = scene.flows[alert.namespace].space.named(alert.culprit_run, alert.culprit)
+        forks = {(event.run, event.branch) for event in alert.evidence if event.op == "fork"}
+        # A source need not send forks at all.
+        worth_it = is_first_look or (alert.culprit_run, alert.culprit) in forks
+        if culprit is not None and culprit.first.op != "fork" and worth_it:
+            return False
+    return True
+
+
+def _places_of(record: bytes, runs: set[str]) -> set[tuple[str, str]]:
     try:
-        return {event.namespace for event in decode_events(record) if event.run in runs}
+        events = decode_events(record)
     except BadRecord:
         return set()
+    return {(e.run, e.namespace) for e in events if e.run is not None and e.run in runs}
 
 
-def _hull(one: _Period | None, other: _Period) -> _Period:
-    return other if one is None else (min(one[0], other[0]), max(one[1], other[1]))
-
-
-def _not_in(period: _Period, done: _Period | None) -> list[_Period]:
+def _not_in(period: Period, done: Period | None) -> list[Period]:
     if done is None:
         return [period]
     return [(a, b) for a, b in ((period[0], done[0]), (done[1], period[1])) if a < b]

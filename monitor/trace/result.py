@@ -1,29 +1,37 @@
 """What a trace finds: a forest, whose roots are what the rollback itself damaged."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
-from monitor.model.alert import Retry
-from monitor.model.text import printable
+from monitor.model.alert import BranchName
 
 ACCEPTED_BY = "accepted_by"  # the label of an outsider's write that accepts a leftover
 
-How = Literal["read", "forked", "invalidated"]
+KeyHarm = Literal["leftover", "erased", "derived", "earlier", "repeated"]
+"""An `earlier` write came before its branch was harmed. It is right, but running the branch again
+would apply it twice. A `repeated` one is an effect that another attempt had already made."""
+
+BranchHarm = Literal["read", "forked", "returned", "invalidated"]
+"""`returned` is a parent that went on after a harmed child had committed into it."""
 
 
 class HarmedKey(Struct, kw_only=True):
-    """One bad value of a key. A key can have had several."""
+    """One bad value of a key, which can have had several; or one irreversible effect."""
 
     namespace: str
     key: str
     hops: int  # 0 if the rollback damaged it; else those of the branch that wrote it
-    how: Literal["leftover", "erased", "derived"]
+    how: KeyHarm
     run: str  # of the branch that wrote or erased it
     branch: str
-    via: int | None = None  # that branch's place in `Trace.branches`, if the value is derived
+    via: int | None = None  # the place in `Trace.branches` of the branch that harmed it
     digest: str | None = None
+    is_effect: bool = False  # only a compensation takes it back
+    unconfirmed: bool = False  # the effect was sent, and no event says what came of it
     held: bool = False  # it is what a reader of the key gets now
+    put_back: str | None = None  # the digest of the key's last good value, if that is known
+    take_out: tuple[BranchName, ...] = ()  # whose `earlier` changes are part of that value
     repaired: bool = False
     repaired_by: str = ""
     read_outside: bool = False  # by an outsider, whom nobody can follow
@@ -36,9 +44,13 @@ class HarmedKey(Struct, kw_only=True):
 class HarmedBranch(Struct, kw_only=True):
     run: str
     branch: str
+    namespace: str  # where the harm reached it
     hops: int  # 1 if it read what the rollback damaged
-    how: How
-    via: int | None = None  # in `Trace.keys` if it read; in `Trace.branches` if it was forked
+    how: BranchHarm
+    via: int | None = None  # in `Trace.keys` if it read; otherwise in `Trace.branches`
+    within: int | None = None  # an ancestor in `Trace.branches`, whose retry runs this one too
+    turn: int = 0  # a branch is run again after those whose writes it read
+    condemned: bool = False  # an alert has ordered it discarded, so a retry would raise another
     undecided: bool = False  # it has not ended
     irreversible: bool = False  # it did something, not compensated since, that a retry would repeat
     repaired: bool = False
@@ -49,15 +61,17 @@ Harmed = HarmedKey | HarmedBranch
 
 
 class Trace(Struct, kw_only=True):
-    """Both lists are in the order of `hops`, but for the invalidated branches, which come last.
+    """Both lists are in the order in which the search came to their items, the nearest first.
 
     They keep what has been repaired.
     """
 
     incident: str
+    alert_ids: frozenset[str] = frozenset()  # the alerts that it started from
     branches: list[HarmedBranch] = []
     keys: list[HarmedKey] = []
     missing: list[str] = []  # each reason why there may be more, as a sentence
+    is_cut: bool = False  # one of those reasons is a limit
     events: int = 0
     looked_from: float | None = None  # log time; a recording has none
     looked_until: float | None = None
@@ -66,18 +80,9 @@ class Trace(Struct, kw_only=True):
     def complete(self) -> bool:
         return not self.missing
 
-    @property
-    def to_rerun(self) -> list[HarmedBranch]:
-        return [branch for branch in self.branches if not branch.repaired]
-
-    @property
-    def to_repair(self) -> list[HarmedKey]:
-        return _once_each([key for key in self.keys if not key.repaired])
-
-    @property
-    def retry(self) -> Retry:
-        """An alert knows of one namespace, so it can call a retry safe that would pay twice."""
-        return "never" if any(branch.irreversible for branch in self.to_rerun) else "safe"
+    def cut(self, limit: str) -> None:
+        self.is_cut = True
+        self.missing.append(f"It stopped at its limit of {limit}.")
 
     def source(self, item: Harmed) -> Harmed | None:
         if item.via is None:
@@ -90,99 +95,3 @@ class Trace(Struct, kw_only=True):
         while len(path) != limit and (source := self.source(path[-1])) is not None:
             path.append(source)
         return path[::-1]
-
-
-MAX_PATH = 41  # 20 hops. Whole paths along one long chain would be quadratic.
-
-
-def trace_to_dict(trace: Trace) -> dict[str, Any]:
-    """The public format of docs/trace.md."""
-
-    def entry(item: Harmed) -> dict[str, Any]:
-        path = [_name(each) for each in trace.path(item, MAX_PATH)]
-        fields = {**_name(item), "hops": item.hops, "how": item.how, "path": path}
-        if isinstance(item, HarmedBranch):
-            fields["irreversible"] = item.irreversible
-        return fields | {"repaired_by": item.repaired_by} if item.repaired else fields
-
-    ordered = [each for each in trace.to_rerun if each.how == "invalidated"]
-    readers = [each for each in trace.to_rerun if each.how != "invalidated"]
-    return {
-        "incident": trace.incident,
-        "branches": [entry(each) for each in readers if not each.undecided],
-        "keys": [entry(each) for each in trace.to_repair],
-        "complete": trace.complete,
-        "missing": trace.missing,
-        "undecided": [entry(each) for each in readers if each.undecided],
-        "invalidated": [entry(each) for each in ordered],
-        "read_outside": [_name(each) for each in _read_outside(trace)],
-        "repaired_branches": [entry(each) for each in trace.branches if each.repaired],
-        "repaired_keys": [entry(each) for each in _repaired_keys(trace)],
-        "events": trace.events,
-        "looked_from": trace.looked_from,
-        "looked_until": trace.looked_until,
-    }
-
-
-def checklist(trace: Trace) -> str:
-    """Plain text, with users' names made printable."""
-    done: list[Harmed] = [*_repaired_keys(trace), *(b for b in trace.branches if b.repaired)]
-    sections = {
-        "Repair, first": [_line(trace, each) for each in trace.to_repair],
-        "Run again": [_line(trace, each) for each in trace.to_rerun if not each.irreversible],
-        "Do NOT just run again, which would repeat an irreversible effect": [
-            _line(trace, each) for each in trace.to_rerun if each.irreversible
-        ],
-        "Repaired": [_line(trace, each) for each in done],
-        "Read by outsiders, who cannot be followed": [_words(k) for k in _read_outside(trace)],
-        "There may be more": trace.missing,
-    }
-    lines = [f"Incident {printable(trace.incident)}"]
-    if not trace.to_repair and not trace.to_rerun:
-        lines.append("The events show no key to repair and no branch to run again.")
-    for title, items in sections.items():
-        if items:
-            lines += [f"{title}:", *(f"  {item}" for item in items)]
-    return "\n".join(lines) + "\n"
-
-
-def _line(trace: Trace, item: Harmed) -> str:
-    if item.repaired:
-        return f"[x] {_words(item)}: {printable(item.repaired_by)}"
-    if isinstance(item, HarmedKey) and item.via is None:
-        verb = "erased" if item.how == "erased" else "left behind"
-        return f"[ ] {_words(item)}: {verb} by {printable(f'{item.run}/{item.branch}')}"
-    if item.how == "invalidated":
-        return f"[ ] {_words(item)}: an alert ordered it discarded"
-    *path, _ = shown = trace.path(item, 8)
-    start = "" if shown[0].via is None else "… -> "
-    undecided = " (it has not ended)" if isinstance(item, HarmedBranch) and item.undecided else ""
-    return f"[ ] {_words(item)}{undecided}: through {start}{' -> '.join(map(_words, path))}"
-
-
-def _words(item: Harmed) -> str:
-    if isinstance(item, HarmedKey):
-        return printable(f'"{item.key}" in {item.namespace}')
-    return printable(f"{item.run}/{item.branch}")
-
-
-def _name(item: Harmed) -> dict[str, str]:
-    if isinstance(item, HarmedKey):
-        return {"namespace": item.namespace, "key": item.key}
-    return {"run": item.run, "branch": item.branch}
-
-
-def _repaired_keys(trace: Trace) -> list[HarmedKey]:
-    unrepaired = {(each.namespace, each.key) for each in trace.to_repair}
-    return _once_each([each for each in trace.keys if (each.namespace, each.key) not in unrepaired])
-
-
-def _read_outside(trace: Trace) -> list[HarmedKey]:
-    return _once_each([each for each in trace.keys if each.read_outside])
-
-
-def _once_each(keys: list[HarmedKey]) -> list[HarmedKey]:
-    first: dict[tuple[str, str], HarmedKey] = {}
-    for each in keys:
-        first.setdefault((each.namespace, each.key), each)
-    return list(first.values())

@@ -54,13 +54,13 @@ def test_a_name_or_note_that_will_not_do_is_refused(words):
 def test_two_servers_agree_whatever_else_is_in_the_topic(pipeline_env):
     settings, alert = settings_from(pipeline_env), make_alert(incident="i")
     with KafkaIncidentLog(settings) as one, KafkaIncidentLog(settings) as two:
-        first = one.record("i", "acknowledged", [alert], by="a")
+        one.record(first := make_change("acknowledged", alert, by="a"))
         assert one.changes("i") == [first]
         producer = Producer(producer_config(settings))
         for key, value in ((CHANGE_KEY, b"\xff{"), (CHANGE_KEY, None), (b"a.relay.b", b"{}")):
             producer.produce(settings.page_log_topic, value, key)
         assert producer.flush(PATIENCE) == 0
-        second = two.record("i", "resolved", [alert], by="b", note="done")
+        two.record(first, second := make_change("resolved", alert, by="b"))
         wait_for(lambda: one.changes("i") == two.changes("i") == [first, second], "agreement")
 
 
@@ -68,7 +68,7 @@ def test_without_kafka_nothing_is_taken_as_recorded():
     settings = Settings(kafka=f"127.0.0.1:{free_port()}", connect_timeout=0.2)
     with KafkaIncidentLog(settings) as log:
         with pytest.raises(UserError, match="cannot reach Kafka"):
-            log.record("i", "resolved", [make_alert()], by="a")
+            log.record(make_change("resolved", make_alert(incident="i")))
         assert (log.changes("i"), log.caught_up) == ([], False)
 
 

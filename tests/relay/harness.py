@@ -8,6 +8,7 @@ from pathlib import Path
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
 from monitor.codec.avro import decode_dead_letter, encode_alert
+from monitor.incidents.plan import make_plan
 from monitor.relay.config import read_destinations
 from monitor.relay.page import Links, incident_page
 from monitor.relay.position import group_name
@@ -61,8 +62,8 @@ def receiver_for(mock, **more):
     return destination(table_for(mock, **more), secrets_for(mock)).receiver
 
 
-def page_of(alert):
-    return incident_page(alert, LINKS, alert.detected_at)
+def page_of(alert, links=LINKS):
+    return incident_page(alert, make_plan([alert], None), links, alert.detected_at)
 
 
 def write_config(folder, **destinations):

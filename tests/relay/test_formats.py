@@ -4,12 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
+from msgspec.structs import asdict
 from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
 
 from monitor.engine.verdicts.catalog import RULES
 from monitor.present.formats import FORMATTERS
 from monitor.present.formats.cef import cef_line
-from monitor.present.formats.common import fit, json_line
+from monitor.present.formats.common import FindingChange, fit, json_line
 from monitor.present.formats.ecs import document
 from monitor.present.formats.ocsf import finding, finding_within
 from tests.relay.alerts import FORGERY, alert_of, hard_alerts, make_alert, make_change, parse_cef
@@ -64,7 +65,10 @@ def test_a_change_of_state_in_every_format(state, activity, status, ocsf_schema)
     alerts = [make_alert(incident="i") for _ in range(300)]
     words = {"by": "😀" * 100, "note": (FORGERY + "😀" * 2000)[:2000]}
     change = make_change(state, *alerts, **words, accepted=[("😀" * 256, "😀" * 1024)] * 99)
-    for result in (finding(change), cut := finding_within(change, 8000)):
+    about = {"event_class": "byzantine_rollback", "rule": "residue_read", "severity": "critical"}
+    one = FindingChange(**asdict(change), alert_id=alerts[0].id, **about)
+    for result in (finding(one), cut := finding_within(one, 8000)):
+        assert result["finding_info"]["uid"] == finding(alerts[0])["finding_info"]["uid"]
         ocsf_schema.validate(result)
         assert (result["type_uid"], result["status_id"]) == (200400 + activity, status)
         assert (result["metadata"]["correlation_uid"], result["is_alert"]) == ("i", False)

@@ -15,7 +15,7 @@ from monitor.model.alert import BranchName
 from monitor.relay.courier import backoff
 from monitor.relay.destinations import slack as slack_module
 from monitor.relay.destinations.base import Rejected, TryAgain
-from monitor.relay.page import Links, flood_page, incident_page
+from monitor.relay.page import Links, flood_page
 from tests.relay import mocks
 from tests.relay.alerts import FORGERY, alert_of, hard_alerts, make_alert
 from tests.relay.harness import LINKS, destination, page_of, receiver_for, secrets_for, table_for
@@ -81,6 +81,7 @@ def test_a_webhook_gets_whole_names_as_data_and_their_counts_when_not_all_fit(we
         receiver_for(webhook).send(page_of(alert))
     few, many = (message["data"] for message in webhook.accepted)
     assert (few["keys"], few["key_count"], few["retry"]) == (keys, 2, "after_repair")
+    assert not {"keys_text", "invalidate_text"} & few.keys()
     assert few["invalidate"] == to_builtins(names[:100])
     assert 100 < len(many["invalidate"]) < many["invalidate_count"] == 1000
     assert many["invalidate"] == to_builtins(names[: len(many["invalidate"])])
@@ -94,7 +95,7 @@ def test_the_largest_pages_are_within_the_limits(name, request):
     pages = [
         *map(page_of, alerts),
         flood_page(alerts * 3, LINKS, 0),
-        incident_page(bare, Links(), 0),
+        page_of(bare, Links()),
     ]
     for page in pages:
         pager.send(page)
@@ -169,7 +170,7 @@ def test_tls_is_verified(certificates):
 
 def test_the_runbook_is_where_the_settings_say_and_no_address_is_made_up():
     def runbook(**links):
-        return incident_page(make_alert(), Links(**links), 0).runbook
+        return page_of(make_alert(), Links(**links)).runbook
 
     console, wiki = "https://example.com/rw/", "https://example.com/wiki/rules"
     assert runbook(console_url=console, runbook_url=wiki) == f"{wiki}#residue_read"

@@ -9,21 +9,30 @@ import pytest
 from monitor.model.event import Event
 from monitor.relay.page_log import Closed, LogEntry
 from monitor.relay.paging import MEMORY, Limits, Paging
+from monitor.trace.result import Trace
 from tests.relay.alerts import make_alert, make_change
 from tests.relay.harness import LINKS
 
 DAY = 86400
 
 
+def no_spread(alerts):
+    """Bears out the alerts that call a retry safe. Of others, nothing more is known."""
+    if all(alert.retry == "safe" for alert in alerts):
+        return Trace(incident="", alert_ids=frozenset(alert.id for alert in alerts))
+    return None
+
+
 class Desk:
     """A pager's lane, with a list for its page log."""
 
-    def __init__(self, **limits):
+    def __init__(self, trace=no_spread, **limits):
+        self.trace = trace
         self.limits, self.log = Limits(**limits), []
         self.restart()
 
     def restart(self):
-        self.paging = Paging(self.limits, LINKS, fire_for=3600)
+        self.paging = Paging(self.limits, LINKS, self.trace, fire_for=3600)
         for record in self.log:
             self.paging.apply(msgspec.json.decode(record, type=LogEntry))
 

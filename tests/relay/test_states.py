@@ -5,14 +5,19 @@ import json
 import pytest
 
 from monitor.incidents.log import KafkaIncidentLog
-from tests.relay.alerts import make_alert, parse_cef
+from tests.relay.alerts import make_alert, make_change, parse_cef
 from tests.relay.daemons import AlertmanagerDaemon, RsyslogDaemon
 
 
 @pytest.fixture
 def record(topics):
     with KafkaIncidentLog(topics.settings) as log:
-        yield lambda state, *alerts: log.record(alerts[0].incident, state, alerts, by="oncall")
+
+        def record(state, *alerts):
+            log.record(change := make_change(state, *alerts))
+            return change
+
+        yield record
 
 
 def actions(pagerduty):
@@ -52,7 +57,9 @@ def test_from_the_page_to_resolved_and_open_again(
         with relay_to(**destinations) as relay:
             relay.wait_until(lambda: notified("resolved") == {read.id, payment.id}, "the resolve")
             relay.wait_until(lambda: len(pagerduty.accepted) == 5, "PagerDuty's resolve")
-            relay.wait_until(lambda: len(splunk.accepted) == len(rsyslog.records) == 4, "records")
+            relay.wait_until(
+                lambda: (len(splunk.accepted), len(rsyslog.records)) == (5, 4), "records"
+            )
             topics.publish(read, again)
             relay.wait_until(lambda: again.id in notified("firing"), "the new damage")
             relay.wait_until(lambda: topics.committed("pagerduty") == 4, "PagerDuty's page")
@@ -67,11 +74,12 @@ def test_from_the_page_to_resolved_and_open_again(
         ("resolve", payment.id),
         ("trigger", again.id),
     ]
-    assert [each["status"] for each in splunk.accepted[:4]] == [
-        "New",
-        "In Progress",
-        "New",
-        "Resolved",
+    assert [(each["finding_info"]["uid"], each["status"]) for each in splunk.accepted[:5]] == [
+        (read.id, "New"),
+        (read.id, "In Progress"),
+        (payment.id, "New"),
+        (read.id, "Resolved"),
+        (payment.id, "Resolved"),
     ]
     assert len(slack.accepted) == 3
 
@@ -88,5 +96,5 @@ def test_a_backlog_keeps_its_order_and_a_siem_hears_only_of_its_own_incidents(
     with relay_to(file=file, pagerduty=(pagerduty, {"namespaces": "ours"})) as relay:
         relay.wait_until(lambda: relay.metric("rollwatch_relay_state_changes_total") == 2, "both")
     ids = [json.loads(line)["metadata"]["uid"] for line in path.read_text().splitlines()]
-    assert ids == [ours.id, change.id]
+    assert ids == [ours.id, f"{change.id}-{ours.id}"]
     assert actions(pagerduty) == [("trigger", ours.id), ("resolve", ours.id)]

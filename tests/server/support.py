@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,7 @@ from monitor.incidents.log import IncidentLog
 from monitor.present.html.page import Status
 from monitor.server.api import IncidentApi
 from monitor.server.console.desk import IncidentDesk
+from monitor.server.console.follower import Follower
 from monitor.server.console.routes import Console
 from monitor.server.console.tracing import RecordedEvents, Traces
 from monitor.server.server import build_app
@@ -26,7 +28,7 @@ from tests.support.waiting import PATIENCE
 CASES = Path(__file__).parent.parent / "cases"
 TOKEN = "a-token-for-the-tests"
 SEND_TOKEN = "a-token-for-the-agents"
-NOW = 1_800_000_000.0
+NOW = float(round(time.time()))  # only recent incidents are followed
 HEALTHY = Status("good", "All is well", "")
 # A loser's price stays behind. A quotes it, and invoices it in another namespace, where C reads it.
 SPREAD = [
@@ -100,12 +102,22 @@ def running(app, port=0):
 
 @contextmanager
 def console(
-    store, token=None, health=lambda: HEALTHY, port=0, *, source=None, log=None, roster=None
+    store,
+    token=None,
+    health=lambda: HEALTHY,
+    port=0,
+    *,
+    source=None,
+    log=None,
+    roster=None,
+    **options,
 ):
     """The console and the API, with no Kafka. `source` has the events to trace."""
-    with Traces(source or RecordedEvents()) as traces:
-        desk = IncidentDesk(store, log or IncidentLog(), traces)
-        pages = Console(desk, health, roster and (lambda: roster), signed_in=bool(token))
+    with (
+        Traces(source or RecordedEvents()) as traces,
+        Follower(desk := IncidentDesk(store, log or IncidentLog(), traces)),
+    ):
+        pages = Console(desk, health, roster and (lambda: roster), bool(token), **options)
         app = build_app(token, pages, IncidentApi(desk, health), send_token=token and SEND_TOKEN)
         with running(app, port) as url:
             yield url

@@ -48,7 +48,7 @@ def test_the_whole_run_is_all_of_its_1200_branches_in_any_namespace(page, store)
     with console(store, source=source) as url:
         page.goto(f"{url}/incidents/{incident}")
         expect(page.locator(".orders")).to_contain_text("Every branch of")
-        expect(items(page, "Run again")).to_have_count(1200)
+        expect(items(page, "Discard; do not retry")).to_have_count(1200)
 
 
 def test_the_evidence_of_a_gap_comes_with_a_caution(page, store):
@@ -138,8 +138,8 @@ def test_a_slow_trace_shows_progress_and_a_failed_one_its_cause(page, store):
     seen = Event()
 
     class Failing(RecordedEvents):
-        def tracer(self, incident):
-            def update(alerts, progress):
+        def tracer(self, max_total):
+            def update(incidents, progress):
                 progress(1500, 6000)
                 seen.wait(PATIENCE)
                 raise UserError("cannot reach Kafka")

@@ -4,6 +4,7 @@ from playwright.sync_api import expect
 
 from monitor.incidents.log import IncidentLog
 from monitor.present.html.page import Status
+from tests.relay.alerts import make_change
 from tests.server.support import HEALTHY, console, numbered
 
 PLACES = """() => [...document.querySelectorAll(".incident")]
@@ -24,7 +25,7 @@ def test_among_2000_a_run_a_branch_or_a_key_is_found_in_any_case(page, store):
             page.get_by_label("Search").fill(text)
             expect(page.locator(".incident")).to_contain_text([f"run Task-{number} in"])
             expect(page.locator("#count")).to_have_text("1 unresolved incident matches")
-        page.get_by_label("Search").fill("task-12")
+        page.get_by_label("Search").fill("reader12")
         page.keyboard.press("Enter")
         expect(page.locator("#count")).to_have_text("111 unresolved incidents match")
 
@@ -37,7 +38,7 @@ def test_rows_focus_and_selection_stay_put_while_incidents_come_and_go(page, sto
         page.locator("#open-i10").focus()
         page.evaluate("getSelection().selectAllChildren(document.querySelector('#row-i10 h2'))")
         places = page.evaluate(PLACES)
-        log.record("i19", "resolved", store.incident("i19")[0], by="on-call")
+        log.record(make_change("resolved", numbered(19)))
         store.add(numbered(20))
         store.add(numbered(21, incident="i3"))
         store.add(numbered(-1))  # from a partition that was behind

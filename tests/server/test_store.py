@@ -4,7 +4,8 @@ import tracemalloc
 
 from monitor.incidents.log import IncidentLog
 from monitor.server.console.desk import IncidentDesk, Snapshot
-from monitor.server.console.store import AlertStore, Filter, Loss
+from monitor.server.console.search import Filter
+from monitor.server.console.store import AlertStore, Loss
 from tests.server.support import NOW, numbered
 
 

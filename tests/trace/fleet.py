@@ -117,6 +117,9 @@ class Fleet:
                     self.store[namespace, key] = actor.checkpoint.get((namespace, key))
                 self.emit(actor, namespace, "restore")
             self.emit(actor, namespace, actor.outcome)
+        if actor.outcome == "commit" and actor.parent:
+            self.minds[actor.parent] = mixed(self.minds[actor.parent], self.minds[actor])
+            self.steps.append((actor, "return", None, None))
 
     def survivors_steps(self):
         return (step for step in self.steps if step[0].survived())
@@ -127,6 +130,8 @@ class Fleet:
         for actor, op, place, number in self.survivors_steps():
             if op == "fork":
                 minds[actor] = minds.get(actor.parent, "")
+            elif op == "return":
+                minds[actor.parent] = mixed(minds[actor.parent], minds[actor])
             elif op == "write":
                 store[place] = mixed(number, minds[actor])
             else:
@@ -145,6 +150,8 @@ class Fleet:
             for actor, op, place, number in self.survivors_steps():
                 if op == "fork" and (actor.parent in reached or anywhere.get(actor.parent)):
                     reached[actor] = set(NAMESPACES)
+                elif op == "return" and actor in reached:
+                    reached.setdefault(actor.parent, set()).update(reached[actor])
                 elif op == "write":
                     owed[place] = number
                     if actor in reached or anywhere.get(actor, set()) - {place[0]}:

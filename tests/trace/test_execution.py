@@ -4,16 +4,17 @@ import random
 
 import pytest
 
-from monitor.trace.result import trace_to_dict
 from monitor.trace.spread import trace
+from tests.incidents.plans import as_json
 from tests.trace.fleet import Fleet
 
 
 def named(events):
-    results = [trace_to_dict(each) for each in trace(events)]
+    results = [as_json(each) for each in trace(events)]
     assert all(result["complete"] for result in results)
     branches = [each for result in results for each in result["branches"]]
-    keys = {(each["namespace"], each["key"]) for result in results for each in result["keys"]}
+    harmed = (each for result in results for each in result["keys"] if each["how"] != "earlier")
+    keys = {(each["namespace"], each["key"]) for each in harmed}
     hops = max((each["hops"] for each in branches), default=0)
     return {(each["run"], each["branch"]) for each in branches}, keys, hops
 

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from monitor.incidents.accept import acceptances
 from monitor.model.policy import Mute, Policy, Scope
+from monitor.present.plan import checklist
 from monitor.trace import spread
-from monitor.trace.result import checklist, trace_to_dict
+from monitor.trace.flows import judge_flows
 from monitor.trace.spread import trace
 from tests.engine.histories import EXPECTED, alerts_of, case, damage, history
+from tests.incidents.plans import as_json, plans_of
 
 DIRTY = "x fork; a fork; x write price bad before=ok; a read price bad; x undo price ok; x abort;"
 LEFT = "x fork; x write price bad before=ok; x abort;"
@@ -31,15 +33,15 @@ SHOP = [
 def left(events, **options):
     """The branches with their hops, and the keys, of the one incident."""
     [result] = map(
-        trace_to_dict, trace(history(events) if isinstance(events, str) else events, **options)
+        as_json, trace(history(events) if isinstance(events, str) else events, **options)
     )
     branches = {each["branch"]: each["hops"] for each in result["branches"]}
-    return branches, {each["key"] for each in result["keys"]}
+    return branches, {each["key"] for each in (*result["keys"], *result["effects"])}
 
 
 def test_it_crosses_runs_and_namespaces_and_gives_each_path():
     assert left(SHOP) == ({"a": 1, "b": 2, "c": 2, "d": 3}, {"quote", "invoice", "mail"})
-    path = trace_to_dict(trace(SHOP)[0])["branches"][-1]["path"]
+    path = as_json(trace(SHOP)[0])["branches"][-1]["path"]
     assert [each.get("key") or each["branch"] for each in path] == [
         *("price", "a", "invoice", "c", "mail", "d")
     ]
@@ -62,6 +64,30 @@ def test_it_crosses_runs_and_namespaces_and_gives_each_path():
             s read q 0 snapshot; s read prefix=q snapshot; s commit""",
             {"a": 1},
             {"q"},
+        ),
+        # A child commits into its parent, which goes on; or does not; or has it retried first.
+        (
+            f"""p fork; p write early e; {DIRTY.replace("a fork", "a fork parent=p")} a commit
+            p write late l; p commit; o/b fork; o/b read late l; o/b commit""",
+            {"a": 1, "p": 1, "b": 2},
+            {"late"},
+        ),
+        (
+            f"""g fork; p fork parent=g; {DIRTY.replace("a fork", "a fork parent=p")} a commit
+            p commit; n fork parent=g; n write late l; n commit; g commit""",
+            {"a": 1, "p": 1, "g": 1, "n": 1},
+            {"late"},
+        ),
+        (
+            f"p fork; {DIRTY.replace('a fork', 'a fork parent=p')} a commit; p commit",
+            {"a": 1},
+            set(),
+        ),
+        (
+            f"""p fork; {DIRTY.replace("a fork", "a fork parent=p")} a commit
+            a2 fork parent=p retry_of=a; a2 commit; p write late l; p commit""",
+            {},
+            set(),
         ),
         # A loser that writes the same value again does not launder it.
         (
@@ -112,15 +138,8 @@ def test_what_is_left_to_do(text, branches, keys):
 
 
 def test_a_rewrite_that_has_not_committed_ticks_nothing_off():
-    result = trace(history(f"{LEFT} o/b fork; o/b write price new"))[0]
-    assert [(key.key, key.acceptable) for key in result.to_repair] == [("price", False)]
-
-
-def test_a_branch_that_paid_is_not_just_to_be_run_again():
-    paid = history("a fork; a write pay p irreversible; a commit", "billing")
-    [result] = trace(history(f"{DIRTY} a commit") + paid)
-    assert (result.retry, trace(SHOP)[0].retry) == ("never", "safe")
-    assert "Do NOT just run again" in checklist(result) and "Run again:" not in checklist(result)
+    result = plans_of(f"{LEFT} o/b fork; o/b write price new")[0]
+    assert [(key.key, key.acceptable) for key in result.repair.left] == [("price", False)]
 
 
 def of_run(run_id, events):
@@ -160,9 +179,9 @@ def test_an_open_branch_that_the_harm_has_not_reached_leaves_it_complete():
     assert trace(history(f"{LEFT} o/b fork; o/b read other; o/b write other v"))[0].complete
 
 
-def test_it_says_when_it_stops_at_its_limit(monkeypatch):
-    monkeypatch.setattr(spread, "MAX_ITEMS", 3)
-    [result] = trace(SHOP)
+def test_it_says_when_it_stops_at_its_limit():
+    scene = spread.Scene(judge_flows(SHOP, 0.0, None, None), None, 0.0)
+    result = scene.trace(*scene.incidents.popitem(), max_items=3)
     assert len(result.keys) + len(result.branches) == 3
     assert result.missing == ["It stopped at its limit of 3 branches and keys."]
 
@@ -182,7 +201,7 @@ def test_an_accepted_leftover_is_ticked_off_and_its_later_readers_are_clean():
     events += acceptances(trace(events)[0], [("ns", "price")], "oncall")
     events += history("b fork; b read price bad; b read prefix=p; b commit", first_seq=9)
     assert [alert.rule for alert in alerts_of(events)] == ["incomplete_undo"]
-    assert '[x] "price" in ns: accepted by oncall' in checklist(trace(events)[0])
+    assert '[x] "price" in ns: accepted by oncall' in checklist(plans_of(events)[0])
     with pytest.raises(ValueError, match="holds no leftover"):
         acceptances(trace(events)[0], [("ns", "price")], "oncall")
 
@@ -240,7 +259,18 @@ def nested(size):
     return f"x fork; a fork; {writes}; x abort; {reads}; {children}; a commit"
 
 
-@pytest.mark.parametrize("shape", [chain, scanners, incidents, retries, nested])
+def children(size):
+    forks = ";".join(f"c{n} fork parent=p; c{n} read price" for n in range(size))
+    commits = ";".join(f"c{n} commit; p write k{n} v" for n in reversed(range(size)))
+    return f"{LEFT} p fork; {forks}; {commits}; p commit"
+
+
+def updates(size):
+    steps = "b{0} read n; b{0} write n v{0}; b{0} read price; b{0} commit"
+    return LEFT + ";".join(map(steps.format, range(size)))
+
+
+@pytest.mark.parametrize("shape", [chain, scanners, incidents, retries, nested, children, updates])
 def test_its_work_grows_with_the_history_and_no_faster(shape):
     def calls(size):
         events, count = history(shape(size)), 0
@@ -251,7 +281,7 @@ def test_its_work_grows_with_the_history_and_no_faster(shape):
 
         sys.setprofile(profile)
         try:
-            assert [trace_to_dict(result) for result in trace(events)]
+            assert [as_json(result) for result in trace(events)]
         finally:
             sys.setprofile(None)
         return count

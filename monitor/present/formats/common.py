@@ -8,11 +8,21 @@ from typing import Any
 
 from monitor.engine.verdicts.catalog import RULES
 from monitor.incidents.state import Change
-from monitor.model.alert import Alert
+from monitor.model.alert import Alert, Severity
 from monitor.version import VERSION as VERSION
 
 PRODUCT = "rollwatch"
 STATE_CHANGE = "incident_state"  # stands where an alert has its class
+
+
+class FindingChange(Change, frozen=True, kw_only=True):
+    """A change as it bears on one alert. To OCSF each alert is a finding, with a status."""
+
+    alert_id: str
+    event_class: str
+    rule: str
+    severity: Severity
+
 
 Report = Alert | Change
 

@@ -12,6 +12,7 @@ from monitor.present.formats.common import (
     PRODUCT,
     STATE_CHANGE,
     VERSION,
+    FindingChange,
     Report,
     change_fields,
     change_summary,
@@ -35,7 +36,6 @@ _CHANGES = {
     "acknowledged": ("Update", "In Progress"),
     "resolved": ("Close", "Resolved"),
 }
-_RELATED = 50
 _NAMES = ("namespace", "culprit", "culprit_run", "victim", "victim_run")
 
 
@@ -44,7 +44,11 @@ def ocsf_line(report: Report) -> str:
 
 
 def finding(report: Report) -> dict[str, Any]:
-    return _of_change(report) if isinstance(report, Change) else _of_alert(report)
+    """A change must have been split into one for each finding."""
+    if isinstance(report, Alert):
+        return _of_alert(report)
+    assert isinstance(report, FindingChange)
+    return _of_change(report)
 
 
 def _frame(activity: str, status: str, severity: Severity, milliseconds: int) -> dict[str, Any]:
@@ -76,18 +80,25 @@ def _metadata(report: Report, code: str) -> dict[str, Any]:
     }
 
 
-def _of_change(change: Change) -> dict[str, Any]:
+def _finding_info(alert_id: str, event_class: str, rule: str) -> dict[str, Any]:
     return {
-        **_frame(*_CHANGES[change.state], "info", round(change.at * 1000)),
+        "uid": alert_id,
+        "title": rule_title(rule),
+        "types": [event_class],
+        "analytic": {"type_id": 1, "type": "Rule", "uid": rule, "name": rule},
+    }
+
+
+def _of_change(change: FindingChange) -> dict[str, Any]:
+    """It repeats what names the finding, since some SIEMs replace a finding with its update."""
+    milliseconds = round(change.at * 1000)
+    info = _finding_info(change.alert_id, change.event_class, change.rule)
+    return {
+        **_frame(*_CHANGES[change.state], change.severity, milliseconds),
         "is_alert": False,
         "message": change_summary(change),
         "metadata": _metadata(change, STATE_CHANGE),
-        "finding_info": {
-            "uid": change.incident,
-            "title": f"Incident {change.state}",
-            "types": [STATE_CHANGE],
-            "related_events": [{"uid": alert_id} for alert_id in change.alert_ids[-_RELATED:]],
-        },
+        "finding_info": info | {"modified_time": milliseconds},
         "unmapped": change_fields(change),
     }
 
@@ -102,13 +113,8 @@ def _of_alert(alert: Alert) -> dict[str, Any]:
         "is_alert": alert.event_class != "hazard",
         "message": alert.summary,
         "metadata": _metadata(alert, alert.rule),
-        "finding_info": {
-            "uid": alert.id,
-            "title": rule_title(alert.rule),
-            "types": [alert.event_class],
-            "created_time": milliseconds,
-            "analytic": {"type_id": 1, "type": "Rule", "uid": alert.rule, "name": alert.rule},
-        },
+        "finding_info": _finding_info(alert.id, alert.event_class, alert.rule)
+        | {"created_time": milliseconds},
         "remediation": {"desc": alert.action},
         "resources": [{"type": "namespace", "name": alert.namespace}],
         "evidences": [{"data": event} for event in evidence],
@@ -133,9 +139,7 @@ def _ever_smaller(report: Report) -> Iterator[Report]:
     """An alert's counts stay, so a reader can tell how much of a list is missing."""
     if isinstance(report, Change):
         yield replace(report, accepted=[])
-        yield replace(
-            report, accepted=[], alert_ids=[], by=fit(report.by, 100), note=fit(report.note, 400)
-        )
+        yield replace(report, accepted=[], by=fit(report.by, 100), note=fit(report.note, 400))
         return
     yield (alert := replace(report, invalidate=report.invalidate[:20]))
     # Half a proof proves nothing, so the evidence goes whole.

@@ -1,17 +1,17 @@
 """One alert as a reader meets it: what happened, what to do, and the picture."""
 
-from collections.abc import Callable
 from datetime import UTC, datetime
 
 from monitor.engine.verdicts.catalog import CLASS_TITLES
-from monitor.incidents.state import ADVICE
+from monitor.incidents.plan import Plan
 from monitor.model.alert import Action, Alert, EventClass, Retry
 from monitor.present.formats.common import rule_title
 from monitor.present.html.markup import Content, Html, icon, name, tag
 from monitor.present.html.timeline import render_timeline
+from monitor.present.plan import short_advice
 from monitor.present.words import RETRY_WORDS, UserText, abbreviations
 
-ACTIONS: dict[Action, str] = {
+_ACTIONS: dict[Action, str] = {
     "reexecute": "Run the victim again",
     "invalidate_subtree": "Invalidate the subtree",
     "invalidate_tree": "Invalidate the whole run",
@@ -33,7 +33,6 @@ _RETRY_MARKS: dict[Retry, tuple[str, str]] = {
     "never": ("bad", "stop"),
 }
 _NAMES_SHOWN = 6
-FROM_THE_SPREAD = "an irreversible effect in the spread"
 
 
 def class_badge(event_class: EventClass) -> Html:
@@ -46,9 +45,22 @@ def moment(seconds: float) -> Html:
     return tag("time", f"{when:%Y-%m-%d %H:%M:%S} UTC", datetime=when.isoformat())
 
 
-def retry_chip(retry: Retry) -> Html:
-    tone, symbol = _RETRY_MARKS[retry]
-    return tag(f"span.badge.retry.{tone}", icon(symbol), f"Retry: {RETRY_WORDS[retry].lower()}")
+def advice_marks(plan: Plan) -> tuple[str, str]:
+    """The tone and the icon."""
+    return _RETRY_MARKS["safe" if plan.repaired else plan.retry]
+
+
+def retry_chip(plan: Plan) -> Html:
+    tone, symbol = advice_marks(plan)
+    return tag(f"span.badge.retry.{tone}", icon(symbol), short_advice(plan))
+
+
+def action_of(alert: Alert, plan: Plan) -> str:
+    """An alert's own order to run its victim again stands only if the plan calls that safe."""
+    if plan.repaired:
+        return "Nothing is left to do"
+    is_overruled = alert.action == "reexecute" and plan.retry != "safe"
+    return "Follow the plan" if is_overruled else _ACTIONS[alert.action]
 
 
 def subject(root: Alert) -> Content:
@@ -58,33 +70,8 @@ def subject(root: Alert) -> Content:
     return ["Run ", name(root.culprit_run)]
 
 
-def render_advice(
-    retry: Retry,
-    root: Alert,
-    gravest: Alert,
-    link: Callable[[Alert], str | None],
-    otherwise: str = FROM_THE_SPREAD,
-) -> Html:
-    """What stands before the alerts of an incident, where the first does not say it all.
-
-    `otherwise` is where the advice comes from, if it is worse than that of `gravest`.
-    """
-
-    def title(alert: Alert) -> Content:
-        return [tag("a", rule_title(alert.rule), href=link(alert)), ", in ", name(alert.namespace)]
-
-    tone, symbol = _RETRY_MARKS[retry]
-    reason = title(gravest) if gravest.retry == retry else otherwise
-    return tag(
-        f"section.advice.{tone}",
-        tag("h2", icon(symbol), ADVICE[retry]),
-        tag("p", tag("strong", "Root cause: "), title(root)),
-        tag("p", tag("strong", "The advice comes from: "), reason) if retry != root.retry else None,
-    )
-
-
-def render_card(alert: Alert, retry: Retry, footer: Content = None) -> Html:
-    """`retry` is the worst advice of its incident, which no one alert may soften."""
+def render_card(alert: Alert, plan: Plan, footer: Content = None) -> Html:
+    """The advice is that of its incident's plan, which no one alert may contradict."""
     return tag(
         f"article.card.{alert.event_class}",
         tag(
@@ -96,7 +83,7 @@ def render_card(alert: Alert, retry: Retry, footer: Content = None) -> Html:
             ),
             tag("h2", rule_title(alert.rule)),
             tag("p.summary", alert.summary),
-            _orders(alert, retry),
+            _orders(alert, plan),
         ),
         render_timeline(alert),
         tag("footer", footer, _particulars(alert)),
@@ -104,9 +91,9 @@ def render_card(alert: Alert, retry: Retry, footer: Content = None) -> Html:
     )
 
 
-def _orders(alert: Alert, retry: Retry) -> Html:
-    tone, symbol = _RETRY_MARKS[retry]
-    reason = tag("span.muted", "given the whole incident") if retry != alert.retry else None
+def _orders(alert: Alert, plan: Plan) -> Html:
+    tone, symbol = _RETRY_MARKS[plan.retry]
+    reason = tag("span.muted", "given the whole incident") if plan.retry != alert.retry else None
     runs = {each.run for each in alert.invalidate} | {
         event.run for event in alert.evidence if event.run
     }
@@ -117,9 +104,9 @@ def _orders(alert: Alert, retry: Retry) -> Html:
         invalidate = tag("dd.names", tag("span", "Every branch of"), name(alert.culprit_run))
     return tag(
         "dl.orders",
-        _fact("Action", tag("dd", ACTIONS[alert.action])),
-        _fact("Retry", tag(f"dd.retry.{tone}", icon(symbol), RETRY_WORDS[retry], reason)),
-        _fact("Invalidate", invalidate),
+        _fact("Action", tag("dd", action_of(alert, plan))),
+        _fact("Retry", tag(f"dd.retry.{tone}", icon(symbol), RETRY_WORDS[plan.retry], reason)),
+        _fact("Invalidate", None if plan.repaired else invalidate),
     )
 
 

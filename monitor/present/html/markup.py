@@ -1,5 +1,6 @@
 """HTML in which a plain string is always text and only `Html` is markup, and its icons."""
 
+import re
 from collections.abc import Iterable
 from html import escape
 from typing import TypeAlias
@@ -9,6 +10,7 @@ from monitor.present.words import UserText, shorten
 
 _VOID = frozenset({"input", "link", "meta", "wbr"})
 _UNBROKEN = 20
+_IN_PROSE = re.compile("[\t\xa0\u2000-\u200d\u202f\u3000\U000e0020-\U000e007f]")
 
 # Line drawings, so that no meaning rests on colour or on a font.
 _CIRCLE = "M8 1.75a6.25 6.25 0 1 0 0 12.5a6.25 6.25 0 1 0 0-12.5"
@@ -60,7 +62,7 @@ def tag(element: str, /, *children: Content, **attributes: str | bool | None) ->
         if value is not None and value is not False:
             opening += " " + attribute.replace("_", "-")
             if value is not True:
-                opening += f'="{escape(printable(value))}"'
+                opening += f'="{value if isinstance(value, Html) else escape(printable(value))}"'
     if name in _VOID:
         return Html(f"<{opening}/>")
     return Html(f"<{opening}>{join(*children)}</{name}>")
@@ -69,6 +71,16 @@ def tag(element: str, /, *children: Content, **attributes: str | bool | None) ->
 def name(text: str, limit: int = 64) -> Html:
     """A user's name for something: cut to fit, whole on hover, and never reordering its line."""
     return join(UserText(text, shorten(text, limit)))
+
+
+def as_typed(text: str) -> Html:
+    """For a form's field, which is sent back and so must not be changed."""
+    return Html(escape(text.encode(errors="replace").decode()))
+
+
+def prose(text: str) -> Html:
+    """What a person wrote. Tabs, wide spaces and the joiners of emoji and scripts belong in it."""
+    return Html("".join(c if _IN_PROSE.match(c) else _render(c) for c in text))
 
 
 def icon(name: str) -> Html:

@@ -5,16 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import quote
 
 from monitor.engine.verdicts.catalog import RULES
-from monitor.incidents.state import worst, worst_retry
+from monitor.incidents.plan import Plan, make_plan
 from monitor.model.alert import Alert
 from monitor.present.formats.common import rule_title
-from monitor.present.html.card import class_badge, render_advice, render_card, subject
+from monitor.present.html.card import class_badge, render_card, subject
 from monitor.present.html.markup import Content, Html, icon, name, tag
 from monitor.present.html.page import REPORT_POLICY, Status, banner, brand, document
-from monitor.present.html.spread import render_spread
+from monitor.present.html.plan import render_advice, render_plan
+from monitor.present.plan import checklist
 from monitor.present.ranking import in_reading_order, root_cause, urgency
 from monitor.present.terminal import counted
-from monitor.trace.result import Trace, checklist
+from monitor.trace.result import Trace
 
 MAX_TIMELINES = 500
 """Past this, a browser is slow to open the file. The totals still count every alert."""
@@ -92,34 +93,31 @@ def _verdict(alerts: list[Alert], muted: Mapping[str, int], judged: str, complet
 
 
 def _incident(alerts: list[Alert], shown: list[Alert], trace: Trace | None) -> Content:
-    """`alerts` has the worst first."""
-
     def link(alert: Alert) -> str | None:
         return f"#alert-{alert.id}" if alert in shown else None
 
-    root = root_cause(alerts)
-    retry = worst((worst_retry(alerts), trace.retry if trace else "safe"))
-    advice = render_advice(retry, root, alerts[0], link)
-    first, *others = (render_card(alert, retry) for alert in in_reading_order(shown))
+    root, plan = root_cause(alerts), make_plan(alerts, trace)
+    advice = render_advice(plan, root if len(alerts) > 1 else None, link)
+    first, *others = (render_card(alert, plan) for alert in in_reading_order(shown))
     return tag(
         "section.stack.chapter",
         tag("h1", subject(root)),
-        advice if len(alerts) > 1 or retry != root.retry else None,
+        None if root.event_class == "hazard" else advice,
         first,
-        _spread(trace) if trace and (trace.keys or trace.branches or trace.missing) else None,
+        _plan(plan, trace) if trace and (trace.keys or trace.branches or trace.missing) else None,
         others,
     )
 
 
-def _spread(trace: Trace) -> Html:
+def _plan(plan: Plan, trace: Trace) -> Html:
     """A report has no script, so its list is selected with one click, and then copied."""
-    text = checklist(trace)
+    text = checklist(plan)
     address = f"data:text/plain;charset=utf-8,{quote(text, errors='replace')}"
     filename = f"checklist-{trace.incident}.txt"
     download = tag("a.button", icon("download"), "List", href=address, download=filename)
     lines = ([line, Html("\n")] for line in text.splitlines())
     to_copy = tag("details", tag("summary", "As text, to copy"), tag("pre.long", lines))
-    return tag("section.panel", render_spread(trace, download), to_copy)
+    return tag("section.panel", render_plan(plan, download), to_copy)
 
 
 def _contents(alerts: list[Alert], drawn: list[Alert]) -> Html | None:

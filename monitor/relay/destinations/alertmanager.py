@@ -91,12 +91,15 @@ class Alertmanager(Pager):
         }
         annotations = {
             "summary": page.summary,
-            "description": "\n".join([page.summary, page.retry_advice, *page.incidents]),
+            "description": "\n".join(
+                [page.summary, page.retry_advice, *page.plan, *page.incidents]
+            ),
             "title": page.title,
             "retry": page.advice,
             "retry_safe": str(page.retry_safe).lower(),
             "runbook_url" if page.runbook_url else "runbook": page.runbook,
             "id": page.alert_id,
+            **({"trace_url": page.trace_url} if page.trace_url else {}),
             **page.particulars,
         }
         return {

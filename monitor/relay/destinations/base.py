@@ -48,6 +48,8 @@ class Pager(ABC):
 class Feed(ABC):
     """Takes every alert, and every change to an incident's state, in batches."""
 
+    closes_findings = False  # its format is OCSF, where a change is told of each finding
+
     @abstractmethod
     def send(self, reports: Sequence[Report]) -> BatchResult:
         """Blocks until the destination has answered. Raises TryAgain if it accepted nothing."""

@@ -13,7 +13,8 @@ from monitor.relay.destinations.base import BatchResult, Feed, TryAgain
 class LogFile(Feed):
     def __init__(self, table: Table) -> None:
         self._path = table.need("path", table.path)
-        self._format = FORMATTERS[table.get("format", one_of(FORMATTERS), "ocsf")]
+        name = table.get("format", one_of(FORMATTERS), "ocsf")
+        self._format, self.closes_findings = FORMATTERS[name], name == "ocsf"
 
     def send(self, reports: Sequence[Report]) -> BatchResult:
         """Opens the file anew each time, so that rotating it needs no signal."""

@@ -41,7 +41,7 @@ class PagerDuty(Pager):
 
 
 def _details(page: Page) -> dict[str, Any]:
-    links = {"Runbook": page.runbook_url, "Console": page.console_url}
+    links = {"Runbook": page.runbook_url, "Console": page.console_url, "Trace": page.trace_url}
     return {
         "client": PRODUCT,
         "links": [{"href": url, "text": text} for text, url in links.items() if url],
@@ -58,6 +58,7 @@ def _details(page: Page) -> dict[str, Any]:
                 "retry_safe": page.retry_safe,
                 "runbook": page.runbook,
                 **({"incidents": page.incidents} if page.incidents else {}),
+                **({"plan": page.plan} if page.plan else {}),
                 "finding": page.finding,
             },
         },

@@ -37,11 +37,15 @@ def _message(page: Page) -> dict[str, Any]:
     links = [_link(page.runbook_url, "Runbook") if page.runbook_url else unlinked]
     if page.console_url:
         links.append(_link(page.console_url, "Open in the console"))
+    if page.trace_url:
+        links.append(_link(page.trace_url, "Application trace"))
     ours = f"*{page.retry_advice}*  {'  ·  '.join(links)}"
     blocks: list[dict[str, Any]] = [
         {"type": "section", "text": _plain(page.summary, 3000)},
         {"type": "section", "text": {"type": "mrkdwn", "text": ours, "verbatim": True}},
     ]
+    if page.plan:
+        blocks.append({"type": "section", "text": _plain("\n".join(page.plan), 3000)})
     if page.incidents:
         blocks.append({"type": "section", "text": _plain("\n".join(page.incidents), 3000)})
     else:

@@ -21,6 +21,8 @@ _INDEXING_PATIENCE = 300.0
 
 
 class Splunk(Feed):
+    closes_findings = True
+
     def __init__(self, table: Table) -> None:
         base = table.need("url", transport.public_url).partition("/services/collector")[0]
         self._collector = base.rstrip("/") + "/services/collector"

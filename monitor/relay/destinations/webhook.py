@@ -55,6 +55,8 @@ def _body(page: Page) -> str:
         "retry_safe": page.retry_safe,
         "runbook": page.runbook,
         "console_url": page.console_url,
+        "trace_url": page.trace_url,
+        "plan": page.plan,
         "severity": page.severity,
         **page.facts,
         "keys": [],
@@ -66,12 +68,12 @@ def _body(page: Page) -> str:
         "finding": page.finding,
     }
     lists = {"keys": page.keys, "invalidate": to_builtins(page.invalidate)}
-    data |= {f"{name}_text": page.particulars[name] for name in lists if name in page.particulars}
     message = {"type": f"{PRODUCT}.{kind}", "timestamp": rfc3339(page.detected_at), "data": data}
     if len(json_line(message)) > MAX_BODY:
         # Only names that JSON spells at several times their length get here.
-        for name in page.particulars:
-            del data[f"{name}_text" if name in lists else name]
+        data["plan"] = []
+        for name in page.particulars.keys() - lists.keys():
+            del data[name]
     for name, items in lists.items():
         data[name] = leading(items, MAX_BODY - len(json_line(message)))
     return json_line(message)

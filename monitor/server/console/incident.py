@@ -3,20 +3,19 @@
 from collections.abc import Iterator, Mapping
 from urllib.parse import quote
 
-from monitor.incidents.state import worst
-from monitor.model.alert import Alert, Retry
+from monitor.model.alert import Alert
 from monitor.present.evidence import stands_alone
 from monitor.present.formats.common import rule_title
-from monitor.present.html.card import FROM_THE_SPREAD, moment, render_advice, render_card, subject
-from monitor.present.html.markup import Content, Html, icon, name, tag
+from monitor.present.html.card import moment, render_card, subject
+from monitor.present.html.markup import Content, Html, icon, name, prose, tag
 from monitor.present.html.page import Status, banner
-from monitor.present.html.spread import render_spread
-from monitor.present.ranking import in_reading_order, root_cause, urgency
+from monitor.present.html.plan import render_advice, render_plan
+from monitor.present.links import trace_link
+from monitor.present.ranking import in_reading_order, root_cause
 from monitor.present.terminal import counted
 from monitor.server.console.desk import IncidentView
 from monitor.server.console.listing import incident_path, page_number, pager, state_chip
 from monitor.server.console.store import StoredAlert
-from monitor.server.console.tracing import TraceJob
 
 PAGE_SIZE = 10
 VICTIMS_PAGE_SIZE = 2000
@@ -29,38 +28,37 @@ def incident_title(incident: IncidentView) -> str:
     return f"{root.culprit_run or root.namespace}: {rule_title(root.rule)}"
 
 
-def render_incident(incident: IncidentView, job: TraceJob, query: Mapping[str, str]) -> Content:
+def render_incident(
+    incident: IncidentView, query: Mapping[str, str], trace_url: str | None
+) -> Content:
     """The alert that `query` names comes first, or else the root cause."""
     ranked = in_reading_order(incident.alerts)
-    root, gravest = ranked[0].alert, min(ranked, key=urgency)
+    root = ranked[0].alert
     chosen = {field: query[field] for field in ("alert",) if field in query}
     ordered = sorted(ranked, key=lambda each: each.id != chosen.get("alert"))
     page = min(page_number(query), (len(ordered) - 1) // PAGE_SIZE + 1)
     shown = [each.alert for each in ordered[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]]
-    retry = advice_with(incident, job)
-    cards = [render_card(alert, retry, _links(alert)) for alert in shown]
-    advice = render_advice(
-        retry,
-        root,
-        gravest.alert,
-        lambda alert: incident_path(incident.id, alert.id),
-        "alerts that are no longer kept" if retry == incident.retry else FROM_THE_SPREAD,
-    )
+    cards = [render_card(alert, incident.plan, _links(alert, trace_url)) for alert in shown]
     return [
         _heading(incident, root),
         loss_warning(incident),
-        advice if len(ranked) > 1 or retry != root.retry else None,
+        advice_of(incident, root if len(ranked) > 1 else None),
         _history(incident),
         cards[0],
-        tag("section.panel", render_trace(incident, job), id="spread"),
+        tag("section.panel", render_spread(incident), id="spread"),
         _victims(ranked, page_number(query, "victims"), chosen),
         cards[1:],
         pager(page, len(ranked) > page * PAGE_SIZE, "← Previous alerts", "More alerts →", chosen),
     ]
 
 
-def advice_with(incident: IncidentView, job: TraceJob | None) -> Retry:
-    return worst((incident.retry, job.trace.retry if job and job.trace else "safe"))
+def advice_of(incident: IncidentView, root: Alert | None = None) -> Html:
+    note = None
+    if incident.spread.problem:
+        note = "Its spread cannot be traced just now, so the advice may get worse."
+    elif not incident.plan.is_traced:
+        note = "Its spread is still being traced, so the advice may get worse."
+    return render_advice(incident.plan, root, lambda a: incident_path(incident.id, a.id), note)
 
 
 def loss_warning(incident: IncidentView) -> Html | None:
@@ -74,8 +72,8 @@ def loss_warning(incident: IncidentView) -> Html | None:
     return banner(Status("warn", f"This incident {lost} older alerts", detail))
 
 
-def render_trace(incident: IncidentView, job: TraceJob) -> Content:
-    path, trace = incident_path(incident.id), job.trace
+def render_spread(incident: IncidentView) -> Content:
+    path, spread = incident_path(incident.id), incident.spread
     tools = [
         tag(
             "button.copy",
@@ -87,16 +85,16 @@ def render_trace(incident: IncidentView, job: TraceJob) -> Content:
         tag("a.button", icon("download"), "List", href=f"{path}/checklist.txt"),
         tag("a.button", icon("download"), "JSON", href=f"{path}/trace.json"),
     ]
-    if trace is not None:
-        doubt = f"This may be out of date: {job.problem}." if job.problem else None
-        return render_spread(trace, tools, doubt)
-    if job.problem:
-        status = Status("warn", "The spread is unknown", f"It cannot be traced: {job.problem}.")
-        return [tag("h2", "The spread"), banner(status)]
-    read, total = job.progress
+    if spread.trace is not None:
+        doubt = f"This may be out of date: {spread.problem}." if spread.problem else None
+        return render_plan(incident.plan, tools, doubt)
+    if spread.problem:
+        status = Status("warn", "The spread is unknown", f"It cannot be traced: {spread.problem}.")
+        return [tag("h2", "The plan"), banner(status)]
+    read, total = spread.progress
     words = f"Tracing: {read:,} of {counted(total, 'record')} read." if total else "Tracing…"
     bar = tag("progress", value=str(read) if total else None, max=str(total or 1), aria_label=words)
-    return [tag("h2", "The spread"), bar, tag("p.muted", words)]
+    return [tag("h2", "The plan"), bar, tag("p.muted", words)]
 
 
 def _heading(incident: IncidentView, root: Alert) -> Html:
@@ -124,11 +122,11 @@ def _history(incident: IncidentView) -> Html | None:
                 "p",
                 tag("strong", _DONE[change.state]),
                 " by ",
-                tag("bdi", change.by),
+                tag("bdi", prose(change.by)),
                 " ",
                 tag("span.muted", moment(change.at)),
             ),
-            (tag("p", tag("bdi", line)) for line in change.note.splitlines()),
+            (tag("p", tag("bdi", prose(line))) for line in change.note.splitlines()),
             (
                 tag("p.muted", "Accepted ", name(key), " in ", name(space))
                 for space, key in change.accepted
@@ -141,8 +139,10 @@ def _history(incident: IncidentView) -> Html | None:
     return tag("ol.rows.history", rows, id="history", aria_label="History") if rows else None
 
 
-def _links(alert: Alert) -> Iterator[Html]:
+def _links(alert: Alert, trace_url: str | None) -> Iterator[Html]:
     yield tag("a", icon("info"), "Runbook", href=f"/rules/{quote(alert.rule, safe='')}")
+    if address := trace_link(trace_url, alert):
+        yield tag("a", icon("fork"), "Application trace", href=address)
     if alert.evidence:
         path = f"/alerts/{quote(alert.id, safe='')}/evidence.jsonl"
         yield tag("a", icon("download"), "Evidence", href=path)

@@ -13,13 +13,14 @@ from urllib.parse import quote, urlencode
 from monitor.engine.verdicts.catalog import CLASS_TITLES, RULES
 from monitor.incidents.state import Standing
 from monitor.present.formats.common import rule_title
-from monitor.present.html.card import ACTIONS, class_badge, moment, retry_chip
-from monitor.present.html.markup import Content, Html, name, tag
+from monitor.present.html.card import action_of, class_badge, moment, retry_chip
+from monitor.present.html.markup import Content, Html, as_typed, name, tag
 from monitor.present.html.page import Status, live
+from monitor.present.plan import what_is_left
 from monitor.present.ranking import root_cause
 from monitor.present.terminal import counted
 from monitor.server.console.desk import STATE_CHOICES, IncidentDesk, IncidentView, Matches, Snapshot
-from monitor.server.console.store import Filter
+from monitor.server.console.search import Filter
 
 PAGE_SIZE = 30
 _AGES = (("day", 86400), ("hour", 3600), ("minute", 60))
@@ -83,12 +84,14 @@ def state_chip(standing: Standing) -> Html:
     )
 
 
-def render_listing(desk: IncidentDesk, query: ListQuery, health: Status) -> tuple[str, Content]:
-    """The tab's title, and the page."""
+def render_listing(
+    desk: IncidentDesk, query: ListQuery, health: Status, kafka: str | None
+) -> tuple[str, Content]:
+    """The tab's title, and the page. `kafka` is where agents should report, if anywhere."""
     found = desk.search(query.wanted, STATE_CHOICES[query.state], query.snapshot)
     end = query.page * PAGE_SIZE
     incidents = filter(None, map(desk.get, found.listed[end - PAGE_SIZE : end]))
-    rows = [row for each in incidents if (row := _row(each, query.wanted, found.arrival))]
+    rows = [row for each in incidents if (row := _row(each, found))]
     pinned = query.fields | {"as_of": as_of(found.snapshot)}
     title = f"Incidents matching {query.wanted.text}" if query.wanted.text else "Incidents"
     filtered = bool(query.fields or found.in_other_states) or query.page > 1
@@ -98,8 +101,13 @@ def render_listing(desk: IncidentDesk, query: ListQuery, health: Status) -> tupl
         live(
             "div.stack",
             "incidents",
-            tag("p.muted", _count(query, found), id="count", role="status"),
+            tag(
+                "div.heading",
+                tag("p.muted", _count(query, found), id="count", role="status"),
+                _for_all(query, found, pinned),
+            ),
             tag("ol.rows", rows, id="rows") if rows else _nothing(filtered, health),
+            _first_steps(kafka) if kafka and not desk.store.latest else None,
             pager(query.page, len(found.listed) > end, "← Newer", "Older →", pinned),
             _news(query, found),
             source="/?" + urlencode(pinned | {"page": str(query.page)}),
@@ -116,7 +124,7 @@ def _totals(desk: IncidentDesk) -> str:
 
 
 def _count(query: ListQuery, found: Matches) -> Content:
-    total, others = len(found.listed), found.in_other_states
+    total, others = found.in_these_states, found.in_other_states
     kind = "incident" if query.state == "all" else f"{query.state} incident"
     words = counted(total, kind)
     if any(query.wanted):
@@ -126,6 +134,34 @@ def _count(query: ListQuery, found: Matches) -> Content:
     rest = "resolved" if query.state == "unresolved" else "in other states"
     everything = "/?" + urlencode(query.fields | {"state": "all"})
     return [words, " · ", tag("a", f"{others:,} {rest}", href=everything)]
+
+
+def _for_all(query: ListQuery, found: Matches, pinned: dict[str, str]) -> Html | None:
+    if len(found.listed) < 2 or query.state == "resolved":
+        return None
+    links = (
+        tag("a", words, href=f"/matching/{verb}?{urlencode(pinned)}")
+        for verb, words in (("ack", "Acknowledge all…"), ("resolve", "Resolve all…"))
+    )
+    return tag("nav.tools", links, aria_label="All that are listed")
+
+
+def _first_steps(kafka: str) -> Html:
+    def command(text: str) -> Html:
+        return tag("pre", f"ROLLWATCH_KAFKA={kafka} {text}")
+
+    return tag(
+        "section.panel",
+        tag("h2", "Next steps"),
+        tag(
+            "p", "To see some incidents, send the demo fleet here. Its alerts page like any others."
+        ),
+        command("rollwatch demo"),
+        tag("p", "To watch your own agents, start them with the same variable."),
+        command("python your_agent.py"),
+        tag("p", tag("a", "Who is reporting", href="/sources"), " then shows them within seconds."),
+        id="next-steps",
+    )
 
 
 def _news(query: ListQuery, found: Matches) -> Html:
@@ -159,8 +195,8 @@ def _filters(query: ListQuery) -> Html:
         "input",
         type="search",
         name="q",
-        value=query.wanted.text,
-        placeholder="Run, branch, key or namespace",
+        value=as_typed(query.wanted.text),
+        placeholder="Run, branch, key, rule or any words",
         autocapitalize="none",
     )
     return tag(
@@ -176,10 +212,10 @@ def _filters(query: ListQuery) -> Html:
     )
 
 
-def _row(incident: IncidentView, wanted: Filter, arrival: float) -> Html | None:
-    """The state and the advice are of now. The rest is of the snapshot, so it keeps its size."""
-    alerts = [each for each in incident.alerts if each.arrival <= arrival]
-    if not (matching := wanted.select(alerts)):
+def _row(incident: IncidentView, found: Matches) -> Html | None:
+    """The state and the plan are of now. The rest is of the snapshot, so it keeps its size."""
+    alerts = [each for each in incident.alerts if each.arrival <= found.arrival]
+    if not (matching := found.select(alerts)):
         return None
     root, match = root_cause(alerts), root_cause(matching)
     shown, latest = match.alert, matching[-1].detected_at
@@ -187,7 +223,7 @@ def _row(incident: IncidentView, wanted: Filter, arrival: float) -> Html | None:
     others = len({each.namespace for each in alerts}) - 1
     at_least = "at least " if incident.loss else ""
     facts = [
-        ACTIONS[shown.action],
+        what_is_left(incident.plan) or action_of(shown, incident.plan),
         at_least + counted(len(alerts), "alert") if len(alerts) > 1 or at_least else None,
         at_least + counted(victims, "victim") if victims else None,
     ]
@@ -199,7 +235,7 @@ def _row(incident: IncidentView, wanted: Filter, arrival: float) -> Html | None:
             "p.kicker",
             state_chip(incident.standing),
             class_badge(root.event_class),
-            retry_chip(incident.retry),
+            retry_chip(incident.plan),
             tag("span.when", _age(latest), moment(latest)),
         ),
         None if match is root else tag("p.root", "Root cause: ", rule_title(root.rule)),

@@ -17,6 +17,7 @@ from msgspec import Struct, msgpack
 from monitor.incidents.state import worst
 from monitor.model.alert import Action, Alert, EventClass, Retry
 from monitor.present.evidence import harms_an_outsider
+from monitor.present.formats.common import rule_title
 
 _OVERHEAD_BYTES = 900  # a stored alert, its ids and its places in the indexes
 _MAX_MARK_BYTES = 2**23
@@ -35,7 +36,7 @@ class StoredAlert(Struct, frozen=True, eq=False, gc=False):
     retry: Retry
     namespace: str
     victim: tuple[str, str] | None  # run and branch, both empty for outsiders
-    names: str  # all that a search looks through
+    names: str  # all that a search looks through, each between two line breaks
     packed: bytes
 
     @property
@@ -53,24 +54,6 @@ class Loss(NamedTuple):
 
     retry: Retry  # the worst
     until: float  # the latest `detected_at`, or 0 if even that is forgotten
-
-
-class Filter(NamedTuple):
-    """An empty field matches all. Each word of `text` must be part of a name, in any case."""
-
-    event_class: str = ""
-    rule: str = ""
-    text: str = ""
-
-    def select(self, alerts: list[StoredAlert]) -> list[StoredAlert]:
-        event_class, rule, text = self
-        if event_class:
-            alerts = [alert for alert in alerts if alert.event_class == event_class]
-        if rule:
-            alerts = [alert for alert in alerts if alert.rule == rule]
-        for word in set(_folded(text).split()):
-            alerts = [alert for alert in alerts if word in alert.names]
-        return alerts
 
 
 class AlertStore:
@@ -139,12 +122,21 @@ class AlertStore:
         with self._lock:
             return list(self._incidents.get(incident, ())), self._losses.get(incident)
 
+    def recent_incidents(self, limit: int, since: float) -> list[str]:
+        """By their latest alert, newest first."""
+        found: dict[str, None] = {}
+        for alert in self.newest_first():
+            if len(found) == limit or alert.detected_at < since:
+                break
+            found[alert.incident] = None
+        return list(found)
+
     def newest_first(self) -> list[StoredAlert]:
         with self._lock:
             return self._oldest_first[::-1]
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
     return normalize("NFKC", text).casefold()
 
 
@@ -157,7 +149,10 @@ def _stored(alert: Alert, arrival: int) -> StoredAlert:
         *((event.run, event.branch) for event in alert.evidence),
     ]
     names = {alert.id, alert.incident, alert.namespace, *alert.keys}
-    names.update(f"{run}/{branch}" for run, branch in branches if branch is not None)
+    names.update((alert.rule, rule_title(alert.rule), alert.summary))
+    for run, branch in set(branches):
+        if run is not None and branch is not None:
+            names.update((run, branch, f"{run}/{branch}"))
     names.update(f"{label}={text}" for label, text in alert.labels.items())
     return StoredAlert(
         id=alert.id,
@@ -170,6 +165,6 @@ def _stored(alert: Alert, arrival: int) -> StoredAlert:
         retry=alert.retry,
         namespace=alert.namespace,
         victim=(alert.victim_run or "", alert.victim or "") if has_victim else None,
-        names=_folded("\n".join(names)),
+        names=folded("\n".join(("", *names, ""))),
         packed=zlib.compress(msgpack.encode(alert), 1),
     )

@@ -1,40 +1,45 @@
-"""Traces the incidents that someone is looking at, in the background, so that no page waits."""
+"""The traces that the server knows. They are made in the background, so that no page waits."""
 
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from threading import Lock
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from monitor.errors import UserError
 from monitor.incidents.accept import accept_leftovers, acceptances
+from monitor.incidents.alerts import publish_alerts
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 from monitor.server.console.store import StoredAlert
 from monitor.settings import Settings
-from monitor.trace.kafka import Tracer
+from monitor.trace.flows import judge_flows
+from monitor.trace.kafka import Incidents, Progress, Tracer
 from monitor.trace.result import Trace
-from monitor.trace.spread import trace
+from monitor.trace.spread import Scene
 
-MAX_EVENTS = 200_000  # in one trace, and in all that rest; ingest shares this process
+MAX_EVENTS = (
+    200_000  # of one namespace, and in all the traces that rest; ingest shares this process
+)
 _RESULTS_KEPT = 32
 _MAX_RECORDED = 100_000
 _log = logging.getLogger(__name__)
 
-Progress = Callable[[int, int], None]
-Update = Callable[[list[Alert], Progress], Trace]
+Update = Callable[[Incidents, Progress], dict[str, Trace]]
 
 
 class EventSource(Protocol):
     pause: float  # the least time between two traces of an incident
 
-    def tracer(self, incident: str) -> Update:
+    def tracer(self, max_total: int) -> Update:
         """Each call of the result blocks, goes on from the last, and raises UserError."""
 
     def accept(self, found: Trace, keys: list[tuple[str, str]], by: str) -> None: ...
+
+    def publish(self, alerts: list[Alert]) -> None: ...
 
 
 class KafkaEvents:
@@ -43,11 +48,14 @@ class KafkaEvents:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
-    def tracer(self, incident: str) -> Update:
-        return Tracer(self._settings, incident, MAX_EVENTS).update
+    def tracer(self, max_total: int) -> Update:
+        return Tracer(self._settings, MAX_EVENTS, max_total).update
 
     def accept(self, found: Trace, keys: list[tuple[str, str]], by: str) -> None:
         accept_leftovers(self._settings, found, keys, by)
+
+    def publish(self, alerts: list[Alert]) -> None:
+        publish_alerts(self._settings, alerts)
 
 
 class RecordedEvents:
@@ -58,46 +66,76 @@ class RecordedEvents:
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=_MAX_RECORDED)
 
-    def tracer(self, incident: str) -> Update:
-        def update(alerts: list[Alert], progress: Progress) -> Trace:
-            for each in trace(list(self.events)):
-                if each.incident == incident:
-                    return each
-            raise UserError("its events are no longer kept")
+    def tracer(self, max_total: int) -> Update:
+        return self._update
 
-        return update
+    def _update(self, incidents: Incidents, progress: Progress) -> dict[str, Trace]:
+        scene = Scene(judge_flows(list(self.events), 0.0, None, None), None, 0.0)
+        results = {name: scene.trace(name, scene.incidents.get(name, [])) for name in incidents}
+        for name, result in results.items():
+            result.alert_ids = frozenset(alert.id for alert in incidents[name])
+            if name not in scene.incidents:
+                result.missing.append("Its events are no longer kept.")
+        return results
 
     def accept(self, found: Trace, keys: list[tuple[str, str]], by: str) -> None:
         self.events.extend(acceptances(found, keys, by))
 
+    def publish(self, alerts: list[Alert]) -> None:
+        """There is nobody else to tell."""
 
-@dataclass
-class TraceJob:
+
+class Spread(NamedTuple):
+    """What is known of an incident's spread."""
+
     trace: Trace | None = None  # the last that was finished
     problem: str | None = None  # why the last try failed
-    progress: tuple[int, int] = (0, 0)  # records read, and to read
+    tried_at: float = 0.0  # when that try began
+    progress: tuple[int, int] = (0, 0)  # of a first trace: records read, and to read
+
+
+@dataclass
+class _Job:
+    spread: Spread = field(default_factory=Spread)
     is_running: bool = False
     due: float = 0.0
     update: Update | None = None
     turn: Lock = field(default_factory=Lock)
 
 
+def explain(error: Exception) -> str:
+    """Why a trace failed, for a page."""
+    if isinstance(error, UserError):
+        return str(error)
+    _log.error("cannot trace an incident", exc_info=error)
+    return "the trace failed, and the server's log says why"
+
+
 class Traces:
+    """An incident that someone is looking at is traced by itself. The follower adds all others."""
+
     def __init__(self, source: EventSource) -> None:
-        self._source = source
-        self._jobs: dict[str, TraceJob] = {}  # the last that was looked at comes last
+        self.source = source
+        self.followed: Mapping[str, Spread] = {}
+        self._jobs: dict[str, _Job] = {}  # the last that was looked at comes last
         self._lock = Lock()
         self._threads = ThreadPoolExecutor(2, "trace")
         self._is_closed = False
 
-    def look(self, incident: str, alerts: Sequence[StoredAlert]) -> TraceJob:
-        """What is known now. Looking is what keeps it up to date."""
+    def known(self, incident: str) -> Spread:
+        own = job.spread if (job := self._jobs.get(incident)) else Spread()
+        shared = self.followed.get(incident, Spread())
+        # The follower shares its limits among many incidents, and so can see less of each.
+        sees_less = shared.trace and shared.trace.is_cut and own.trace and not own.trace.is_cut
+        return shared if shared.tried_at > own.tried_at and not sees_less else own
+
+    def look(self, incident: str, alerts: Sequence[StoredAlert]) -> None:
+        """Has its trace brought up to date, soon."""
         with self._lock:
             job = self._job(incident)
             if not job.is_running and time.monotonic() >= job.due:
                 job.is_running = True
                 self._threads.submit(self._refresh, job, incident, alerts)
-        return job
 
     def accept(
         self, incident: str, alerts: Sequence[StoredAlert], keys: list[tuple[str, str]], by: str
@@ -105,44 +143,45 @@ class Traces:
         """Blocks. It traces first, since a key may have been repaired a moment ago."""
         with self._lock:
             job = self._job(incident)
-        self._source.accept(self._trace(job, incident, alerts), keys, by)
+        self.source.accept(self._trace(job, incident, alerts), keys, by)
         job.due = 0.0
 
-    def _job(self, incident: str) -> TraceJob:
-        job = self._jobs[incident] = self._jobs.pop(incident, TraceJob())
+    def _job(self, incident: str) -> _Job:
+        job = self._jobs.pop(incident, None) or _Job()
+        self._jobs[incident] = job
         held = 0
         for each in reversed(self._jobs.values()):
-            held += each.trace.events if each.trace and each.update else 0
+            held += each.spread.trace.events if each.spread.trace and each.update else 0
             if held > MAX_EVENTS and each is not job:
                 each.update = None  # with the events that it had read
         if len(self._jobs) > _RESULTS_KEPT:
             del self._jobs[next(iter(self._jobs))]
         return job
 
-    def _refresh(self, job: TraceJob, incident: str, alerts: Sequence[StoredAlert]) -> None:
+    def _refresh(self, job: _Job, incident: str, alerts: Sequence[StoredAlert]) -> None:
         start = time.monotonic()
         try:
-            if self._jobs.get(incident) is job:
+            with self._lock:
+                is_wanted = self._jobs.get(incident) is job
+            if is_wanted:
                 self._trace(job, incident, alerts)
-        except UserError as error:
-            job.problem = str(error)
-        except Exception:
-            _log.exception("cannot trace an incident")
-            job.problem = "the trace failed, and the server's log says why"
+        except Exception as error:
+            job.spread = Spread(self.known(incident).trace, explain(error), start)
         # A slow trace rests for longer, so that an open tab cannot take a whole core.
-        job.due = time.monotonic() + max(self._source.pause, time.monotonic() - start)
+        job.due = time.monotonic() + max(self.source.pause, time.monotonic() - start)
         job.is_running = False
 
-    def _trace(self, job: TraceJob, incident: str, alerts: Sequence[StoredAlert]) -> Trace:
+    def _trace(self, job: _Job, incident: str, alerts: Sequence[StoredAlert]) -> Trace:
         def progress(read: int, total: int) -> None:
             if self._is_closed:
                 raise UserError("the server is stopping")
-            job.progress = (read, total)
+            job.spread = job.spread._replace(progress=(read, total))
 
         with job.turn:
-            update = job.update = job.update or self._source.tracer(incident)
-            found = update([each.alert for each in alerts], progress)
-            job.trace, job.problem = found, None
+            start = time.monotonic()
+            update = job.update = job.update or self.source.tracer(MAX_EVENTS)
+            found = update({incident: [each.alert for each in alerts]}, progress)[incident]
+            job.spread = Spread(found, None, start)
             return found
 
     def __enter__(self) -> Self:

@@ -1,0 +1,28 @@
+"""Writes that are too rare to keep a connection for."""
+
+from collections.abc import Sequence
+
+from confluent_kafka import KafkaError, KafkaException, Producer
+
+from monitor.errors import UserError
+from monitor.settings import Settings
+from monitor.transport.clients import kafka_client, kafka_reason, producer_config
+
+_PER_FLUSH = 10_000  # well within the client's queue
+
+
+def write_records(settings: Settings, topic: str, records: Sequence[tuple[bytes, bytes]]) -> None:
+    """Keys and values, in order, to partition 0. Blocks until Kafka has them; raises UserError."""
+    errors: list[KafkaError | None] = []
+    timeout = max(round(3000 * settings.connect_timeout), 100)
+    config = producer_config(settings, {"message.timeout.ms": timeout})
+    producer = kafka_client(Producer, settings, config)
+    try:
+        for start in range(0, len(records), _PER_FLUSH):
+            for key, value in records[start : start + _PER_FLUSH]:
+                producer.produce(topic, value, key, 0, on_delivery=lambda e, _: errors.append(e))
+            producer.flush()
+            if failure := next(filter(None, errors), None):
+                raise KafkaException(failure)
+    except KafkaException as error:
+        raise UserError(f"cannot write to {topic}: {kafka_reason(settings, error)}") from None

@@ -1,0 +1,93 @@
+"""The plan is carried out on the stores, from its public JSON and from nothing else."""
+
+from collections import Counter
+
+import pytest
+
+from monitor.incidents.plan_json import plan_to_dict
+from tests.engine.histories import alerts_of
+from tests.incidents.jobs import Trial
+from tests.incidents.plans import plans_of
+
+OPERATOR = (None, None)
+
+
+def carry_out(trial, plans, leave_out=None):
+    world = trial.world
+
+    def tasks(step):
+        return [
+            task for plan in plans for task in plan[step] if leave_out not in (step, task["how"])
+        ]
+
+    for run, branch, key in {(t["run"], t["branch"], t["key"]) for t in tasks("compensate")}:
+        world.bank = [charge for charge in world.bank if charge[:3] != (run, branch, key)]
+        world.emit((run, branch), "payments", "undo", key=key)
+    for task in tasks("repair"):
+        place = (task["namespace"], task["key"])
+        changes = (world.added[each["run"], each["branch"], place] for each in task["take_out"])
+        world.write(
+            OPERATOR, place, int(task["put_back"]) - sum(changes) if task["put_back"] else None
+        )
+    afresh = [task for task in tasks("discard") if task["how"] != "invalidated"]
+    in_turn = sorted([*tasks("run_again"), *afresh], key=lambda task: task["turn"])
+    jobs = list(dict.fromkeys(trial.jobs[task["run"], task["branch"]] for task in in_turn))
+    if len(plans) > 1:  # no plan orders another's branches
+        jobs.sort(key=list(trial.jobs.values()).index)
+    discarded = {trial.jobs[task["run"], task["branch"]] for task in afresh}
+    for job in jobs:
+        if not set(job.line()[1:]) & set(jobs):
+            world.run(job, retry=job not in discarded, afresh=job in discarded)
+
+
+def check(seeds, one_incident):
+    met = Counter()
+    for seed in seeds:
+        trial = Trial(seed, one_incident)
+        events = trial.world.events
+        plans = [plan_to_dict(plan) for plan in plans_of(events)]
+        before = {alert.id for alert in alerts_of(events)}
+        for plan in plans:
+            steps = ("compensate", "repair", "discard", "run_again")
+            met.update(f"{step} {task['how']}" for step in steps for task in plan[step])
+            met.update("take out" for task in plan["repair"] if task["take_out"])
+            met[plan["retry"]] += 1
+        carry_out(trial, plans)
+        assert trial.world.state == trial.right.state, seed
+        after = [alert for alert in alerts_of(events) if alert.event_class != "hazard"]
+        assert {alert.id for alert in after} <= before, seed
+        for plan in plans_of(events):
+            # No event shows that a branch was discarded, unless a key had to be repaired too.
+            assert plan.repaired or list(filter(None, (s.left for s in plan.steps.values()))) == [
+                plan.discard.left
+            ], seed
+            met["repaired"] += plan.repaired
+    return met
+
+
+@pytest.mark.parametrize("one_incident", [True, False])
+def test_carried_out_it_is_as_if_the_losers_had_never_run_and_no_alert_is_new(one_incident):
+    met = check(range(150), one_incident)
+    assert met["repaired"] > 0.95 * (met["safe"] + met["after_repair"] + met["never"])
+    assert met.keys() >= {
+        *(f"compensate {how}" for how in ("leftover", "derived", "earlier")),
+        *(f"repair {how}" for how in ("leftover", "erased", "derived", "earlier")),
+        *(f"run_again {how}" for how in ("read", "forked", "returned")),
+        *("discard invalidated", "discard read", "take out", "after_repair", "never"),
+    }
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("one_incident", [True, False])
+def test_on_many_more_histories(one_incident):
+    check(range(150, 2500), one_incident)
+
+
+@pytest.mark.parametrize("part", ["compensate", "repair", "run_again", "earlier", "returned"])
+def test_each_part_of_the_plan_is_needed(part):
+    def ends_wrong(seed):
+        trial = Trial(seed, True)
+        carry_out(trial, list(map(plan_to_dict, plans_of(trial.world.events))), leave_out=part)
+        return trial.world.state != trial.right.state
+
+    assert any(map(ends_wrong, range(150)))
