@@ -68,8 +68,10 @@ def make_plan(
     run_again = _step(branch for branch in in_turn if not branch.condemned)
 
     advice = [lost]
-    # A discarded branch must not be retried even when all is repaired.
-    if compensate.left or any(discard) or any(each.irreversible for each in run_again.left):
+    if compensate.left or any(each.irreversible for each in run_again.left):
+        advice.append("never")
+    # When all is repaired, a discarded branch is still condemned, and a repeated deed stands once.
+    if any(discard) or any(effect.how == "repeated" for effect in compensate.done):
         advice.append("never")
     if repair.left:
         advice.append("after_repair")

@@ -15,6 +15,7 @@ RETRY_WORDS: dict[Retry, str] = {
     "unknown": "Not known to be safe",
     "never": "Not safe",
 }
+_CALLS: dict[str | None, str] = {"sent": "sends a call for ", "failed": "fails to do "}
 _NAME_FIELDS = ("run", "branch", "key", "prefix", "journal_key", "retry_of", "parent")
 _HASH = re.compile(r"((?:[\w-]{1,16}[:=])?.{7}).{10,}", re.DOTALL)
 
@@ -59,7 +60,12 @@ class Wording:
 
     def __init__(self, events: list[Event]) -> None:
         names = (getattr(event, field) for event in events for field in _NAME_FIELDS)
-        values = (text for event in events for text in (event.digest, event.before, event.expected))
+        values = (
+            text
+            for event in events
+            for text in (event.digest, event.before, event.expected, event.idempotency_key)
+        )
+        self._deeds = {event.key for event in events if event.op == "write" and event.irreversible}
         self._names = abbreviations(filter(None, names))
         self._values = abbreviations(filter(None, values), shorten_digest)
 
@@ -78,12 +84,16 @@ class Wording:
             case "read":
                 verb = "scans " if event.key is None else "reads "
                 return [verb, *scope], self._value("and sees", event)
+            case "write" if event.irreversible:
+                return [_CALLS.get(event.status, "does "), *scope], self._value("with", event)
             case "write" if event.digest == ABSENT:
                 return ["deletes ", *scope], []
             case "write":
                 return ["writes ", *scope], self._value("=", event)
             case "advance":
                 return [f"takes slot {event.position} of ", *scope], []
+            case "undo" if event.key in self._deeds:
+                return ["compensates ", *scope], []
             case "undo":
                 return ["undoes ", *scope], self._value("and leaves", event)
             case "restore":
@@ -95,6 +105,7 @@ class Wording:
 
     def _remarks(self, event: Event) -> list[Phrase]:
         remarks = [self._value("was", event, "before"), self._value("expected", event, "expected")]
+        remarks.append(self._value("idempotency key", event, "idempotency_key"))
         if event.journal_key not in (None, event.key):
             remarks.append(["undo filed under ", self.name(event.journal_key)])
         if event.retry_of is not None:
@@ -102,7 +113,8 @@ class Wording:
         if event.gap is not None:
             remarks.append([f"admits a gap: {event.gap}"])
         plain = {
-            "irreversible": event.irreversible,
+            "irreversible": event.irreversible and event.status != "failed",
+            "discovered, not declared": event.discovered,
             "only its own part": event.partial,
             "in no known order": event.unordered,
             "from its checkpoint": event.snapshot,

@@ -11,8 +11,20 @@ from msgspec.structs import replace
 from monitor.engine.engine import Engine
 from monitor.engine.history import judge
 from monitor.engine.order.stretch import MICROS
+from monitor.engine.rules.deeds import to_compensate
+from monitor.engine.state.deeds import calls_of
 from monitor.engine.state.namespace import Key, Space
-from monitor.engine.state.rows import LOST, OPEN, OUTSIDER, ROLLBACK, WRITE, WRONG, Branch, Step
+from monitor.engine.state.rows import (
+    LOST,
+    OPEN,
+    OUTSIDER,
+    ROLLBACK,
+    WRITE,
+    WRONG,
+    Branch,
+    Call,
+    Step,
+)
 from monitor.engine.state.versions import (
     LOOK_BACK,
     below,
@@ -54,14 +66,6 @@ class Exposure(NamedTuple):
     spans: list[tuple[int, int]]  # from and until which moment a scan would have met it
 
 
-class _Effects(NamedTuple):
-    """The irreversible writes of one key."""
-
-    made: set[int]  # of each call, the write that has the last word on it, unless that is "failed"
-    kept: set[str]  # the idempotency keys that a branch which has not lost has used
-    settled_at: int  # when an outsider last wrote the key, which settles all that went before
-
-
 class Flow:
     """One namespace. Each key is worked out when it is first asked about."""
 
@@ -77,7 +81,8 @@ class Flow:
         self._at_end: dict[str, set[Value]] = {}
         self._first_reads: dict[tuple[str, int], int] = {}  # by key and branch
         self._folded_in: dict[str, set[int]] = {}
-        self._effects: dict[str, _Effects] = {}
+        self._calls: dict[int, Call] = {}  # by the write that has the last word on each
+        self._set_by_hand: dict[str, int] = {}
 
     def note_read(self, reader: Branch, event: Event, saw: Step, moment: int) -> None:
         if not event.inspect:
@@ -100,6 +105,9 @@ class Flow:
         for step in self.space.steps.values():
             if step.kind == WRITE and step.branch:
                 self.writes.setdefault(step.branch, []).append(step)
+            elif step.kind == WRITE:
+                self._set_by_hand[step.key] = step.id
+        self._calls = {call.at: call for call in self.space.calls.values()}
         for scans in self._scans.values():
             scans[:] = sorted((each for each in scans if each.reader.state != LOST), key=_MOMENT)
         self._prefix_lengths = sorted(set(map(len, self._scans)))
@@ -142,47 +150,40 @@ class Flow:
             found -= {each for each in found if each.how == "erased" and each.step != rightful.id}
         return self._at_end[name]
 
-    def remains(self, value: Value) -> bool:
+    def remains(self, value: Value, is_repeat: bool = False) -> bool:
         """Whether it is still to be repaired. Putting a key back does not take back a payment."""
         step = self.space.steps[value.step]
         if value.how == "erased" or not step.event.irreversible:
             return value in self.at_end(step.key)
-        effects = self._effects_on(step.key)
-        is_taken_over = self._has_lost(step) and step.event.idempotency_key in effects.kept
-        return not step.undone and step.id > effects.settled_at and not is_taken_over
+        if not self.took_place(step) or self.is_compensated(step):
+            return False
+        if self.set_by_hand_at(step.key) > step.id:
+            return False
+        # A retry can have taken the effect over, by using its idempotency key.
+        is_judged = is_repeat or self._has_lost(step)
+        return not is_judged or self._calls[step.id] in to_compensate(
+            self.space, step.event.run, step.key
+        )
 
     def set_by_hand_at(self, name: str) -> int:
         """When an outsider last wrote the key, or 0."""
-        return self._effects_on(name).settled_at
+        return self._set_by_hand.get(name, 0)
 
     def took_place(self, effect: Step) -> bool:
         """Or may have. A call that reports `sent` and then `done` counts once."""
-        return effect.id in self._effects_on(effect.key).made
+        return effect.id in self._calls
 
-    def effects(self, name: str) -> list[Step]:
-        """Those on the key that took place, oldest first."""
-        made = self._effects_on(name).made if name in self.space.keys else ()
-        return [self.space.steps[each] for each in sorted(made)]
+    def is_compensated(self, effect: Step) -> bool:
+        return self._calls[effect.id].undo is not None
 
-    def _effects_on(self, name: str) -> _Effects:
-        if name not in self._effects:
-            made, kept, settled_at = set[int](), set[str](), 0
-            awaited: dict[int, int] = {}  # by branch, a `sent` that has had no answer
-            for step in map(self.space.steps.__getitem__, self.space.keys[name].steps):
-                event = step.event
-                if step.kind == WRITE and not step.branch:
-                    settled_at = step.id
-                elif step.kind == WRITE and event.irreversible:
-                    if event.status == "sent":
-                        awaited[step.branch] = step.id
-                    else:
-                        made.discard(awaited.pop(step.branch, 0))
-                    if event.status != "failed":
-                        made.add(step.id)
-                        if event.idempotency_key and not self._has_lost(step):
-                            kept.add(event.idempotency_key)
-            self._effects[name] = _Effects(made, kept, settled_at)
-        return self._effects[name]
+    def calls(self, run: str | None, key: str) -> list[Call]:
+        return calls_of(self.space, Event(self.space.name, "write", run, key=key))
+
+    def unwanted_effects(self, run: str | None, key: str) -> list[Step]:
+        """The writes of a deed that are to be compensated, or have been."""
+        calls = self.calls(run, key)
+        unwanted = [*to_compensate(self.space, run, key), *(each for each in calls if each.undo)]
+        return [self.space.steps[call.at] for call in unwanted]
 
     def would_be_repeated(self, write: Step) -> bool:
         """Whether running its branch again would add to it, rather than do the same over it."""

@@ -135,29 +135,16 @@ class Tracer:
         for incident, alerts in incidents.items():
             result = self._results.get(incident)
             if result is None or result.alert_ids != {alert.id for alert in alerts}:
-                result = self._trace(scene, incident, alerts, share_of(room))
+                result = scene.trace_known(alerts, share_of(room))
+                self._add_gaps(result, alerts)
             results[incident] = replace(result, looked_until=now)
             room -= len(result.keys) + len(result.branches)
         self._results = dict(results)
         return results
 
-    def _trace(self, scene: Scene, incident: str, alerts: Sequence[Alert], room: int) -> Trace:
-        # The workers say what is unverified: here, every branch that is open looks abandoned.
-        unverified = [each for each in alerts if each.event_class == "unverified_rollback"]
-        proven = filter(is_traceable, scene.incidents.get(incident, ()))
-        result = scene.trace(incident, [*unverified, *proven], room)
-        result.alert_ids = frozenset(alert.id for alert in alerts)
-        self._add_gaps(result, scene, alerts)
-        return result
-
-    def _add_gaps(self, result: Trace, scene: Scene, alerts: Sequence[Alert]) -> None:
+    def _add_gaps(self, result: Trace, alerts: Sequence[Alert]) -> None:
         names = sorted(self._namespaces(result.incident, alerts))
         own = {name: self._followed.by_name[name] for name in names}
-        if unseen := _unseen(scene, alerts):
-            result.missing.append(
-                f"The events that Kafka has do not show {len(unseen):,} of its alerts, such as "
-                f"{unseen[0].id}. They may have expired; see each alert's own keys and branches."
-            )
         if cut := [len(followed.events) for followed in own.values() if followed.is_cut]:
             limit = self._max_events if max(cut) >= self._max_events else self._max_total
             result.cut(f"{limit:,} events")
@@ -228,20 +215,8 @@ class Tracer:
         self._progress(self._done, self._total)
 
 
-def _unseen(scene: Scene, alerts: Sequence[Alert]) -> list[Alert]:
-    """By who and where: ids and rules can depend on how much went before."""
-
-    def parties(alert: Alert) -> tuple[str | None, ...]:
-        return alert.namespace, alert.culprit, alert.victim_run, alert.victim
-
-    seen = set(map(parties, filter(is_traceable, scene.incidents.get(alerts[0].incident, ()))))
-    if not seen:  # then neither is the cause of what an earlier trace found
-        return [alert for alert in alerts if alert.event_class == "byzantine_rollback"]
-    return [alert for alert in filter(is_traceable, alerts) if parties(alert) not in seen]
-
-
 def _shows_cause(scene: Scene, alerts: Sequence[Alert], is_first_look: bool) -> bool:
-    if _unseen(scene, alerts):
+    if scene.unseen(alerts):
         return False
     for alert in filter(is_traceable, alerts):
         culprit = scene.flows[alert.namespace].space.named(alert.culprit_run, alert.culprit)

@@ -139,7 +139,11 @@ def _tick_keys(search: Search) -> None:
     for key, (flow, value) in zip(keys, search.values, strict=True):
         key.held = flow.space.keys[key.key].held == value.step
         is_update = key.how == "earlier" and not key.is_effect
-        is_left = value.step in flow.folded_in(key.key) if is_update else flow.remains(value)
+        is_left = (
+            value.step in flow.folded_in(key.key)
+            if is_update
+            else flow.remains(value, key.how == "repeated")
+        )
         key.repaired = not is_left
         if is_left and key.how == "earlier" and branches[key.via or 0].repaired:
             key.repaired, key.repaired_by = True, "its branch is not to be run again"
@@ -155,8 +159,10 @@ def _tick_keys(search: Search) -> None:
 def _mend(key: HarmedKey, flow: Flow, value: Value) -> str:
     space = flow.space
     step = space.steps[value.step]
-    if key.is_effect and step.undone:
+    if key.is_effect and flow.is_compensated(step):
         return "it was compensated"
+    if key.is_effect and flow.set_by_hand_at(step.key) < step.id:
+        return "another attempt has taken it over"
     last = flow.rightful(space.keys[step.key], space.head.moment)
     if last.id <= step.id:
         return "it was put back" if value.how == "erased" else "it was rolled back"
@@ -176,7 +182,7 @@ def _tick_discarded(search: Search) -> None:
     by_hand = any(_is_set_by_hand(flow, value) for flow, value in search.values)
     for place, branch in enumerate(search.result.branches):
         is_misled = branch.how != "invalidated"
-        is_done = search.ends_with_repair.get(place, is_misled) and (by_hand or not is_misled)
+        is_done = search.ends_with_repair.get(place, True) and (by_hand or not is_misled)
         if branch.condemned and not branch.repaired and not branch.undecided and is_done:
             branch.repaired, branch.repaired_by = True, "its keys were repaired"
 

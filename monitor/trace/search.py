@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from monitor.engine.rules.deeds import REPEATED_EFFECT
 from monitor.engine.state.rows import LOST, OPEN, Step
 from monitor.engine.verdicts.catalog import RULES
 from monitor.model.alert import Alert
@@ -31,6 +32,7 @@ class Search:
         self._clean_writes: dict[PartId, int] = {}  # how many of a part's first writes
         self._passed_scans: dict[tuple[str, str, int], int] = {}
         self._unread: list[tuple[int, list[Sight] | None]] = []  # values of the next hop
+        self._effects: set[tuple[Flow, int]] = set()
         self._returned: set[PartId] = set()  # children whose commits have been followed up
         self._last_children: dict[PartId, list[Part]] = {}
 
@@ -44,8 +46,14 @@ class Search:
         if sights or alerted or flow.remains(value):
             self._add_key(flow, value, value.how, 0, None, sights)
 
-    def add_repeat(self, flow: Flow, write: Step) -> None:
-        self._add_key(flow, Value("derived", write.id, write.branch), "repeated", 0, None, [])
+    def add_effects(self, flow: Flow, alert: Alert) -> None:
+        """Effects that leave no wrong value: repeats, and those that look like a survivor's."""
+        for key in alert.keys if alert.action == "compensate" else ():
+            for write in flow.unwanted_effects(alert.culprit_run, key):
+                has_lost = flow.space.branch(write.branch).state == LOST
+                value = Value("leftover" if has_lost else "derived", write.id, write.branch)
+                is_repeat = alert.rule == REPEATED_EFFECT.name
+                self._add_key(flow, value, "repeated" if is_repeat else "leftover", 0, None, [])
 
     def add_culprit(self, flow: Flow, alert: Alert) -> None:
         """A branch that ran on corrupt state is harmed from its start, though it read nothing."""
@@ -228,8 +236,10 @@ class Search:
     ) -> None:
         step = flow.space.steps[value.step]
         is_effect = how != "erased" and step.event.irreversible
-        if is_effect and not flow.took_place(step):
+        if is_effect and (not flow.took_place(step) or (flow, step.id) in self._effects):
             return
+        if is_effect:
+            self._effects.add((flow, step.id))
         if is_effect and step.event.discovered and via is not None:
             self.has_undeclared_effect = True
         elif self._has_room():

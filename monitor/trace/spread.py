@@ -72,6 +72,42 @@ class Scene:
             result.missing.append("Some of the input could not be read.")
         return results
 
+    def trace_known(self, alerts: Sequence[Alert], max_items: int = MAX_ITEMS) -> Trace:
+        """Of an incident whose alerts were raised elsewhere, as the events came."""
+        incident = alerts[0].incident
+        # Those alerts say what is unverified: here, every branch that is open looks abandoned.
+        unverified = [each for each in alerts if each.event_class == "unverified_rollback"]
+        proven = filter(is_traceable, self.incidents.get(incident, ()))
+        deeds = filter(self._has_deed, alerts)
+        result = self.trace(incident, [*unverified, *proven, *deeds], max_items)
+        result.alert_ids = frozenset(alert.id for alert in alerts)
+        if unseen := self.unseen(alerts):
+            result.missing.append(
+                f"The events that are kept do not show {len(unseen):,} of its alerts, such as "
+                f"{unseen[0].id}. They may have expired; see each alert's own keys and branches."
+            )
+        return result
+
+    def unseen(self, alerts: Sequence[Alert]) -> list[Alert]:
+        """Those of one incident's proven alerts that these events do not account for. They are
+        matched by who and where, since ids and rules can depend on how much went before."""
+
+        def parties(alert: Alert) -> tuple[str | None, ...]:
+            return alert.namespace, alert.culprit, alert.victim_run, alert.victim
+
+        raised = filter(is_traceable, self.incidents.get(alerts[0].incident, ()))
+        seen = set(map(parties, [*raised, *filter(self._has_deed, alerts)]))
+        if not seen:  # then neither is the cause of what an earlier trace found
+            return [alert for alert in alerts if alert.event_class == "byzantine_rollback"]
+        return [alert for alert in filter(is_traceable, alerts) if parties(alert) not in seen]
+
+    def _has_deed(self, alert: Alert) -> bool:
+        """Time stands still here, so an effect that was compensated after its alert raises none."""
+        flow = self.flows.get(alert.namespace)
+        if flow is None or alert.action != "compensate" or not is_traceable(alert):
+            return False
+        return any(flow.calls(alert.culprit_run, key) for key in alert.keys)
+
     def trace(self, incident: str, alerts: Sequence[Alert], max_items: int = MAX_ITEMS) -> Trace:
         ids = frozenset(alert.id for alert in alerts)
         result = Trace(incident=incident, alert_ids=ids, events=self._events)
@@ -99,6 +135,7 @@ class Scene:
                 if is_named or not self._is_allowed(flow, value):
                     search.add_root(flow, value, is_named)
         for flow, alert in proven:
+            search.add_effects(flow, alert)
             search.add_culprit(flow, alert)
         search.follow()
         search.add_earlier_work()
@@ -117,7 +154,10 @@ class Scene:
     def _is_allowed(self, flow: Flow, value: Value) -> bool:
         """Whether the policy calls it deliberate, or nobody declared that it must be undone."""
         policy, place = self._policy, (flow.space.name, flow.space.steps[value.step].key)
-        if flow.space.steps[value.step].event.discovered and value.how == "leftover":
+        write, space = flow.space.steps[value.step].event, flow.space
+        abort = space.branch(space.branch(value.culprit).lost_with).abort
+        is_undeclared = write.irreversible or (write.discovered and not policy.is_atomic(*place))
+        if is_undeclared and abort is not None and abort.discovered:
             return True
         if policy.is_evictable(*place) and flow.is_only_absent(value):
             return True

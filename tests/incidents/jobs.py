@@ -36,13 +36,19 @@ class World:
     def __init__(self):
         self.store = dict.fromkeys(PRICES + COUNTERS, 100)
         self.bank = []  # each charge: run, branch, key and amount
-        self.added = {}  # by run, branch and counter
+        self.added = []  # who, to which counter, how much, and the sum
         self.events = []
         self.attempts = 0
 
     @property
     def state(self):
         return self.store, sorted(charge[2:] for charge in self.bank)
+
+    def share(self, who, place, total):
+        """How much a branch had added to a counter by the time that it held this total."""
+        added = [each for each in self.added if each[1] == place]
+        end = [each[3] for each in added].index(total)
+        return sum(amount for by, _, amount, _ in added[:end] if by == who)
 
     def emit(self, who, namespace, op, **fields):
         stamp = {"seq": len(self.events), "ts": float(len(self.events))}
@@ -87,8 +93,8 @@ class World:
                 value = mixed(mind, job.name, what)
                 undo_log.append((what, self.store.get(what)))
                 if op == "add":
-                    self.added[*who, what] = self.added.get((*who, what), 0) + value
-                    value += self.read(who, what)
+                    amount, value = value, value + self.read(who, what)
+                    self.added.append((who, what, amount, value))
                 self.write(who, what, value)
         yield
         self.end(job, who, checkpoint, undo_log)

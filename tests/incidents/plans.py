@@ -12,5 +12,14 @@ def plans_of(events, policy=None):
     return [make_plan(scene.incidents[each.incident], each) for each in scene.trace_all()]
 
 
+def plans_now(alerts, events):
+    """Of the incidents of alerts that were raised earlier in this history."""
+    scene, incidents = Scene(judge_flows(events, 0.0, None, None), None, 0.0), {}
+    for alert in alerts:
+        if alert.event_class != "hazard":
+            incidents.setdefault(alert.incident, []).append(alert)
+    return [make_plan(each, scene.trace_known(each)) for each in incidents.values()]
+
+
 def as_json(trace):
     return trace_to_dict(make_plan([], trace))

@@ -7,7 +7,7 @@ import pytest
 from monitor.incidents.plan_json import plan_to_dict
 from tests.engine.histories import alerts_of
 from tests.incidents.jobs import Trial
-from tests.incidents.plans import plans_of
+from tests.incidents.plans import plans_now, plans_of
 
 OPERATOR = (None, None)
 
@@ -25,10 +25,9 @@ def carry_out(trial, plans, leave_out=None):
         world.emit((run, branch), "payments", "undo", key=key)
     for task in tasks("repair"):
         place = (task["namespace"], task["key"])
-        changes = (world.added[each["run"], each["branch"], place] for each in task["take_out"])
-        world.write(
-            OPERATOR, place, int(task["put_back"]) - sum(changes) if task["put_back"] else None
-        )
+        value = int(task["put_back"]) if task["put_back"] else None
+        shares = [world.share((t["run"], t["branch"]), place, value) for t in task["take_out"]]
+        world.write(OPERATOR, place, value and value - sum(shares))
     afresh = [task for task in tasks("discard") if task["how"] != "invalidated"]
     in_turn = sorted([*tasks("run_again"), *afresh], key=lambda task: task["turn"])
     jobs = list(dict.fromkeys(trial.jobs[task["run"], task["branch"]] for task in in_turn))
@@ -46,7 +45,7 @@ def check(seeds, one_incident):
         trial = Trial(seed, one_incident)
         events = trial.world.events
         plans = [plan_to_dict(plan) for plan in plans_of(events)]
-        before = {alert.id for alert in alerts_of(events)}
+        before = alerts_of(events)
         for plan in plans:
             steps = ("compensate", "repair", "discard", "run_again")
             met.update(f"{step} {task['how']}" for step in steps for task in plan[step])
@@ -55,20 +54,14 @@ def check(seeds, one_incident):
         carry_out(trial, plans)
         assert trial.world.state == trial.right.state, seed
         after = [alert for alert in alerts_of(events) if alert.event_class != "hazard"]
-        assert {alert.id for alert in after} <= before, seed
-        for plan in plans_of(events):
-            # No event shows that a branch was discarded, unless a key had to be repaired too.
-            assert plan.repaired or list(filter(None, (s.left for s in plan.steps.values()))) == [
-                plan.discard.left
-            ], seed
-            met["repaired"] += plan.repaired
+        assert {alert.id for alert in after} <= {alert.id for alert in before}, seed
+        assert all(plan.repaired for plan in plans_now(before, events)), seed
     return met
 
 
 @pytest.mark.parametrize("one_incident", [True, False])
 def test_carried_out_it_is_as_if_the_losers_had_never_run_and_no_alert_is_new(one_incident):
     met = check(range(150), one_incident)
-    assert met["repaired"] > 0.95 * (met["safe"] + met["after_repair"] + met["never"])
     assert met.keys() >= {
         *(f"compensate {how}" for how in ("leftover", "derived", "earlier")),
         *(f"repair {how}" for how in ("leftover", "erased", "derived", "earlier")),

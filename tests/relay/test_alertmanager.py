@@ -43,7 +43,7 @@ def test_every_page_reaches_the_receiver_however_old_or_odd(tmp_path, hook):
         "page": old.id,
         "team": "agents",
     }
-    assert got["annotations"]["description"] == f"{old.summary}\nA retry is NOT safe."
+    assert got["annotations"]["description"].startswith(f"{old.summary}\nA retry is NOT safe.\n")
     assert got["annotations"]["runbook_url"].endswith("/rules/orphaned_effect")
     assert got["generatorURL"].endswith(f"/incidents/{old.incident}")
 

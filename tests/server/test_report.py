@@ -1,6 +1,8 @@
 import pytest
 
 from monitor.present.html.report import MAX_TIMELINES, render_report
+from monitor.trace.spread import trace
+from tests.engine.histories import alerts_of, case
 from tests.server.support import case_alerts, numbered
 
 
@@ -40,4 +42,6 @@ def test_no_alert_calls_a_retry_safe_when_another_of_its_incident_does_not():
     )
     assert page.index("A retry is NOT safe") < page.index("<article")
     assert 'class="retry good"' not in page
-    assert 'class="retry good"' in report([numbered(1, retry="safe")])
+    assert 'class="retry good"' not in report([numbered(1, retry="safe")])  # it has no trace
+    events = case("child-falls-with-parent")
+    assert 'class="retry good"' in report(alerts_of(events), traces=trace(events))

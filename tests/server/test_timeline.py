@@ -129,6 +129,7 @@ def any_event(draw):
     choices = dict.fromkeys(("parent", "retry_of", "run_id", "gap"), branches)
     choices |= dict.fromkeys(("key", "prefix", "journal_key", "digest", "before", "expected"), keys)
     choices |= dict.fromkeys(("generation", "position", "count"), st.integers(0, 3))
+    choices |= {"status": st.sampled_from(["sent", "done", "failed"]), "idempotency_key": keys}
     fields = {name: draw(st.none() | choices.get(name, st.booleans())) for name in OP_FIELDS[op]}
     branch = draw(branches | st.none())
     return Event("n", op, branch and "run-1", branch, **fields)
@@ -169,7 +170,11 @@ def test_different_names_are_never_drawn_alike(pair, field):
 
 @pytest.mark.parametrize(
     ("retry", "words"),
-    [("safe", "safe"), ("after_repair", "only after the repair"), ("never", "NOT SAFE")],
+    [
+        ("safe", "not known until it is traced: rollwatch trace gives the plan"),
+        ("after_repair", "only after the repair"),
+        ("never", "NOT SAFE"),
+    ],
 )
 def test_the_terminal_gives_the_advice(retry, words):
     assert f"retry      {words}\n" in format_alert(numbered(1, retry=retry))

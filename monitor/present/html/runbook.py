@@ -7,7 +7,9 @@ from monitor.engine.verdicts.catalog import RULES, Rule
 from monitor.present.html.card import class_badge
 from monitor.present.html.markup import Content, Html, tag
 
-_SPAN = re.compile(r"`(?P<code>[^`]+)`|\*\*(?P<bold>.+?)\*\*|(?P<text>.[^`*]*)")
+_SPAN = re.compile(
+    r"`(?P<code>[^`]+)`|\*\*(?P<bold>.+?)\*\*|\[(?P<link>[^]]+)\]\([^)]*\)|(?P<text>.[^`*[]*)"
+)
 
 
 def render_runbook(rule: Rule) -> Html:
@@ -32,5 +34,7 @@ def _spans(text: str) -> Iterator[Content]:
             yield tag("code", span["code"])
         elif span["bold"]:
             yield tag("strong", _spans(span["bold"]))
+        elif span["link"]:  # it leads to a page of the docs, which the console does not have
+            yield _spans(span["link"])
         else:
             yield span["text"]

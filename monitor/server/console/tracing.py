@@ -71,12 +71,7 @@ class RecordedEvents:
 
     def _update(self, incidents: Incidents, progress: Progress) -> dict[str, Trace]:
         scene = Scene(judge_flows(list(self.events), 0.0, None, None), None, 0.0)
-        results = {name: scene.trace(name, scene.incidents.get(name, [])) for name in incidents}
-        for name, result in results.items():
-            result.alert_ids = frozenset(alert.id for alert in incidents[name])
-            if name not in scene.incidents:
-                result.missing.append("Its events are no longer kept.")
-        return results
+        return {name: scene.trace_known(alerts) for name, alerts in incidents.items()}
 
     def accept(self, found: Trace, keys: list[tuple[str, str]], by: str) -> None:
         self.events.extend(acceptances(found, keys, by))
