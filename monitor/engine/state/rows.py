@@ -144,6 +144,7 @@ class Call(Row):
     time: float
     line: tuple[int, ...]  # the attempts that made it: its own, then its ancestors
     undo: Exhibit | None = None  # its compensation
+    is_kept: bool = False  # an alert has said to compensate its twins instead
 
 
 class Attempt(Row):
@@ -157,6 +158,7 @@ class Attempt(Row):
     lost: bool = False
     gap: bool = False  # it ended with events missing
     is_retried: bool = False
+    run_id: str | None = None  # on a first attempt: that of the incident which its retries share
 
 
 class Sent(Row):

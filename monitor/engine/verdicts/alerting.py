@@ -7,6 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from monitor.engine import signals
+from monitor.engine.state.deeds import shared_run_id
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import Branch, Sent
 from monitor.engine.verdicts.catalog import NO_RETRY
@@ -112,7 +113,7 @@ def incident_id(space: Space, culprit: Branch) -> str:
     first = culprit.first
     if not culprit.id:
         return _hash("inc", "namespace", space.name)
-    return _hash("inc", "run", first.run, *filter(None, [first.run_id]))
+    return _hash("inc", "run", first.run, *filter(None, [shared_run_id(space, culprit)]))
 
 
 def _advice(space: Space, verdicts: list[Verdict], action: Action) -> Retry:
