@@ -194,6 +194,14 @@ def test_each_deed_that_one_retry_repeats_is_named():
     assert len({a.id for a in alerts}) == 30
 
 
+def test_attempts_in_different_processes_are_one_incident():
+    text = """A fork run_id=a; A pays; A abort; B fork retry_of=A run_id=b; B pays; B abort
+        C fork retry_of=B run_id=c; x fork parent=C run_id=c; x pays; x commit; C abort"""
+    alerts = alerts_of(calls(text))
+    assert brief(alerts) == ["irreversible_effect x", *REPEAT, "repeated_effect x"]
+    assert len({alert.incident for alert in alerts}) == 1
+
+
 def by_clocks(text, micros):
     events = calls(text)
     return [replace(e, seq=10**15 + n * micros, source=e.branch) for n, e in enumerate(events)]
@@ -219,7 +227,8 @@ def test_past_the_limit_on_calls_a_retry_is_unverified():
 @pytest.mark.parametrize(
     ("text", "branches"),
     [
-        (f"A pays; A commit; {B} B pays; B commit", ["A"]),
+        (f"A pays; A commit; {B} B pays; B commit", ["B"]),
+        (f"A pays; {B} B pays; A commit; B commit", ["A"]),
         (f"A pays; A commit; {B} B pays; B abort", ["B"]),
         (f"A pays; A abort; {B} B pays; B commit; A undo pay", []),
         (f"A pays k1; A abort; {B} B pays k1; B abort", ["A"]),

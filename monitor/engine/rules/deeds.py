@@ -134,10 +134,11 @@ def _is_proven(space: Space, call: Call) -> bool:
     return is_done(call) and not maker(space, call).gap
 
 
-def _rank(space: Space, call: Call) -> tuple[bool, bool, int]:
-    """The highest is the effect to keep."""
-    fates = {fate(space, maker(space, each)) for each in alike(space, call)}
-    return SURVIVED in fates, fates != {LOST}, call.id
+def _rank(space: Space, call: Call) -> tuple[bool, bool, bool, int]:
+    """The highest is the effect to keep. A choice stands, or two plans would refund them all."""
+    calls = alike(space, call)
+    fates = {fate(space, maker(space, each)) for each in calls}
+    return fates != {LOST}, any(each.is_kept for each in calls), SURVIVED in fates, call.id
 
 
 @judges("repeat")
@@ -154,6 +155,9 @@ def _judge_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     standing = [each for each in done if each.undo is None]
     kept = max(standing, key=lambda each: _rank(space, each), default=None)
     extra = [each for each in standing if each is not kept]
+    if kept is not None:  # this judge never waits, so it runs once and may note its choice
+        kept.is_kept = True
+        space.dirty.add(kept.id)
     detail = f"{len(done)} times, by {_names(done)}"
     if unsure := [each for each in rivals if not _is_proven(space, each)]:
         detail += f", and perhaps by {_names(unsure)}"
@@ -262,6 +266,6 @@ def to_compensate(space: Space, run: str | None, key: str) -> list[Call]:
     def is_unwanted(call: Call) -> bool:
         rank = _rank(space, call)
         twins = (e for e in _rivals(space, call) if e.undo is None and is_done(e))
-        return not rank[1] or any(_rank(space, each) > rank for each in twins)
+        return not rank[0] or any(_rank(space, each) > rank for each in twins)
 
     return list(filter(is_unwanted, standing))

@@ -124,6 +124,15 @@ def attempt_at(space: Space, branch: Branch) -> Attempt | None:
     return attempt if attempt is not None and attempt.branch == branch.id else None
 
 
+def shared_run_id(space: Space, branch: Branch) -> str | None:
+    """Attempts in different processes each have a `run_id`, but their deed is one incident."""
+    for member in (*reversed(branch.ancestors), branch.id) if space.attempts else ():
+        attempt = attempt_at(space, space.branch(member))
+        if attempt is not None and (run_id := original(space, attempt).run_id):
+            return run_id
+    return branch.first.run_id
+
+
 def is_accounted_for(space: Space, branch: Branch, write: Event) -> bool:
     """Whether each of the branch's calls for that deed failed, or is a survivor's effect too."""
     if not write.irreversible or (attempt := attempt_at(space, branch)) is None:
@@ -226,6 +235,7 @@ def _join(space: Space, retry: Attempt, tried: Attempt) -> None:
     later, first = original(space, retry), original(space, tried)
     if later.id != first.id:
         later.retries, first.is_retried = first.id, True
+        first.run_id = first.run_id or first.first.run_id or later.run_id or later.first.run_id
         space.dirty.add(later.id)
     _touch(space, first)
 
