@@ -4,6 +4,7 @@ import argparse
 import getpass
 import sys
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from monitor.cli.terminal import say
@@ -28,10 +29,10 @@ from monitor.incidents.worse_news import worse_news
 from monitor.model.alert import Alert
 from monitor.model.text import printable
 from monitor.present.formats.common import rfc3339
-from monitor.present.plan import batch_summary, checklist, what_is_left
+from monitor.present.plan import batch_summary, checklist, summary_under, what_is_left
 from monitor.present.terminal import counted
 from monitor.server.console.search import Filter, check_matching
-from monitor.server.console.store import AlertStore
+from monitor.server.console.store import AlertStore, StoredAlert
 from monitor.settings import Settings, add_options, load_settings
 from monitor.trace.kafka import Tracer
 from monitor.trace.result import Trace
@@ -42,7 +43,7 @@ _MAX_LIST_EVENTS = 200_000  # of each namespace, so that a list takes seconds
 
 class _Incident(NamedTuple):
     id: str
-    alerts: list[Alert]
+    alerts: list[StoredAlert]
     plan: Plan
 
 
@@ -116,13 +117,11 @@ def _find(
 ) -> tuple[list[_Incident], int]:
     """The incidents that match, newest first; and how many were left out for their state."""
     wanted = Filter(text="" if args.matching is None else check_matching(args.matching))
-    store = AlertStore(sys.maxsize)  # it keeps alerts compressed, and there can be millions
-    for alert in stored_alerts(settings):
-        store.add(alert)
+    store = _store_of(stored_alerts(settings))
     everything = store.newest_first()
     names = dict.fromkeys(alert.incident for alert in wanted.among(everything)(everything))
     found = {
-        name: [each.alert for each in stored]
+        name: stored
         for name in names
         if standing(log.changes(name), stored := store.incident(name)[0]).state not in left_out
     }
@@ -131,13 +130,22 @@ def _find(
     return incidents, len(names) - len(found)
 
 
+def _store_of(alerts: Iterable[Alert]) -> AlertStore:
+    """It keeps them compressed, since there can be millions."""
+    store = AlertStore(sys.maxsize)
+    for alert in alerts:
+        store.add(alert)
+    return store
+
+
 def _traces(
-    settings: Settings, incidents: dict[str, list[Alert]], max_events: int
+    settings: Settings, incidents: dict[str, list[StoredAlert]], max_events: int
 ) -> dict[str, Trace]:
     proven = [each for each in incidents.items() if any(map(is_proven, each[1]))][:_MAX_TRACED]
+    whole = {name: [each.alert for each in stored] for name, stored in proven}
     try:
         tracer = Tracer(settings, max_events, MAX_EVENTS)
-        return tracer.update(dict(proven), ReadingProgress()) if proven else {}
+        return tracer.update(whole, ReadingProgress()) if proven else {}
     except UserError as error:
         say(f"Cannot tell what is still unrepaired: {printable(str(error))}")
         return {}
@@ -174,14 +182,15 @@ def _ask(question: str) -> bool:
 
 def _change_one(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -> None:
     by, alerts = _author(args), alerts_of(settings, args.incident)
+    stored, _ = _store_of(alerts).incident(args.incident)
     accepted: list[tuple[str, str]] = []
     trace = None
     if args.accept or args.accept_all:
         trace, accepted = _accept(args, settings, alerts, by)
     elif not args.no_trace:
         max_events = MAX_EVENTS if args.verb == "resolve" else _MAX_LIST_EVENTS
-        trace = _traces(settings, {args.incident: alerts}, max_events).get(args.incident)
-    incident = _Incident(args.incident, alerts, make_plan(alerts, trace))
+        trace = _traces(settings, {args.incident: stored}, max_events).get(args.incident)
+    incident = _Incident(args.incident, stored, make_plan(alerts, trace))
     if trace and args.verb == "resolve":
         say(checklist(incident.plan) + looked(trace))
     log.record(_change(args, incident, by, accepted))
@@ -207,8 +216,8 @@ def _change(
     args: argparse.Namespace, incident: _Incident, by: str, accepted: list[tuple[str, str]]
 ) -> Change:
     """Its author has been shown the plan, so what that holds is no news when a server finds it."""
-    now = time.time()
-    seen = [*incident.alerts, *worse_news(incident.plan, incident.alerts, now)]
+    now, alerts = time.time(), [each.alert for each in incident.alerts]
+    seen = [*alerts, *worse_news(incident.plan, alerts, now)]
     state = VERBS[args.verb]
     return new_change(incident.id, state, seen, at=now, by=by, note=args.note, accepted=accepted)
 
@@ -223,7 +232,7 @@ def _author(args: argparse.Namespace) -> str:
 
 
 def _show(incident: _Incident, log: KafkaIncidentLog, format_name: str) -> None:
-    alert, plan = max(incident.alerts, key=gravity), incident.plan
+    alert, plan = max(incident.alerts, key=gravity).alert, incident.plan
     row = incident_to_dict(incident.id, log.changes(incident.id), incident.alerts, plan)
     if format_name == "json":
         headline = {
@@ -240,7 +249,7 @@ def _show(incident: _Incident, log: KafkaIncidentLog, format_name: str) -> None:
     lines = [
         f"{incident.id}  {state}  {last}",
         f"  {where} {alert.namespace}",
-        f"  {alert.summary}",
+        f"  {summary_under(plan, alert)}",
         f"  {plan.advice}" + (left and f" The plan: {left}."),
     ]
     if row["by"]:

@@ -37,9 +37,9 @@ def run(args: argparse.Namespace) -> int:
         EventProducer(settings) as producer,
         AlertFeed(settings, store) as feed,
         KafkaIncidentLog(settings) as log,
-        HealthWatch(settings, feed, log) as health,
         Traces(KafkaEvents(settings)) as traces,
-        Follower(desk := IncidentDesk(store, log, traces)),
+        HealthWatch(settings, feed, log, traces) as health,
+        Follower(desk := IncidentDesk(store, log, traces), health.is_caught_up),
     ):
         signed_in = settings.token is not None
         app = build_app(

@@ -75,6 +75,8 @@ def make_plan(
         advice.append("never")
     if repair.left:
         advice.append("after_repair")
+    if found.has_undeclared_effect:
+        advice.append("unknown")
     if not is_whole:
         # Only a whole trace can overrule the alerts, or show that a retry is safe.
         said = worst_retry(news)

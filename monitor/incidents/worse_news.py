@@ -46,7 +46,7 @@ def _effect_alert(root: Alert, effects: list[HarmedKey], now: float) -> Alert:
     more = f" and {len(effects) - 1:,} more" if len(effects) > 1 else ""
     words = {
         "victim": f"branch {quoted(branch)} of run {quoted(run)}",
-        "keys": quoted(effects[0].key) + more,
+        "keys": f"{quoted(effects[0].key)}{more} in {quoted(namespace)}",
     }
     alert = _alert(SPREAD_TO_EFFECT, root, (run, branch, namespace), "never", effects, words, now)
     return replace(alert, victim=branch, victim_run=run)

@@ -14,6 +14,7 @@ from monitor.codec.jsonl import event_to_json
 from monitor.codec.validate import MAX_NAME_BYTES
 from monitor.engine.engine import Engine
 from monitor.engine.history import judge
+from monitor.engine.rules.spread import SPREAD_RULES
 from monitor.engine.state.rows import COMMITTED, LOST, OPEN, SURVIVED, Branch
 from monitor.engine.verdicts.catalog import RULES, Captions
 from monitor.model.alert import MAX_EVIDENCE, Alert
@@ -146,6 +147,8 @@ def evidence_lines(alerts: Iterable[Alert]) -> Iterator[str]:
             suffix += "#"
         taken.add(namespace)
         events = [replace(event, namespace=namespace) for event in alert.evidence]
+        if alert.rule in SPREAD_RULES:
+            continue  # it has no events of its own; the incident's trace is its proof
         if alert.event_class != "hazard" and not stands_alone(alert):
             events.append(_caution(alert))
         yield "".join(f"{event_to_json(event)}\n" for event in events)

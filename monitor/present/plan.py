@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from monitor.incidents.plan import Plan, gravity_of
-from monitor.model.alert import Retry
+from monitor.model.alert import Alert, Retry
 from monitor.model.event import ABSENT
 from monitor.model.text import printable
 from monitor.present.terminal import counted
@@ -42,6 +42,7 @@ _BATCH_WORDS: dict[Retry, str] = {
     "after_repair": "to repair first",
     "safe": "safe to retry",
 }
+_RUN_AGAIN = "run the reader again."
 _PATH_SHOWN = 8
 
 
@@ -61,6 +62,17 @@ def what_is_left(plan: Plan) -> str:
         if plan.steps[name].left
     ]
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def summary_under(plan: Plan, alert: Alert) -> str:
+    """An alert's order to run its reader again stands only while the plan calls that safe."""
+    if alert.summary.endswith(_RUN_AGAIN) and is_overruled(plan, alert):
+        return alert.summary.removesuffix(_RUN_AGAIN) + "follow the incident's plan."
+    return alert.summary
+
+
+def is_overruled(plan: Plan, alert: Alert) -> bool:
+    return alert.action == "reexecute" and (plan.repaired or plan.retry != "safe")
 
 
 def short_advice(plan: Plan) -> str:

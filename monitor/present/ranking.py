@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar, get_args
 
+from monitor.engine.rules.spread import SPREAD_RULES
 from monitor.incidents.state import RETRY_RANK, AlertFacts
 from monitor.model.alert import EventClass
 
@@ -23,10 +24,14 @@ def urgency(alert: Rankable) -> tuple[int, int]:
 
 
 def root_cause(alerts: Sequence[_A]) -> _A:
-    """The first alert of the gravest class. A harmed reader is only a consequence, if it can be."""
-    return min(
-        alerts, key=lambda a: (_CLASS_RANK[a.event_class], a.action == "reexecute", a.detected_at)
-    )
+    """The first alert of the gravest class. A harmed reader is only a consequence, if it can be,
+    and so is whatever a trace found."""
+
+    def remoteness(alert: _A) -> tuple[int, bool, bool, float]:
+        is_spread, is_reader = alert.rule in SPREAD_RULES, alert.action == "reexecute"
+        return _CLASS_RANK[alert.event_class], is_spread, is_reader, alert.detected_at
+
+    return min(alerts, key=remoteness)
 
 
 def in_reading_order(alerts: Sequence[_A]) -> list[_A]:

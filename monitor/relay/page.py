@@ -18,7 +18,7 @@ from monitor.model.text import printable
 from monitor.present.formats.common import fit, json_line, rule_title
 from monitor.present.formats.ocsf import finding_within
 from monitor.present.links import trace_link
-from monitor.present.plan import doubts, plain_name, title
+from monitor.present.plan import doubts, plain_name, summary_under, title
 
 _T = TypeVar("_T")
 
@@ -116,7 +116,8 @@ def precedence(alert: Alert) -> tuple[bool, int, bool]:
 
 
 def incident_page(alert: Alert, plan: Plan, links: Links, now: float) -> Page:
-    alert = replace(alert, retry=plan.retry, retry_safe=plan.retry == "safe")
+    summary = summary_under(plan, alert)
+    alert = replace(alert, summary=summary, retry=plan.retry, retry_safe=plan.retry == "safe")
     return Page(
         id=alert.id,
         created_at=now,

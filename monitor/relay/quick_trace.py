@@ -23,11 +23,13 @@ def quick_trace(settings: Settings, alerts: Sequence[Alert]) -> Trace | None:
 
     def check_time(read: int, total: int) -> None:
         if time.monotonic() > deadline:
-            raise UserError(f"it takes more than {PATIENCE:.0f} s")
+            raise TimeoutError
 
     def trace() -> None:
         try:
             found.append(Tracer(settings, MAX_EVENTS).trace(alerts, check_time))
+        except TimeoutError:
+            pass
         except Exception as error:
             is_a_fault = not isinstance(error, UserError)
             log.warning("a page has no plan: %s", settings.redact(error), exc_info=is_a_fault)
@@ -35,4 +37,6 @@ def quick_trace(settings: Settings, alerts: Sequence[Alert]) -> Trace | None:
     thread = Thread(target=trace, name="quick-trace", daemon=True)
     thread.start()
     thread.join(PATIENCE)
+    if not found and time.monotonic() > deadline:
+        log.warning("a page has no plan: its trace takes more than %.0f s", PATIENCE)
     return found[0] if found else None

@@ -77,6 +77,7 @@ class IncidentApi:
 
     def _details(self, request: web.Request) -> dict[str, Any]:
         incident, page = self._incident(request), page_number(request.query)
+        self._desk.traces.look(incident.id, incident.alerts)
         end = page * PAGE_SIZE
         alerts = in_reading_order(incident.alerts)[end - PAGE_SIZE : end]
         history = [
@@ -95,6 +96,7 @@ class IncidentApi:
 
     async def _trace(self, request: web.Request) -> web.Response:
         incident = self._incident(request)
+        self._desk.traces.look(incident.id, incident.alerts)
         if incident.spread.problem:
             return problem(503, incident.spread.problem, {"Retry-After": "3"})
         if incident.spread.trace is None:
@@ -128,7 +130,7 @@ class IncidentApi:
         return await _act(request, _BatchRequest, change_all)
 
     def _incident(self, request: web.Request) -> IncidentView:
-        incident = self._desk.look_at(request.match_info["id"])
+        incident = self._desk.get(request.match_info["id"])
         if incident is None:
             raise refusal(
                 web.HTTPNotFound, "no such incident has been read, or it is no longer kept"

@@ -72,6 +72,7 @@ class Trace(Struct, kw_only=True):
     keys: list[HarmedKey] = []
     missing: list[str] = []  # each reason why there may be more, as a sentence
     is_cut: bool = False  # one of those reasons is a limit
+    has_undeclared_effect: bool = False  # another is a call that may be irreversible
     events: int = 0
     looked_from: float | None = None  # log time; a recording has none
     looked_until: float | None = None

@@ -26,7 +26,6 @@ class Search:
         self.needs: list[set[int]] = []  # beside them too: whose writes each has read
         self.places: dict[PartId, int] = {}  # in `result.branches`
         self.ends_with_repair: dict[int, bool] = {}  # by place: whether a repair discards it
-        self.has_undeclared_effect = False
         self._max_items = max_items
         self._harmed_from: dict[tuple[PartId, str], tuple[int, int]] = {}
         self._clean_writes: dict[PartId, int] = {}  # how many of a part's first writes
@@ -241,7 +240,7 @@ class Search:
         if is_effect:
             self._effects.add((flow, step.id))
         if is_effect and step.event.discovered and via is not None:
-            self.has_undeclared_effect = True
+            self.result.has_undeclared_effect = True
         elif self._has_room():
             run, branch = Part(flow, flow.space.branch(value.culprit)).name
             self._unread.append((len(self.values), sights))

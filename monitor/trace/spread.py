@@ -184,7 +184,7 @@ class Scene:
             yield f"Only its alerts say what to do about {', '.join(rules)}."
         if any(each.undecided and each.how != "invalidated" for each in result.branches):
             yield "A branch that the damage has reached has not ended."
-        if search.has_undeclared_effect:
+        if result.has_undeclared_effect:
             yield "A branch that the damage has reached made a call that may be irreversible."
         reached: dict[str, list[Step]] = {}
         for flow, value in search.values:

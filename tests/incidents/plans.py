@@ -4,6 +4,17 @@ from monitor.trace.flows import judge_flows
 from monitor.trace.spread import Scene
 from tests.engine.histories import history
 
+DIRTY = "L fork; A fork; L write price low before=ok; A read price low; L undo price ok; L abort"
+# A reads a loser's price, and writes an invoice. C reads that, and charges.
+INVOICE = [
+    *history(f"{DIRTY}; A commit", "prices"),
+    *history("A fork; A write invoice i before=; A commit", "billing"),
+]
+CHARGE = [
+    *history("pay/C fork; pay/C read invoice i; pay/C commit", "billing", 10),
+    *history("pay/C fork; pay/C write charge c irreversible; pay/C commit", "payments"),
+]
+
 
 def plans_of(events, policy=None):
     """Of each incident in a history, or in its short notation."""

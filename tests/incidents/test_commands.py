@@ -61,6 +61,8 @@ def test_from_open_to_resolved_and_open_again(pipeline_env, rollwatch):
         (["incidents", "ack"], "needs an incident's ID"),
         (["incidents", "ack", "i", "--accept-all"], "only resolve"),
         (["incidents", "ack", "i", "--by", "me"], 'no alert of an incident "i"'),
+        (["incidents", "resolve", "--matching", " ", "--yes"], "has no words"),
+        (["incidents", "resolve", "i", "--matching", "x"], "in place of an ID"),
         (["trace"], "give event files"),
     ],
 )

@@ -11,6 +11,7 @@ import pytest
 
 from monitor.local.servers import is_free
 from monitor.local.stack import FIRST_SETTINGS
+from tests.server.support import TOKEN, client, url_of
 from tests.support.processes import Process, run_rollwatch
 from tests.support.servers import free_port
 from tests.support.waiting import wait_for
@@ -53,8 +54,12 @@ def wait_for_delivery(up, folder, ids):
 
 def test_from_nothing_to_a_delivered_alert_and_a_clean_stop(folder):
     elsewhere = {"ROLLWATCH_KAFKA": f"127.0.0.1:{free_port()}", "ROLLWATCH_EVENTS_TOPIC": "other"}
-    with Process("up", "--folder", folder, env=elsewhere) as up:
+    with Process("up", "--folder", folder, env=elsewhere | {"ROLLWATCH_TOKEN": TOKEN}) as up:
         wait_for_delivery(up, folder, send("pruned-file", agents_env(up)))
+        for token, status in ((None, 401), (TOKEN, 200)):
+            with client(url_of(up), token) as http:
+                assert http.get("/").status_code == status
+        assert "Sign in" in up.output and TOKEN not in up.output
         doctor = run_rollwatch("doctor", "--config", folder / "rollwatch.toml")
         assert doctor.returncode == 0, doctor.stdout
         assert "already running" in run_rollwatch("up", "--folder", folder).stderr
@@ -62,6 +67,11 @@ def test_from_nothing_to_a_delivered_alert_and_a_clean_stop(folder):
 
         assert up.stop() == 0
         assert all(map(is_free, ports_of(folder)))
+
+
+def test_a_token_that_will_not_do_is_refused_before_anything_starts(folder):
+    refused = run_rollwatch("up", "--folder", folder, env={"ROLLWATCH_TOKEN": "short"})
+    assert (refused.returncode, "16 or more" in refused.stderr) == (2, True)
 
 
 @pytest.mark.chaos

@@ -6,10 +6,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from monitor.incidents.worse_news import worse_news
 from monitor.model.event import Event
 from monitor.relay.page_log import Closed, LogEntry
 from monitor.relay.paging import MEMORY, Limits, Paging
 from monitor.trace.result import Trace
+from tests.engine.histories import NOW, alerts_of
+from tests.incidents.plans import CHARGE, INVOICE, plans_now
 from tests.relay.alerts import make_alert, make_change
 from tests.relay.harness import LINKS
 
@@ -271,3 +274,26 @@ def test_what_is_resolved_before_its_turn_never_pages_and_a_summary_ends_with_it
     assert desk.change("resolved", held) == desk.change("resolved", on_its_way) == []
     assert desk.step(900, on_its_way) == []
     assert [desk.change("resolved", alert) for alert in alerts] == [[], [], [summary.id]]
+
+
+def test_a_page_never_says_safe_without_a_trace_nor_does_a_flood():
+    [page] = Desk(trace=lambda alerts: None).step(0, at(0, "contaminated_read"))
+    assert (page.advice, page.retry_safe, page.finding["unmapped"]["retry"]) == (
+        "unknown",
+        False,
+        "unknown",
+    )
+    [flood] = Desk(max_pages=1).step(0, *(at(0, "contaminated_read", incident=n) for n in "abc"))
+    assert (flood.incident_count, flood.advice) == (3, "unknown")
+
+
+def test_a_page_gives_the_plan_and_the_same_news_from_a_server_does_not_page_again():
+    events = [*INVOICE, *CHARGE]
+    alerts = alerts_of(events)
+    [plan] = plans_now(alerts, events)
+    desk = Desk(trace=lambda _: plan.trace)
+    [page] = desk.step(NOW, *alerts)
+    assert (page.advice, page.plan[0]) == ("never", 'Compensate: "charge" in payments')
+    desk.restart()
+    [news] = worse_news(plan, alerts, NOW)
+    assert desk.step(NOW, news) == []

@@ -17,7 +17,7 @@ COMPONENTS = {"schemas": incident_schemas() | {"Refusal": {"required": ["error"]
 
 def conforms(reply):
     reply.read()
-    path = re.sub(r"(?<=incidents/)[^/]+", "{id}", reply.url.path)
+    path = re.sub(r"(?<=incidents/)(?!ack$|resolve$)[^/]+", "{id}", reply.url.path)
     described = incident_paths()[path][reply.request.method.lower()]["responses"]
     schema = described[str(reply.status_code)]["content"]["application/json"]["schema"]
     Draft202012Validator(schema | {"components": COMPONENTS}).validate(reply.json())
@@ -108,6 +108,26 @@ def test_the_trace_is_given_once_it_is_done_and_a_leftover_can_be_accepted(http,
 def test_a_bad_change_is_refused_with_its_cause(http, path, body, cause):
     assert cause in http.post(f"{path}/resolve", content=body).json()["error"]
     assert http.get(path).json()["state"] == "open"
+
+
+def test_many_are_counted_and_then_changed_as_they_were_counted(http, store):
+    for number in range(1, 30):
+        store.add(numbered(number, culprit_run=f"job-{number}", namespace="deploy"))
+    body = {"matching": "deploy", "by": "a script"}
+    look = http.post("/v1/incidents/resolve", json=body).json()
+    assert (look["count"], look["retry"], look["changed"]) == (29, "never", False)
+    store.add(numbered(30, namespace="deploy"))
+    one = {"matching": "job-1", "by": "a script", "yes": True}
+    assert http.post("/v1/incidents/ack", json=one).json()["count"] == 1
+    body |= {"yes": True, "as_of": look["as_of"]}
+    assert [http.post("/v1/incidents/resolve", json=body).json()["count"] for _ in "12"] == [29, 0]
+    assert http.get("/v1/incidents?q=deploy").json()["total"] == 1
+    for change, status in (
+        ({"matching": ' "" '}, 400),
+        ({"as_of": "x"}, 400),
+        ({"as_of": "x@1.0"}, 409),
+    ):
+        assert http.post("/v1/incidents/resolve", json=body | change).status_code == status
 
 
 def test_other_refusals(http, path, log, monkeypatch):

@@ -109,6 +109,11 @@ def test_downloads_prove_the_damage_again(store, http):
             store.add(replace(alert, incident=case))
             proved = judged(http.get(f"/alerts/{alert.id}/evidence.jsonl"))
             assert (alert.rule, alert.culprit, alert.victim) in proved
+            # A branch that had not ended when the alert went out has no end in the excerpt either.
+            assert {rule for rule, _, _ in proved} <= {
+                *(a.rule for a in case_alerts(case)),
+                "abandoned_branch",
+            }
         if damage:
             proved = judged(http.get(f"/incidents/{case}/evidence.jsonl"))
             assert {(each.rule, each.culprit, each.victim) for each in damage} <= proved
@@ -168,6 +173,7 @@ def roster(status):
         ({"roster": Roster([])}, "warn", "No agent is reporting"),
         ({"roster": roster("vanished")}, "warn", "No agent is reporting"),
         ({"roster": Roster([], problem="it is forbidden")}, "warn", "It is forbidden."),
+        ({"following_problem": "cannot write to it"}, "warn", "Cannot write to it."),
         ({"states_problem": "it is gone"}, "warn", "It is gone."),
     ],
 )

@@ -2,13 +2,14 @@
 
 from datetime import UTC, datetime
 
+from monitor.engine.rules.spread import SPREAD_RULES
 from monitor.engine.verdicts.catalog import CLASS_TITLES
 from monitor.incidents.plan import Plan
 from monitor.model.alert import Action, Alert, EventClass, Retry
 from monitor.present.formats.common import rule_title
 from monitor.present.html.markup import Content, Html, icon, name, tag
 from monitor.present.html.timeline import render_timeline
-from monitor.present.plan import short_advice
+from monitor.present.plan import is_overruled, short_advice, summary_under
 from monitor.present.words import RETRY_WORDS, UserText, abbreviations
 
 _ACTIONS: dict[Action, str] = {
@@ -56,11 +57,9 @@ def retry_chip(plan: Plan) -> Html:
 
 
 def action_of(alert: Alert, plan: Plan) -> str:
-    """An alert's own order to run its victim again stands only if the plan calls that safe."""
     if plan.repaired:
         return "Nothing is left to do"
-    is_overruled = alert.action == "reexecute" and plan.retry != "safe"
-    return "Follow the plan" if is_overruled else _ACTIONS[alert.action]
+    return "Follow the plan" if is_overruled(plan, alert) else _ACTIONS[alert.action]
 
 
 def subject(root: Alert) -> Content:
@@ -82,10 +81,10 @@ def render_card(alert: Alert, plan: Plan, footer: Content = None) -> Html:
                 tag("span", name(alert.rule), " in ", name(alert.namespace)),
             ),
             tag("h2", rule_title(alert.rule)),
-            tag("p.summary", alert.summary),
+            tag("p.summary", summary_under(plan, alert)),
             _orders(alert, plan),
         ),
-        render_timeline(alert),
+        None if alert.rule in SPREAD_RULES else render_timeline(alert),  # the plan draws those
         tag("footer", footer, _particulars(alert)),
         id=f"alert-{alert.id}",
     )

@@ -12,6 +12,7 @@ from monitor.incidents.log import IncidentLog
 from monitor.present.html.page import Status
 from monitor.present.terminal import counted
 from monitor.server.console.store import AlertStore
+from monitor.server.console.tracing import Traces
 from monitor.server.replies import problem
 from monitor.settings import Settings
 from monitor.transport.alert_reader import AlertReader
@@ -91,10 +92,13 @@ class AlertFeed:
 class HealthWatch:
     """Asks about the workers and the agents from a thread, so that a page never waits for Kafka."""
 
-    def __init__(self, settings: Settings, feed: AlertFeed, log: IncidentLog) -> None:
+    def __init__(
+        self, settings: Settings, feed: AlertFeed, log: IncidentLog, traces: Traces
+    ) -> None:
         self._settings = settings
         self._feed = feed
         self._log = log
+        self._traces = traces
         self._workers: tuple[float, PipelineStatus | None] = (0.0, None)
         self._roster = (0.0, _NO_ROSTER)
         self._stop = Event()
@@ -106,10 +110,14 @@ class HealthWatch:
             workers if _is_recent(answered_at) else None,
             self.roster(),
             feed_problem=feed.problem,
-            caught_up=feed.caught_up and (log.caught_up or log.problem is not None),
+            caught_up=self.is_caught_up(),
             unreadable=feed.unreadable,
             states_problem=log.problem,
+            following_problem=self._traces.following_problem,
         )
+
+    def is_caught_up(self) -> bool:
+        return self._feed.caught_up and (self._log.caught_up or self._log.problem is not None)
 
     def roster(self) -> Roster:
         answered_at, roster = self._roster
@@ -143,6 +151,7 @@ def assess(
     caught_up: bool = True,
     unreadable: int = 0,
     states_problem: str | None = None,
+    following_problem: str | None = None,
 ) -> Status:
     """Good only on recent word from the agents, the workers and the console's own readers."""
     if feed_problem:
@@ -163,6 +172,8 @@ def assess(
         return Status("warn", "It is not known who is reporting", _sentences([roster.problem]))
     if states_problem:
         return Status("warn", "Incidents' states may be out of date", _sentences([states_problem]))
+    if following_problem:
+        return Status("warn", "Incidents are not being followed", _sentences([following_problem]))
     detail = (
         f"Workers are watching {workers.watched} of {counted(workers.partitions, 'partition')}, "
         f"with {counted(roster.reporting, 'source')} reporting."

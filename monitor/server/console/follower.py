@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from threading import Event, Thread
 from typing import Self
 
@@ -23,19 +24,24 @@ _log = logging.getLogger(__name__)
 
 
 class Follower:
-    """Works in rounds, from a thread of its own while it is entered."""
+    """Works in rounds, from a thread of its own while it is entered.
 
-    def __init__(self, desk: IncidentDesk) -> None:
+    It waits for `is_caught_up`, or it would announce again what was dealt with before a restart.
+    """
+
+    def __init__(self, desk: IncidentDesk, is_caught_up: Callable[[], bool] = lambda: True) -> None:
+        self._is_caught_up = is_caught_up
         self._desk = desk
         self._source = desk.traces.source
         self._update = self._source.tracer(_MAX_TOTAL_EVENTS)
         self._given_up: dict[str, int] = {}  # by incident, how many alerts it had then
-        self._problem: str | None = None
         self._stop = Event()
         self._thread = Thread(target=self._run, name="follower", daemon=True)
 
     def _run(self) -> None:
         store = self._desk.store
+        while not self._is_caught_up() and not self._stop.wait(_TICK):
+            pass
         while not self._stop.is_set():
             latest, start = store.latest, time.thread_time()
             try:
@@ -57,24 +63,29 @@ class Follower:
         alerts = {each.id: [stored.alert for stored in each.alerts] for each in due}
         if not due:
             self._update = self._source.tracer(_MAX_TOTAL_EVENTS)  # lets go of the events
+        problem = None
         try:
             results = self._update(alerts, self._check_for_stop) if due else {}
-            self._announce(due, alerts, results)
         except Exception as error:
             problem = explain(error)
             spreads |= {each.id: Spread(each.spread.trace, problem, start) for each in due}
-            if problem != self._problem and not self._stop.is_set():
-                _log.warning("cannot follow incidents: %s", problem)
-            self._problem = problem
         else:
             spreads |= {name: Spread(trace, None, start) for name, trace in results.items()}
-            self._give_up([each for each in due if results[each.id].is_cut])
-            self._problem = None
-        traces.followed = spreads
+            try:
+                self._announce(due, alerts, results)
+            except UserError as error:
+                problem = str(error)
+            else:
+                self._give_up([each for each in due if results[each.id].is_cut])
+        if problem and problem != traces.following_problem and not self._stop.is_set():
+            _log.warning("cannot follow incidents: %s", problem)
+        traces.followed, traces.following_problem = spreads, problem
+        traces.given_up = frozenset(self._given_up)
 
     def _is_due(self, incident: IncidentView) -> bool:
         if self._given_up.get(incident.id) == len(incident.alerts):
             return False
+        self._given_up.pop(incident.id, None)
         if not any(map(is_proven, incident.alerts)):
             return False
         # By its own last trace: one that a page asked for has not been announced.
@@ -98,12 +109,11 @@ class Follower:
 
     def _give_up(self, cut: list[IncidentView]) -> None:
         """On the older half, which may leave room for the rest. Their plans say so."""
-        for incident in cut[len(cut) // 2 :]:
+        older = cut[len(cut) // 2 :]
+        for incident in older:
             self._given_up[incident.id] = len(self._desk.store.incident(incident.id)[0])
-        if cut:
-            _log.warning(
-                "%d incidents are past the limits, and no longer followed", -(-len(cut) // 2)
-            )
+        if older:
+            _log.warning("past the limits, and no longer followed: %d incidents", len(older))
 
     def _check_for_stop(self, read: int, total: int) -> None:
         if self._stop.is_set():

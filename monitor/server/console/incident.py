@@ -58,6 +58,8 @@ def advice_of(incident: IncidentView, root: Alert | None = None) -> Html:
         note = "Its spread cannot be traced just now, so the advice may get worse."
     elif not incident.plan.is_traced:
         note = "Its spread is still being traced, so the advice may get worse."
+    elif incident.spread.is_given_up and not incident.plan.repaired:
+        note = "It has too many events to be followed, so a worse spread will not page."
     return render_advice(incident.plan, root, lambda a: incident_path(incident.id, a.id), note)
 
 

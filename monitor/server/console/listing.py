@@ -16,7 +16,7 @@ from monitor.present.formats.common import rule_title
 from monitor.present.html.card import action_of, class_badge, moment, retry_chip
 from monitor.present.html.markup import Content, Html, as_typed, name, tag
 from monitor.present.html.page import Status, live
-from monitor.present.plan import what_is_left
+from monitor.present.plan import summary_under, what_is_left
 from monitor.present.ranking import root_cause
 from monitor.present.terminal import counted
 from monitor.server.console.desk import STATE_CHOICES, IncidentDesk, IncidentView, Matches, Snapshot
@@ -196,7 +196,7 @@ def _filters(query: ListQuery) -> Html:
         type="search",
         name="q",
         value=as_typed(query.wanted.text),
-        placeholder="Run, branch, key, rule or any words",
+        placeholder="Run, branch, key or any word",
         autocapitalize="none",
     )
     return tag(
@@ -247,7 +247,7 @@ def _row(incident: IncidentView, found: Matches) -> Html | None:
             name(shown.namespace),
             f" and {others:,} more" if others else None,
         ),
-        tag("p.summary", shown.summary),
+        tag("p.summary", summary_under(incident.plan, shown)),
         tag("p.muted", " · ".join(filter(None, facts))),
         id=f"row-{incident.id}",
     )

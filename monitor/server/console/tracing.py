@@ -87,6 +87,7 @@ class Spread(NamedTuple):
     problem: str | None = None  # why the last try failed
     tried_at: float = 0.0  # when that try began
     progress: tuple[int, int] = (0, 0)  # of a first trace: records read, and to read
+    is_given_up: bool = False  # it is past the follower's limits
 
 
 @dataclass
@@ -111,7 +112,10 @@ class Traces:
 
     def __init__(self, source: EventSource) -> None:
         self.source = source
+        # The follower keeps these three up to date.
         self.followed: Mapping[str, Spread] = {}
+        self.given_up: frozenset[str] = frozenset()
+        self.following_problem: str | None = None
         self._jobs: dict[str, _Job] = {}  # the last that was looked at comes last
         self._lock = Lock()
         self._threads = ThreadPoolExecutor(2, "trace")
@@ -122,7 +126,8 @@ class Traces:
         shared = self.followed.get(incident, Spread())
         # The follower shares its limits among many incidents, and so can see less of each.
         sees_less = shared.trace and shared.trace.is_cut and own.trace and not own.trace.is_cut
-        return shared if shared.tried_at > own.tried_at and not sees_less else own
+        spread = shared if shared.tried_at > own.tried_at and not sees_less else own
+        return spread._replace(is_given_up=True) if incident in self.given_up else spread
 
     def look(self, incident: str, alerts: Sequence[StoredAlert]) -> None:
         """Has its trace brought up to date, soon."""
