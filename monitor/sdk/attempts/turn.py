@@ -47,6 +47,7 @@ class Turn:
     process: int = field(default_factory=os.getpid)
     abandoned: list[Abandoned] = field(default_factory=list)  # as `rewound`, but in other processes
     tools: ToolCalls = field(default_factory=ToolCalls)
+    holder: Branch | None = None  # a parent that stays open, so that `branch` can commit and fall
     token: str = ""  # the framework's own id for it
     resumes: bool = False  # it goes on from where an earlier turn paused or failed
     may_resume: bool = False  # it may do so, for all that this process can tell

@@ -54,12 +54,19 @@ class Turns:
         name: str | None = None,
         retry_of: str | None = None,
     ) -> Turn:
-        """Inside a branch, the turn is its child. With no thread, `stem` starts the run's name."""
+        """Inside a branch, the turn is its child. With no thread, `stem` starts the run's name.
+
+        Another process can rewind a thread's turn as a whole, by its `name`.
+        """
         outer = enclosing(self.core)
         with self.core.lock:
             run = outer.run if outer else self._run(thread.id if thread else None, stem)
+            holder = None
+            if name and thread:
+                outer = holder = _fork(options, run, outer, f"kept-{token_hex(4)}", None, labels)
             turn = self._open(options, run, outer, name or _new_name(), retry_of, labels)
             if thread is not None:
+                turn.holder = holder
                 turn.thread, turn.rewound = thread, _doomed(self._resting.get(thread, []))
                 turn.abandoned = self._abandoned.pop(thread, [])
             return turn
@@ -116,8 +123,9 @@ class Turns:
 
     def reject(self, turn: Turn) -> None:
         """The application has thrown the whole turn away."""
-        turn.branch.is_rejected = True
-        abort(self.core, [turn.branch])
+        if not turn.branch.decided:
+            turn.branch.is_rejected = True
+            abort(self.core, [turn.branch])
 
     def abort_abandoned(
         self, options: Options, thread: Thread, abandoned: Sequence[Abandoned]
@@ -142,12 +150,7 @@ class Turns:
         retry_of: str | None,
         labels: Labels,
     ) -> Turn:
-        if name in run.undecided:
-            name = f"{name}-{token_hex(4)}"
-        merged = merge_labels(outer.labels if outer else run.labels, labels)
-        branch = Branch(run, name, outer, None, merged)
-        branch.is_discovered = options.discovered
-        add(branch, retry_of)
+        branch = _fork(options, run, outer, name, retry_of, labels)
         call = outer.call if isinstance(outer, Attempt) and not outer.is_discovered else None
         turn = Turn(options, branch, call or Call(options), None, [], self._failed)
         self.running[branch] = turn
@@ -174,9 +177,11 @@ class Turns:
             self.reject(turn)
         elif turn.is_cut_short and turn.options.discovered and not turn.can_resume:
             abort(self.core, [turn.branch])
-        elif self._can_rest(turn):
+        if self._can_rest(turn):
+            if turn.holder is not None:
+                commit(self.core, [turn.branch], force=True)
             with self.core.lock:
-                turn.branch.is_resting = True
+                (turn.holder or turn.branch).is_resting = True
                 self._rewindable[turn] = time.monotonic() + turn.options.rewind_window
                 self._resting.setdefault(turn.thread, []).append(turn)
         else:
@@ -194,7 +199,9 @@ class Turns:
 
     def _can_rest(self, turn: Turn) -> bool:
         branch = turn.branch
-        if not (turn.options.rewind_window > 0 and turn.thread and branch.counts):
+        if not (
+            turn.options.rewind_window > 0 and turn.thread and branch.counts and branch.is_open
+        ):
             return False
         is_free = branch.parent is None or all(e.is_discovered for e in branch.parent.lineage())
         # In a shared store, an undecided write would hold up the other processes.
@@ -203,8 +210,9 @@ class Turns:
     def _make_final(self, turn: Turn) -> None:
         if turn.is_cut_short:
             lose_effects(turn.branch)
-        if turn.branch.is_open:
-            commit(self.core, [turn.branch], force=True)
+        for branch in (turn.branch, turn.holder):
+            if branch is not None and branch.is_open:
+                commit(self.core, [branch], force=True)
 
     def _doom_from(
         self, thread: Thread, checkpoint: str, abandoned: Sequence[Abandoned]
@@ -251,6 +259,23 @@ class Turns:
 
 def _doomed(turns: list[Turn]) -> list[Attempt]:
     return [each for turn in turns for each in turn.attempts() if each.doomed]
+
+
+def _fork(
+    options: Options,
+    run: Run,
+    outer: Branch | None,
+    name: str,
+    retry_of: str | None,
+    labels: Labels,
+) -> Branch:
+    if name in run.undecided:
+        name = f"{name}-{token_hex(4)}"
+    merged = merge_labels(outer.labels if outer else run.labels, labels)
+    branch = Branch(run, name, outer, None, merged)
+    branch.is_discovered = options.discovered
+    add(branch, retry_of)
+    return branch
 
 
 def _new_name() -> str:

@@ -1,0 +1,36 @@
+"""LangChain's tools. Each call is an attempt, so a middleware's retry links to the one before."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from monitor.sdk.integrations.base import Observation, around
+from monitor.sdk.integrations.frameworks.scopes import ToolScope, current_tool, is_replayed
+
+
+def attach(module: ModuleType) -> None:
+    tool_class = module.BaseTool
+
+    @around(tool_class, "run")
+    @around(tool_class, "arun")
+    def run(tool: Any, tool_input: Any, *_: Any, **__: Any) -> Observation:
+        if is_replayed():
+            return
+        if isinstance(tool_input, dict):  # without the state, the Store and the call's id
+            tool_input = tool._filter_injected_args(tool_input)
+        with ToolScope(tool.name, tool_input, pauses=_pauses()) as scope:
+            result = yield
+            scope.has_failed |= getattr(result, "status", None) == "error"
+
+    @around(tool_class, "_to_args_and_kwargs")
+    def validate(*_: Any, **__: Any) -> Observation:
+        try:
+            yield
+        except Exception:
+            if scope := current_tool():
+                scope.has_failed, scope.has_run = True, False
+
+
+def _pauses() -> tuple[type[BaseException], ...]:
+    errors = sys.modules.get("langgraph.errors")
+    return (errors.GraphBubbleUp,) if errors else ()

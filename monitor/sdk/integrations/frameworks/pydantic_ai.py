@@ -1,0 +1,28 @@
+"""Pydantic AI. It adds no capability, since an agent's list of them is the application's to see."""
+
+from types import ModuleType
+from typing import Any
+
+from monitor.sdk.integrations.base import Observation, around, current_branch
+from monitor.sdk.integrations.frameworks.scopes import ToolScope, TurnScope, begin_turn, is_replayed
+
+NAME = "pydantic-ai"
+
+
+def attach(module: ModuleType) -> None:
+    from pydantic_ai.capabilities import CombinedCapability
+    from pydantic_ai.tool_manager import ToolManager
+
+    @around(CombinedCapability, "wrap_run")
+    def run(capability: Any, ctx: Any, **_: Any) -> Observation:
+        if capability is ctx.root_capability and not is_replayed():
+            with TurnScope(NAME, begin_turn(NAME, ctx.conversation_id)):
+                yield
+
+    # Inside all of the hooks, any of which may run the tool again, or not at all.
+    @around(ToolManager, "_raw_execute")
+    def execute(manager: Any, validated: Any, **_: Any) -> Observation:
+        if current_branch() is not None:
+            call, pauses = validated.call, (module.ApprovalRequired, module.CallDeferred)
+            with ToolScope(call.tool_name, call.args_as_dict(), call.tool_call_id, pauses):
+                yield

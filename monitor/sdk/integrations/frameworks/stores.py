@@ -1,0 +1,32 @@
+"""Reports what is done to a framework's own store or session, which nobody has declared."""
+
+from typing import Literal
+
+from monitor.sdk.instrument import process
+from monitor.sdk.instrument.patterns import key_pattern
+from monitor.sdk.instrument.seen import seen
+from monitor.sdk.integrations.base import current_branch, the_watch
+
+ABSENT = object()
+
+
+def is_watching() -> bool:
+    """Until the first run, there is no loser whose write another could repair."""
+    return process.watch is not None
+
+
+def report(
+    namespace: str, op: Literal["read", "write", "undo"], key: str, value: object, family: str = ""
+) -> None:
+    """`family` is what the name of a store that is private to the process starts with."""
+    core, branch = the_watch()._core, current_branch()
+    if branch is not None and branch.state == "survived":
+        branch = None  # a task that it left running
+    key, digest = core.digests.key(key), "" if value is ABSENT else core.digests.of(value)
+    if op == "write":
+        core.emit(core.channel(namespace), branch, op, key=key, digest=digest, discovered=True)
+        # The summary's lines must hold for the next process too, whose suffix is another.
+        if branch is not None and not core.settings.policy.is_atomic(namespace, key):
+            seen.touch(branch, ("atomic", f"{family}*" if family else namespace, key_pattern(key)))
+    elif branch is not None:
+        core.emit(core.channel(namespace), branch, op, key=key, digest=digest)
