@@ -14,6 +14,7 @@ from monitor.cli import terminal
 from monitor.cli.terminal import say
 from monitor.demo.fleet import RUNS_IN_A_ROUND, Outcome, run_fleet
 from monitor.engine.verdicts.catalog import RULES
+from monitor.model.event import Event
 from monitor.present.terminal import counted, format_alert
 from monitor.settings import Settings, add_options, load_settings
 
@@ -77,7 +78,7 @@ def _perform(args: argparse.Namespace, settings: Settings) -> Iterator[Outcome]:
             narrator.open()
         for outcome in outcomes:
             if settings.kafka:
-                producer.publish(outcome.events)
+                producer.publish(_with_farewells(outcome.events))
             if narrator:
                 narrator.tell(outcome)
             else:
@@ -94,6 +95,13 @@ def _perform(args: argparse.Namespace, settings: Settings) -> Iterator[Outcome]:
         )
     elif not args.web:
         say("It was judged here, and nothing was sent to a monitor. For that, set ROLLWATCH_KAFKA.")
+
+
+def _with_farewells(events: list[Event]) -> list[Event]:
+    """After each run, so that a demo which has exited, in whatever way, is not taken to report."""
+    last = {(event.namespace, event.source): event.seq for event in events}
+    ends = (Event(n, "presence", seq=seq, source=s, status="end") for (n, s), seq in last.items())
+    return [*events, *ends]
 
 
 def _paced(outcomes: Iterator[Outcome]) -> Iterator[Outcome]:

@@ -19,9 +19,9 @@ FOLDER = Path(__file__).parent
 _IN_THE_ENGINE = {
     "": ("engine", "signals", "timers"),
     "apply.": ("branches", "read_write", "rollbacks", "undos"),
-    "order.": ("live", "screen"),
-    "partition.": ("dedup", "partition", "reorder", "sources", "stragglers"),
-    "rules.": ("effects", "generations", "leftovers", "logs", "namesakes"),
+    "order.": ("screen",),
+    "partition.": ("buffer", "clocks", "dedup", "partition", "reorder", "sources"),
+    "rules.": ("effects", "generations", "leftovers", "logs", "namesakes", "unheard"),
     "state.": ("indexes", "lineage", "namespace", "registry", "versions"),
     "store.": ("archive", "marks", "needs", "packing", "resident", "tables"),
 }

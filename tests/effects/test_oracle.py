@@ -11,7 +11,9 @@ from itertools import accumulate
 import msgspec
 import pytest
 
+from monitor.codec.jsonl import parse_event
 from monitor.model.alert import Alert
+from monitor.model.event import Event
 from tests.effects.agent import Plan, attempt
 from tests.effects.histories import calls
 from tests.support.processes import run_rollwatch
@@ -120,6 +122,9 @@ def test_the_verdicts_match_the_ledger(seed, count, bank, new_pipeline, tmp_path
     checked = [msgspec.json.decode(line, type=Alert) for line in result.stdout.splitlines()]
     seen = hold_to_the_ledger(checked, orders, bank)
     assert min(seen.values()) > 0 and len(seen) == 5, seen
+    # The worker would wait 75 s for the processes that were killed.
+    heard = {(e.namespace, e.source) for e in map(parse_event, record.read_text().splitlines())}
+    pipeline.send(Event(name, "presence", source=source, status="end") for name, source in heard)
     live = hold_to_the_ledger(pipeline.settle("loser-sent-email"), orders, bank)
     ends = Counter(plan.end for plans in orders.values() for plan in plans)
     print(json.dumps({"attempts": ends, "check": seen, "worker": live}))
