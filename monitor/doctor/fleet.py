@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from monitor.doctor import Finding
 from monitor.model.text import quoted
-from monitor.transport.roster import NOBODY, NamespaceEntry, Roster
+from monitor.transport.roster import NOBODY, NamespaceEntry, Roster, SourceEntry
 
 _MOST_NAMESPACES = 20
 _MOST_SOURCES = 3
@@ -25,10 +25,17 @@ def examine_fleet(roster: Roster) -> Iterator[Finding]:
         yield Finding("info", f"namespaces that are not shown: {more}")
 
 
+def _describe_source(source: SourceEntry) -> str:
+    clock = f", {source.clock}" if source.clock else ""
+    return f"{quoted(source.name) if source.name else 'unnamed'} ({source.status}{clock})"
+
+
 def _describe(namespace: NamespaceEntry) -> str:
     shown, others = namespace.sources[:_MOST_SOURCES], namespace.sources[_MOST_SOURCES:]
-    sources = [f"{quoted(s.name) if s.name else 'unnamed'} ({s.status})" for s in shown]
+    sources = list(map(_describe_source, shown))
     sources += [f"{n} more {status}" for status, n in Counter(s.status for s in others).items()]
+    if namespace.unlisted:
+        sources.append(f"{namespace.unlisted} more")
     if namespace.last_event is None:
         return f"no event yet; {', '.join(sources)}"
     seconds = max(time.time() - namespace.last_event, 0)

@@ -29,7 +29,15 @@ from monitor.engine.state.indexes import index_sent
 from monitor.engine.state.namespace import Space, within
 from monitor.engine.state.preview import sandbox
 from monitor.engine.state.registry import Registry, plan_sweep
-from monitor.engine.state.rows import COMMITTED, LOST, OPEN, OUTSIDER, SURVIVED, Branch
+from monitor.engine.state.rows import (
+    COMMITTED,
+    LOST,
+    OPEN,
+    OUTSIDER,
+    SURVIVED,
+    UNTIL_FURTHER_NOTICE,
+    Branch,
+)
 from monitor.engine.store.needs import is_plain, need_of
 from monitor.engine.store.packing import forget_packs, pack
 from monitor.engine.store.recall import OutOfReach, recall_keys, recall_runs
@@ -52,6 +60,7 @@ _HANDLERS: Final[dict[str, Callable[[Space, Branch, Event], None]]] = {
     "abort": on_abort,
 }
 _ENDS: Final = frozenset({"commit", "abort"})
+_MOST_FORETOLD: Final = 1000
 _SAMPLE_EVERY: Final = 31  # a prime, so that it does not fall in step with the runs
 _LABEL_BYTES: Final = 70  # besides the text
 _CACHE_SHARE: Final = 0.6  # of the memory, where the store is in it too
@@ -206,8 +215,25 @@ class Engine(Registry):
             self.close_space(space)
         self.timers.clear()
 
-    def preview(self, events: Iterable[Event], now: float) -> list[Alert]:
-        """What feeding these would raise, without waiting for ancestors. Changes nothing."""
+    def foretell(self, events: list[Event], now: float) -> list[Alert]:
+        """The damage in one namespace's events that no missing event can overturn.
+
+        They are to be fed later, and will then not raise it again.
+        """
+        found = self.preview(events, now, is_incomplete=True)
+        if alerts := [each for each in found if each.event_class == "byzantine_rollback"]:
+            head = self.admit(alerts[0].namespace, now).head
+            alerts = alerts[: _MOST_FORETOLD - len(head.foretold)]
+            head.foretold = (*head.foretold, *(each.id for each in alerts))
+        return alerts
+
+    def preview(
+        self, events: Iterable[Event], now: float, is_incomplete: bool = False
+    ) -> list[Alert]:
+        """What feeding these would raise. Changes nothing.
+
+        It assumes the worst of what is undecided, or the best if other events may be missing.
+        """
         alerts: list[Alert] = []
         twins: dict[str, Resident] = {}
         events = list(events)
@@ -215,13 +241,13 @@ class Engine(Registry):
             if space := self.find(event.namespace):
                 recall_runs(space, self.store, [event.run])
         for event in events:
-            twin = twins.get(event.namespace) or self._twin(event.namespace, now)
+            twin = twins.get(event.namespace) or self._twin(event.namespace, now, is_incomplete)
             twins[event.namespace] = twin
             try:
                 if twin.has_past and (wanted := need_of(twin, self.traces, event)):
                     self._touched.add(space := self.spaces[twin.name])
                     recall_keys(space, self.store, wanted, max(self.room, budget.LEAST_MEMORY))
-                    return self.preview(events, now)
+                    return self.preview(events, now, is_incomplete)
             except OutOfReach:
                 _apply_with_past(twin, event, lacks_past=True)
             else:
@@ -229,12 +255,17 @@ class Engine(Registry):
             alerts += publish(twin, self.policy)
         return alerts
 
-    def _twin(self, name: str, now: float) -> Resident:
+    def _twin(self, name: str, now: float, is_incomplete: bool) -> Resident:
         space = self.spaces.get(name)
         if space is None:
             self.inherit(space := self.new_space(name, Record(now)))
         twin = cast(Resident, sandbox(space))
         twin.notes, twin.now, twin.late = copy(space.notes), now, False
+        if is_incomplete:
+            twin.head.unheard = UNTIL_FURTHER_NOTICE
+        else:
+            twin.alerted = {}  # an act is refused even if its alert has gone out before
+            twin.impatient = twin.cautious = True
         return twin
 
     def knows_loser(self, namespace: str, run: str, branch: str) -> bool:
@@ -279,11 +310,14 @@ class Engine(Registry):
     def lose_source(self, namespace: str, source: str, reason: str, now: float) -> list[Alert]:
         """A process vanished, and its last events may have gone with it."""
         space = self.enter(namespace, now)
-        space.head.doubt = space.next_moment()
+        head = space.head
+        head.doubt = head.unheard = space.next_moment()
+        head.unheard_source = source
         own = [b for b in space.branches.values() if b.state == OPEN and b.first.source == source]
-        for branch in own or [OUTSIDER]:
-            if not branch.gap:
-                lose_sight(space, branch, reason)
+        for branch in [each for each in own if not each.gap] or [OUTSIDER]:
+            lose_sight(space, branch, reason)
+        for verdict in space.verdicts:
+            verdict.source = source
         return publish(space, self.policy)
 
     def lose_any_events(self, reason: str, now: float) -> list[Alert]:

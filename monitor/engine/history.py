@@ -64,7 +64,7 @@ def judge(
     for name, stamped in groupby(watch(chain.from_iterable(histories.values())), _NAMESPACE):
         past = Judged(engine.find, name)
         suspect = is_suspect(histories[name], past)
-        for event in arranged(stamped, past, engine.timing) if suspect else stamped:
+        for event in arranged(list(stamped), past, engine.timing) if suspect else stamped:
             if alerts := feed(event, now):
                 yield from alerts
         yield from engine.finish(now)

@@ -41,7 +41,7 @@ class EventProducer:
         """`timeout` is how long a record may go unacknowledged: by default 3 connect_timeouts."""
         self._settings = settings
         self._watch = ConnectionWatch(settings)
-        ensure_topics(settings, settings.events_topic)
+        self.partitions = ensure_topics(settings, settings.events_topic)[settings.events_topic]
         timeout = 3 * settings.connect_timeout if timeout is None else timeout
         required = {"error_cb": self._watch, "message.timeout.ms": max(int(timeout * 1000), 100)}
         self._producer = kafka_client(Producer, settings, producer_config(settings, required))

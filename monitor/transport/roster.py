@@ -5,9 +5,11 @@ The topic has a partition for each one of the events topic, and only its last re
 
 import logging
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from threading import Thread
 from typing import Final, Literal
+from zlib import crc32
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 from msgspec import DecodeError, Struct, json
@@ -34,6 +36,9 @@ _STALE_AFTER: Final = 30.0
 _RETRY_AFTER: Final = 30.0
 _MOST_NAMESPACES: Final = 100  # for each partition
 _MOST_SOURCES: Final = 100  # for each namespace
+_MOST_REPORTERS: Final = 30_000  # for each partition
+_WORTH_A_MENTION, _WORTH_A_WARNING = 0.1, 1.0  # seconds by which a clock is off
+_LAGGING: Final = 5.0
 _MOST_BYTES: Final = 500_000
 _AN_HOUR: Final = {"retention.ms": "3600000", "segment.ms": "3600000"}
 _LAST_RECORD: Final = -2001  # librdkafka's RD_KAFKA_OFFSET_TAIL(1)
@@ -45,10 +50,19 @@ class SourceEntry(Struct, frozen=True):
     last_heard: float  # epoch seconds
     last_event: float | None
     labels: dict[str, str] = {}
+    clock_ahead: float | None = None  # seconds, against the broker's; None if it is not measured
+    behind: float | None = None  # seconds of its events that are missing; None if it does not say
 
     @property
     def is_reporting(self) -> bool:
         return self.status in ("alive", "unannounced")
+
+    @property
+    def clock(self) -> str | None:
+        """In words, if it is off by enough to mention."""
+        if self.clock_ahead is None or abs(self.clock_ahead) < _WORTH_A_MENTION:
+            return None
+        return f"clock {_describe_offset(self.clock_ahead)}"
 
 
 class NamespaceEntry(Struct, frozen=True):
@@ -56,17 +70,20 @@ class NamespaceEntry(Struct, frozen=True):
     last_event: float | None
     sources: list[SourceEntry]
     warnings: list[str] = []
+    unlisted: int = 0  # sources that were left out for room
 
 
 class Roster(Struct, frozen=True):
     namespaces: list[NamespaceEntry]  # those with warnings first, then by their last event
     unlisted: int = 0  # namespaces that were left out for room
     problem: str | None = None  # why it is unknown, or incomplete
+    reporters: list[int] = []  # a short hash of the name of each source that is reporting
 
     @property
     def reporting(self) -> int:
+        """Listed or not. A source counts once, in however many partitions it reports."""
         listed = (source for each in self.namespaces for source in each.sources)
-        return len({source.name for source in listed if source.is_reporting})
+        return len({*self.reporters, *(_hash(each.name) for each in listed if each.is_reporting)})
 
     @property
     def nobody(self) -> bool:
@@ -82,35 +99,85 @@ def summarise(listing: Listing, today: float) -> Roster:
     namespaces: dict[str, list[Source]] = {}
     for source in listing.sources:
         namespaces.setdefault(source.namespace, []).append(source)
-    now = listing.now
-
-    def rank(source: Source) -> tuple[bool, float]:
-        return not source.is_reporting(now), -(source.last_event or 0)
-
-    entries: list[NamespaceEntry] = []
+    entries = [_namespace(sources, listing, today) for sources in namespaces.values()]
+    entries.sort(key=_trouble_first)
+    shown: list[NamespaceEntry] = []
     room = _MOST_BYTES
-    for sources in sorted(namespaces.values(), key=lambda each: min(map(rank, each))):
-        shown = [_entry(each, now, today) for each in sorted(sources, key=rank)[:_MOST_SOURCES]]
-        last = max((each.last_event for each in shown if each.last_event), default=None)
-        entry = NamespaceEntry(sources[0].namespace, last, shown, _warnings(sources, now))
+    for entry in entries[:_MOST_NAMESPACES]:
         if len(json.encode(entry)) > _MOST_BYTES // 10:
-            entry = replace(entry, sources=shown[:5])
-        room -= len(json.encode(entry))
-        if room < 0 or len(entries) == _MOST_NAMESPACES:
+            entry = _with_at_most(entry, 5)
+        if (room := room - len(json.encode(entry))) < 0:
             break
-        entries.append(entry)
-    return Roster(entries, len(namespaces) - len(entries))
+        shown.append(entry)
+    reporters = {_hash(each.name) for each in listing.sources if each.is_reporting(listing.now)}
+    return Roster(shown, len(entries) - len(shown), reporters=sorted(reporters)[:_MOST_REPORTERS])
 
 
-def _entry(source: Source, now: float, today: float) -> SourceEntry:
+def _hash(name: str | None) -> int:
+    return crc32((name or "").encode())
+
+
+def _trouble_first(entry: NamespaceEntry) -> tuple[bool, bool, bool, float, str]:
+    has_lost_one = any(each.startswith(("vanished", "behind")) for each in entry.warnings)
+    is_reporting = any(each.is_reporting for each in entry.sources)
+    age = -(entry.last_event or 0)
+    return not has_lost_one, not entry.warnings, not is_reporting, age, entry.name
+
+
+def _namespace(sources: list[Source], listing: Listing, today: float) -> NamespaceEntry:
+    def rank(each: SourceEntry) -> tuple[bool, bool, bool, float]:
+        is_lagging = (each.behind or 0) >= _LAGGING
+        is_gone = each.status == "vanished" and today - each.last_heard < LATELY
+        return not is_gone, not is_lagging, not each.is_reporting, -(each.last_event or 0)
+
+    entries = sorted((_entry(each, listing, today) for each in sources), key=rank)
+    last = max((each.last_event for each in entries if each.last_event), default=None)
+    warnings = [*_warnings(sources, listing.now), *_warnings_of_time(entries)]
+    return _with_at_most(
+        NamespaceEntry(sources[0].namespace, last, entries, warnings), _MOST_SOURCES
+    )
+
+
+def _with_at_most(entry: NamespaceEntry, most: int) -> NamespaceEntry:
+    unlisted = entry.unlisted + len(entry.sources[most:])
+    return replace(entry, sources=entry.sources[:most], unlisted=unlisted)
+
+
+def _entry(source: Source, listing: Listing, today: float) -> SourceEntry:
+    now, clock = listing.now, listing.clocks.get(source.name or "")
     is_quiet = source.status == "unannounced" and not source.is_reporting(now)
+    last_event = None if source.last_event is None else source.last_event - now + today
+    watermark = clock.watermark if clock and source.status == "alive" else None
     return SourceEntry(
         source.name,
         "quiet" if is_quiet else source.status,
-        source.heard - now + today,
-        None if source.last_event is None else source.last_event - now + today,
+        source.heard_at or source.heard - now + today,
+        source.last_event_at or last_event,
         source.labels or {},
+        round(clock.ahead, 3) if clock and clock.is_measured else None,
+        None if watermark is None else round(max(now - watermark, 0), 1),
     )
+
+
+def _describe_offset(seconds: float) -> str:
+    size = abs(seconds)
+    amount = f"{size:.1f} s" if size < 120 else f"{size / 60:.0f} min"
+    return f"{amount} {'ahead' if seconds > 0 else 'behind'}"
+
+
+def _warnings_of_time(sources: list[SourceEntry]) -> Iterator[str]:
+    slowest = max(sources, key=lambda each: each.behind or 0)
+    if (slowest.behind or 0) >= _LAGGING:
+        yield (
+            f"behind: the last {slowest.behind:.0f} s of {quoted(slowest.name or '')} have not "
+            "arrived, and verdicts that they could change are waiting"
+        )
+    furthest = max(sources, key=lambda each: each.is_reporting * abs(each.clock_ahead or 0))
+    if furthest.is_reporting and abs(ahead := furthest.clock_ahead or 0) >= _WORTH_A_WARNING:
+        yield (
+            f"clock: that of {quoted(furthest.name or '')} is {_describe_offset(ahead)}, by the "
+            "broker's; this is corrected for"
+        )
 
 
 def _warnings(sources: list[Source], now: float) -> list[str]:
@@ -200,11 +267,11 @@ def read_roster(settings: Settings) -> Roster:
         return Roster([], problem=f"cannot tell who is reporting: {error}")
     parts = [part for part in map(_fresh_part, records) if part is not None]
     namespaces = [entry for part in parts for entry in part.namespaces]
-    namespaces.sort(key=lambda each: (not each.warnings, -(each.last_event or 0), each.name))
-    problem = None
+    namespaces.sort(key=_trouble_first)
+    reporters, problem = sorted({each for part in parts for each in part.reporters}), None
     if missing := len(records) - len(parts):
         problem = f"no worker says who is reporting to {missing} of {len(records)} partitions"
-    return Roster(namespaces, sum(part.unlisted for part in parts), problem)
+    return Roster(namespaces, sum(part.unlisted for part in parts), problem, reporters)
 
 
 def _fresh_part(record: Message | None) -> Roster | None:

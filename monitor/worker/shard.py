@@ -65,11 +65,12 @@ class Shard:
         policy = _PartitionPolicy(*tables_of_policy, clock=clock, canary_namespace=canary.namespace)
         work, room = Work(time.perf_counter, time.thread_time), settings.memory_budget
         self.partition = Partition(settings.timing, policy, stored.rows, tables.read, room, work)
-        self.partition.prefetch_with(prefetch)
+        self.partition.prefetch = prefetch
         self.entries: list[Entry] = []  # not yet saved
         self._settings, self._metrics = settings, metrics
         self._known: set[str] = set()  # namespaces that belong here
         self._is_confirmed = False  # the topic, in this batch
+        self._appended: float | None = None  # the broker's time of the records at hand
         self._said: set[str] = set()
 
     def judge(self, records: Sequence[Message], confirm_topic: Callable[[], object]) -> int:
@@ -119,7 +120,7 @@ class Shard:
 
     def _arrive(self, groups: list[list[Event]], now: float) -> int:
         canaries = sum(len(each) for each in groups if each[0].namespace == self.canary.namespace)
-        return self.partition.arrive(groups, now) - canaries
+        return self.partition.arrive(groups, now, self._appended) - canaries
 
     def note_caught_up(self, moment: float) -> None:
         self.caught_up_at = moment
@@ -156,12 +157,14 @@ class Shard:
 
     def _time_of(self, kind: int, milliseconds: int) -> float:
         if kind == TIMESTAMP_LOG_APPEND_TIME:
-            appended = milliseconds / 1000
+            appended = self._appended = milliseconds / 1000
         else:
+            self._appended = None
             appended = time.time()  # never the producer's clock, which may be years off
             self._say_once(
                 "records lack the broker's time, so a backlog may be judged differently from "
-                "live traffic: set message.timestamp.type=LogAppendTime on the events topic"
+                "live traffic, and no clock is measured: set "
+                "message.timestamp.type=LogAppendTime on the events topic"
             )
         return self.clock.at_record(appended)
 

@@ -60,6 +60,12 @@ def history(text, namespace="ns", first_seq=1):
     return events
 
 
+def vouched(events):
+    """As from a process that says it has sent everything."""
+    ends = [Event(e.namespace, "presence", seq=0, source="sender", status="end") for e in events]
+    return ends[:1] + [msgspec.structs.replace(e, source="sender", exact=True) for e in events]
+
+
 def alerts_of(events, engine=None):
     return list(judge(events, NOW, engine))
 

@@ -4,11 +4,22 @@ import random
 
 import pytest
 
+from monitor.engine.partition.clocks import Clocks
 from monitor.engine.partition.sources import Sources
 from monitor.model.event import Event
 from monitor.transport.roster import summarise
 
 CANARY = Event("__rollwatch_canary__0", "write", key="k")
+
+
+def tracker(rows=None):
+    return Sources(rows or {}, Clocks({}, 1.0))
+
+
+def arrive(sources, events, now, appended=None):
+    kept, _ = sources.arrive(events, now, appended)
+    sources.suspect_the_overdue(now)
+    return kept
 
 
 def presence(status, source="p", namespace="n", **fields):
@@ -17,10 +28,10 @@ def presence(status, source="p", namespace="n", **fields):
 
 def play(records, until, sources=None):
     """`records` are pairs of a time and an event. Returns who vanished."""
-    sources, gone = sources or Sources({}), []
+    sources, gone = sources or tracker(), []
     for now, event in sorted(records, key=lambda record: record[0]):
         gone += sources.vanished(now)
-        sources.arrive([[event]], now)
+        arrive(sources, [event], now)
     return gone + sources.vanished(until)
 
 
@@ -33,7 +44,7 @@ def test_a_source_that_vanishes_is_reported_once_within_90_s_in_each_of_its_name
     starts = [(30, presence("start", namespace=name)) for name in "nm"]
     gone = play(starts + canaries(phase, 1000), 1000)
     assert [(each.namespace, each.source) for each in gone] == [("m", "p"), ("n", "p")]
-    assert all(60 <= each.time - 30 <= 85 for each in gone)
+    assert all(75 <= each.time - 30 <= 85 for each in gone)
 
 
 def test_heartbeats_events_and_an_end_raise_nothing():
@@ -53,13 +64,13 @@ def test_after_a_log_without_records_sources_have_time_to_reconnect(outage):
 
 def test_presences_are_taken_out_and_other_events_are_passed_on():
     read = Event("n", "read", key="k", source="p")
-    assert Sources({}).arrive([[presence("start"), read, presence("end")]], 1) == [[read]]
+    assert arrive(tracker(), [presence("start"), read, presence("end")], 1) == [read]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_reload_changes_nothing(seed):
     choose = random.Random(seed)
-    steady, reloaded, rows, now, total = Sources({}), Sources({}), {}, 0, 0
+    steady, reloaded, rows, now, total = tracker(), tracker(), {}, 0, 0
     for _ in range(300):
         now += choose.choice([0, 0, 1, 5, 20])
         status, source = choose.choice(["start", "alive", "end", None]), choose.choice("abcdef")
@@ -67,22 +78,22 @@ def test_a_reload_changes_nothing(seed):
         gone = steady.vanished(now)
         assert reloaded.vanished(now) == gone
         total += len(gone)
-        steady.arrive([[event]], now)
-        reloaded.arrive([[event]], now)
+        arrive(steady, [event], now)
+        arrive(reloaded, [event], now)
         if choose.random() < 0.3:
             reloaded.save(rows)
             rows = {name: row for name, row in rows.items() if row is not None}
-            reloaded = Sources(rows)
+            reloaded = tracker(rows)
     assert total
-    assert reloaded.size == steady.size
+    assert reloaded.reporting(now) == steady.reporting(now)
 
 
 def test_passing_namespaces_take_bounded_room_and_push_out_no_live_source():
-    sources, rows = Sources({}), {}
-    sources.arrive([[presence("start")]], 0)
+    sources, rows = tracker(), {}
+    arrive(sources, [presence("start")], 0)
     for number in range(5000):
         name = f"chat-{number}"
-        sources.arrive([[presence("start", "q", name), presence("end", "q", name)]], 1)
+        arrive(sources, [presence("start", "q", name), presence("end", "q", name)], 1)
         if number % 300 == 0:
             sources.save(rows)
     sources.save(rows)
@@ -91,7 +102,7 @@ def test_passing_namespaces_take_bounded_room_and_push_out_no_live_source():
 
 
 def test_the_roster_lists_each_kind_of_source_with_plain_warnings():
-    sources = Sources({})
+    sources = tracker()
     records = [
         (0, Event("old", "read", key="k")),
         (1000, presence("start", "dead", "lost")),
@@ -122,7 +133,30 @@ def test_the_roster_lists_each_kind_of_source_with_plain_warnings():
 
 
 def test_the_canary_is_nobody():
-    sources = Sources({})
-    sources.arrive([[CANARY]], 1)
+    sources = tracker()
+    arrive(sources, [CANARY], 1)
     assert summarise(sources.listing(1), 1).nobody
     assert sources.reporting(1) == 0
+
+
+def test_trouble_is_listed_first_and_the_totals_count_what_is_left_out():
+    sources = tracker()
+    play([(0, presence("start", "killed", "old")), *canaries(0, 100)], 100, sources)
+    for number in range(500):
+        arrive(sources, [presence("start", f"p{number}", f"n{number}")], 100)
+        arrive(sources, [presence("start", f"q{number}", "crowded")], 100)
+        arrive(sources, [presence("end", "passing", f"chat-{number}")], 100)
+    arrive(sources, [Event("crowded", "read", key="k", source="q0")], 101)
+    roster = summarise(sources.listing(101), 101)
+    first, second = roster.namespaces[:2]
+    assert [(each.name, each.status) for each in first.sources] == [("killed", "vanished")]
+    assert (second.name, len(second.sources) + second.unlisted) == ("crowded", 500)
+    assert roster.reporting == 1000
+
+
+def test_an_outage_does_not_move_the_time_at_which_a_source_was_heard():
+    sources = tracker()
+    arrive(sources, [presence("start"), Event("n", "read", key="k", source="p")], 10, 5000)
+    # Log time has stood still for an hour.
+    (source,) = summarise(sources.listing(20), today=8610).namespaces[0].sources
+    assert source.last_heard == source.last_event == 5000

@@ -28,6 +28,7 @@ def run(timed, reload_chance=0.0, batched=False):
     driver, rng, batches = Driver(), random.Random(0), {}
     for at, event in timed:
         batches.setdefault(at, []).append(event)
+    driver.vouch_for(event for _, event in timed)
     for at, events in batches.items():
         for batch in [events] if batched else [[event] for event in events]:
             driver.partition.arrive(by_namespace(batch), at)
@@ -44,7 +45,7 @@ def run(timed, reload_chance=0.0, batched=False):
     assert driver.partition.held == 0
     assert driver.partition.stats.late == 0
     driver.save()
-    assert not driver.rows.get("order")
+    assert not driver.rows.get("held")
     driver.wait(60)
     return driver.alerts
 

@@ -13,7 +13,7 @@ from monitor.engine.store import recall
 from monitor.engine.store.tables import StoreFailed
 from monitor.model.event import Event
 from tests.engine.driving import Driver
-from tests.engine.histories import NOW, alerts_of, brief, history
+from tests.engine.histories import NOW, alerts_of, brief, history, vouched
 
 HALVES = {
     "generation_regression": ("- write k a generation=50", "- write k b generation=7"),
@@ -48,11 +48,11 @@ def halves(rule):
 def test_quiet_namespaces_lose_nothing_to_a_flood_beside_them():
     driver = Driver()
     for rule in HALVES:
-        driver.judge(halves(rule)[0])
+        driver.judge(vouched(halves(rule)[0]))
     flood(driver, lambda _: "noisy")
     driver.reload()
     for rule in HALVES:
-        driver.judge(halves(rule)[0] + halves(rule)[1])  # the first half is sent again
+        driver.judge(vouched(halves(rule)[0] + halves(rule)[1]))  # the first half is sent again
     expected = alerts_of([event for rule in HALVES for half in halves(rule) for event in half])
     assert sorted(a.id for a in driver.alerts) == sorted(a.id for a in expected)
     assert {alert.rule for alert in driver.alerts} >= {name.split()[-1] for name in HALVES}
@@ -85,14 +85,15 @@ def test_an_idle_namespace_leaves_memory_and_its_timer_brings_it_back():
 
 def test_healthy_events_read_no_pack_and_a_stale_read_only_its_own():
     driver = Driver()
-    driver.judge(history("L write k lost before=o; L undo k o; L abort"))
+    driver.judge(vouched(history("L write k lost before=o; L undo k o; L abort")))
     for _ in range(2):
         start = driver.partition.stats.events
-        driver.judge(traffic("ns", range(start, start + 1000)))
+        driver.judge(vouched(traffic("ns", range(start, start + 1000))))
         driver.save()
-    assert driver.judge(history("- read k o; - write f5 b before=a5", first_seq=10**6)) == []
+    current = history("- read k o; - write f5 b before=a5", first_seq=10**6)
+    assert driver.judge(vouched(current)) == []
     assert (len(driver.rows["packs"]) > 20, driver.readings) == (True, [])
-    stale = history("- read k lost", first_seq=10**7)
+    stale = vouched(history("- read k lost", first_seq=10**7))
     assert brief(driver.judge(stale)) == ["residue_read L"]
     assert len(driver.readings) <= 3
 
@@ -116,7 +117,7 @@ def test_a_namespace_that_takes_too_long_is_unverified_and_the_others_go_on(monk
     slow = history("- read k;" * 11, "slow", first_seq=100)
     alerts = driver.judge(history("A write k a") + slow + history("A abort", first_seq=2))
     found = [(alert.namespace, alert.rule) for alert in alerts]
-    assert found == [("slow", "evidence_gap"), ("ns", "incomplete_undo")]
+    assert sorted(found) == [("ns", "incomplete_undo"), ("slow", "evidence_gap")]
 
 
 def test_a_namespace_pays_at_once_when_it_alone_outgrows_the_memory():

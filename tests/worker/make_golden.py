@@ -15,7 +15,7 @@ from monitor.codec.jsonl import event_to_dict
 from monitor.engine.partition.formats import STATE_FORMAT
 from monitor.engine.partition.reorder import by_namespace
 from monitor.worker.persist.redis_state import LAYOUT
-from tests.engine.histories import history
+from tests.engine.histories import history, vouched
 from tests.support.pipeline import Services, fresh_pipeline_env
 from tests.worker.harness import Pipeline
 from tests.worker.histories import cases, check_ids
@@ -33,7 +33,7 @@ def with_a_past(namespace, runs):
     """A loser, enough to have it packed, and later events that need it back."""
     loser = "L write k lost before=o; L undo k o; L abort"
     others = (f"t{n}/A write f{n} a before=; t{n}/A commit" for n in range(runs))
-    later = history("- read k lost; L write j late", namespace, first_seq=10**6)
+    later = vouched(history("- read k lost; L write j late", namespace, first_seq=10**6))
     return history(";".join((loser, *others)), namespace), later
 
 

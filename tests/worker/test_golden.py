@@ -8,6 +8,7 @@ import pytest
 
 from monitor.codec.jsonl import parse_event
 from monitor.transport.receipts import Receipt
+from tests.engine.histories import vouched
 from tests.worker.make_golden import CURRENT, GOLDEN
 from tests.worker.shards import SETTINGS, judge, outbox_ids, take_over
 
@@ -28,8 +29,12 @@ def test_stored_rows_carry_on_to_the_right_alerts(new_pipeline, path):
     claim = take_over(pipeline)
     assert claim.shard.offset > 0, "the rows were thrown away as unreadable"
     assert claim.shard.partition.held > 0
-    for event in sample["remaining_events"]:
-        claim.shard.partition.arrive([[parse_event(json.dumps(event))]], claim.shard.clock.now)
+    for event in (parse_event(json.dumps(each)) for each in sample["remaining_events"]):
+        # Its stale read is damage only if no producer can be behind.
+        is_stale = event.namespace == "packed" and event.source is None
+        claim.shard.partition.arrive(
+            [vouched([event]) if is_stale else [event]], claim.shard.clock.now
+        )
     claim.shard.clock.anchor(time.monotonic())
     judge(claim, [], then_wait=250)
 

@@ -43,7 +43,7 @@ def test_a_source_vanishes_from_a_namespace_that_is_only_in_redis(new_pipeline):
     assert claim.shard.partition.namespaces == (0, 1)
 
     claim.shard.partition.arrive([[presence("agent-2", "start")]], claim.shard.clock.now)
-    judge(claim, [], then_wait=45)
+    judge(claim, [], then_wait=50)
 
     (alert,) = (decode_alert(entry.value) for entry in claim.outbox)
     assert (alert.rule, alert.culprit_run) == ("evidence_gap", "agent-1")

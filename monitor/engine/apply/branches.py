@@ -20,7 +20,7 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
     """A branch's first event. `ended` is the branch that had the name before."""
     head, now, name = space.head, space.now, event.branch or ""
     head.moment = moment = head.moment + 1
-    birth = head.events if event.seq is None else event.seq
+    birth = head.events if event.seq is None else event.seq - event.shift
     branch = Branch(moment, event, birth, now, UNPLACED if space.late else moment)
     run = space.runs.get(event.run)
     if run is None:

@@ -22,7 +22,14 @@ from monitor.engine.state.rows import (
     Step,
 )
 from monitor.engine.state.stamps import covers, follows
-from monitor.engine.state.versions import LOOK_BACK, adopt, is_doubtful, learn, with_digest
+from monitor.engine.state.versions import (
+    LOOK_BACK,
+    adopt,
+    is_doubtful,
+    learn,
+    read_back_undo,
+    with_digest,
+)
 from monitor.model.event import Event
 
 
@@ -99,6 +106,9 @@ def _loser_shown(space: Space, key: Key, held: Step, digest: str) -> Step | None
 def _is_the_only_source(space: Space, key: Key, value: Step, look: Event) -> bool:
     """Whether nothing but a failed rollback can explain that the look found this write."""
     undo = space.steps.get(value.retracted_by)
+    may_be_unheard = value.id <= space.head.unheard or space.now < space.head.unvouched_until
+    if may_be_unheard and read_back_undo(space, value):
+        return False
     twins = islice(with_digest(space, key, value.digest or ""), LOOK_BACK)
     return (
         undo is not None

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from monitor.engine.order.stretch import Name
-from monitor.engine.state.namespace import Space
+from monitor.engine.partition.dedup import NO_SEQ
+from monitor.engine.store.resident import Resident
 
-Find = Callable[[str], Space | None]
+Find = Callable[[str], Resident | None]
 
 
 class Judged(NamedTuple):
@@ -14,6 +15,11 @@ class Judged(NamedTuple):
 
     find: Find
     namespace: str
+
+    def highest(self) -> int:
+        """The highest stamp that has been judged."""
+        space = self.find(self.namespace)
+        return space.ledger.high if space else NO_SEQ
 
     def digest(self, key: str) -> str | None:
         space = self.find(self.namespace)

@@ -4,6 +4,7 @@ Nearly all pass, and are never searched. It may suspect too much, which costs on
 """
 
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 from monitor.engine.order.stretch import ROLLBACKS, Name, Past, ancestors
@@ -21,12 +22,12 @@ class Screen:
     """
 
     __slots__ = (
-        *("last_due", "sourced_until", "_nested", "_keys", "_older_keys", "_loose", "_gone"),
+        *("_sourced_until", "_nested", "_keys", "_older_keys", "_loose", "_gone"),
         *("_older_gone", "_counters", "_past", "_runs", "_parents", "_marks"),
     )
 
     def __init__(self, past: Past) -> None:
-        self.last_due = self.sourced_until = 0.0
+        self._sourced_until = -inf
         self._nested = past.has_families()
         self._keys: dict[str, _Note] = {}
         self._older_keys: dict[str, _Note] = {}  # from before the last `forget`
@@ -43,9 +44,8 @@ class Screen:
     def suspects(self, events: Sequence[Event], now: float, due: float) -> bool:
         """Notes that ended by `now` do not count. This is on the worker's hot path."""
         keys, older, gone, suspect = self._keys, self._older_keys, self._gone, False
-        self.last_due = due
-        if any(event.clock is not None for event in events):
-            self.sourced_until = due
+        if any(event.source is not None and not event.exact for event in events):
+            self._sourced_until = due
         for event in events:
             op, key, seq = event.op, event.key, event.seq or 0
             if key is None or op == "advance":
@@ -66,7 +66,7 @@ class Screen:
                 held, changed, latest, is_shared = before, 0, seq, False
             else:
                 held, changed, latest, run, branch, source, is_shared, _ = last
-                is_shared = is_shared or source != event.clock
+                is_shared = is_shared or source != event.source
                 if seq < (changed if is_read else latest):
                     suspect = True
                 elif before is not None and before != held:
@@ -85,13 +85,13 @@ class Screen:
                     gone[held] = due
             elif seq > latest:
                 latest = seq
-            run, branch, source = event.run, event.branch, event.clock
+            run, branch, source = event.run, event.branch, event.source
             keys[key] = (digest, changed, latest, run, branch, source, is_shared, due)
-        return suspect and self.sourced_until > now
+        return suspect and self._sourced_until > now
 
     def _suspects_unkeyed(self, event: Event, seq: int, now: float, due: float) -> bool:
         suspect = False
-        if self._nested or event.parent is not None or event.retry_of is not None:
+        if self._nested or event.parent is not None:
             self._nested = True
             suspect = self._suspects_family(event, seq, now, due)
         elif event.op == "fork":
@@ -114,10 +114,7 @@ class Screen:
             suspect |= marks.get(("a parent", *name), now) > now
             self._parents[name] = event.parent
             marks["forked", *name] = marks["a parent", run, event.parent] = due
-            if event.retry_of not in (None, event.branch):
-                marks["retried", run, event.retry_of] = due
         elif op == "abort" or (op in ROLLBACKS and event.before is None):
-            suspect |= marks.get(("retried", *name), now) > now
             marks["rolling back", *name] = due
         line = ancestors(name, self._parents, self._past)
         return suspect or any(marks.get(("rolling back", *each), now) > now for each in line)

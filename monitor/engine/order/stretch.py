@@ -37,17 +37,18 @@ class Move(NamedTuple):
     after: str | None
 
 
-def stamps_of(events: Sequence[Event]) -> list[float]:
+def stamps_of(events: Sequence[Event], highest: float = -inf) -> list[float]:
     """An event with no `seq` counts as stamped with the highest that came before it."""
-    highest, stamps = -inf, []
+    stamps: list[float] = []
     for event in events:
         stamps.append(highest if event.seq is None else event.seq)
         highest = max(highest, stamps[-1])
     return stamps
 
 
-def by_stamp(events: Sequence[Event]) -> list[Event]:
-    return [events[at] for at in sorted(range(len(events)), key=stamps_of(events).__getitem__)]
+def by_stamp(events: Sequence[Event], highest: float = -inf) -> list[Event]:
+    stamps = stamps_of(events, highest)
+    return [events[at] for at in sorted(range(len(events)), key=stamps.__getitem__)]
 
 
 def ancestors(name: Name, parents: Mapping[Name, str | None], past: Past) -> Iterator[Name]:

@@ -1,20 +1,26 @@
 """A partition's tables, and how the rows of each older format become those of the next."""
 
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 from msgspec import Raw, msgpack
 
+from monitor.engine.partition.buffer import Loss
+from monitor.engine.partition.dedup import Chunk
+from monitor.engine.partition.reorder import Reorderer, by_namespace
 from monitor.engine.state.rows import Head
+from monitor.engine.store.encoding import FINGERPRINT, fingerprint
 from monitor.engine.store.resident import Notes, Record
 from monitor.engine.store.tables import Changes, Rows, encode, row_name
+from monitor.model.event import Event
+from monitor.model.timing import Timing
 
-STATE_FORMAT: Final = 2
+STATE_FORMAT: Final = 3
 
 _FORMAT_1_ROWS: Final = ("branches", "steps", "findings", "scans", "slots", "sent")
 TABLES: Final = (
     *("clock", "held", "seen", "namespaces", *_FORMAT_1_ROWS, "order", "sources"),
-    *("directory", "journal", "summaries", "packs", "traces"),
+    *("directory", "journal", "summaries", "packs", "traces", "clocks"),
 )
 """Only ever appended to, since their sizes are stored by place. Those out of use stay empty."""
 READ_ON_DEMAND: Final = frozenset({"seen", "journal", "summaries", "packs"})
@@ -41,13 +47,75 @@ def _gather_namespaces(rows: Rows) -> Rows:
     return {**kept, "directory": directory, "journal": journal}
 
 
-MIGRATIONS: dict[int, Callable[[Rows], Rows]] = {1: _gather_namespaces}
+def _gather_buffers(rows: Rows) -> Rows:
+    """Format 2 had one queue of arrivals, and a window for each suspect namespace."""
+    now, released, *_ = msgpack.decode(rows["clock"].get(b"clock", encode([0.0, 0])))
+    reorderer, seen = Reorderer({}, Timing(reorder_wait=0), lambda _: None), dict(rows["seen"])
+    calm, windows = dict[str, float](), dict[str, list[Event]]()
+    for name, row in sorted(rows["order"].items()):
+        namespace = name[:-9].decode()
+        if int.from_bytes(name[-8:]):
+            windows.setdefault(namespace, []).extend(msgpack.decode(row, type=list[Event]))
+        else:
+            calm[namespace] = msgpack.decode(row)[1]
+    for namespace, events in windows.items():
+        _strike_from_ledger(seen, namespace, events)
+        reorderer.hold(namespace, events, now)
+    held = dict(rows["held"])
+    early = msgpack.decode(held.pop(b"early", encode([])), type=set[int])
+    for name, row in sorted(held.items()):
+        arrivals = msgpack.decode(row, type=list[tuple[float, list[Event], Any]])
+        for number, (due, events, note) in enumerate(arrivals, int.from_bytes(name)):
+            if number < released:
+                continue
+            if isinstance(note, dict):
+                reorderer.hold(note["namespace"], [], due, Loss(note["reason"]))
+            left = (event for at, event in enumerate(events) if (number << 24) + at not in early)
+            for group in by_namespace(left):
+                reorderer.hold(group[0].namespace, group, due)
+    for namespace in calm.keys() & reorderer.buffers.keys():
+        reorderer.buffers[namespace].marks.calm_at = max(calm[namespace], now + 1)
+    reorderer.save(buffers := dict[bytes, Any]())
+    return {**rows, "held": buffers, "order": {}, "seen": seen}
+
+
+def _strike_from_ledger(seen: dict[bytes, bytes], namespace: str, events: list[Event]) -> None:
+    """A window's events had been entered before they were judged, and would pass for repeats."""
+    struck = {fingerprint(event) for event in events}
+    lowest = min((event.seq for event in events if event.seq is not None), default=2**63)
+
+    def without_them(entries: bytes) -> bytes:
+        each = (
+            entries[at : at + FINGERPRINT.size] for at in range(0, len(entries), FINGERPRINT.size)
+        )
+        return b"".join(entry for entry in each if entry not in struck)
+
+    prefix = namespace.encode()
+    for name in [name for name in seen if name[:-9] == prefix]:
+        chunk = msgpack.decode(seen[name], type=Chunk)
+        chunk.in_order, chunk.late = without_them(chunk.in_order), without_them(chunk.late)
+        chunk.highest = min(chunk.highest, max(lowest - 1, -(2**63)))
+        seen[name] = encode(chunk)
+
+
+MIGRATIONS: dict[int, Callable[[Rows], Rows]] = {1: _gather_namespaces, 2: _gather_buffers}
 """By format: what turns its rows into those of the next."""
+
+
+def tables_to_load(stored_format: int) -> list[str]:
+    """At a takeover. Migrations need more than judging does, but not the bulk of the history."""
+    if stored_format >= STATE_FORMAT:
+        return [table for table in TABLES if table not in READ_ON_DEMAND]
+    return [table for table in TABLES if table not in READ_ON_DEMAND or table == "seen"]
 
 
 def migrate(rows: Rows, stored_format: int) -> Changes:
     """What brings the rows of an older format up to date. Raises ValueError if they are torn."""
-    changes: Changes = {table: dict.fromkeys(old) for table, old in rows.items()}
+    migrated = rows
     for number in range(stored_format, max(MIGRATIONS) + 1):
-        rows = MIGRATIONS[number](rows)
-    return changes | {table: {**changes.get(table, {}), **new} for table, new in rows.items()}
+        migrated = MIGRATIONS[number](migrated)
+    changes: Changes = {}
+    for table in {*rows, *migrated}:
+        old, new = rows.get(table, {}), migrated.get(table, {})
+        changes[table] = {n: new.get(n) for n in {*old, *new} if old.get(n) != new.get(n)}
+    return changes

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from heapq import heappop, heappush
 from math import inf
 from traceback import format_exc
 from typing import Final
@@ -10,13 +11,16 @@ from msgspec import Struct, msgpack
 
 from monitor.engine.engine import Engine
 from monitor.engine.forgetting.budget import make_room
-from monitor.engine.order.live import Orderer
+from monitor.engine.partition.buffer import Buffer, Loss
+from monitor.engine.partition.clocks import Clocks
 from monitor.engine.partition.dedup import FORGOTTEN, LATE, REPEAT
-from monitor.engine.partition.reorder import Loss, Reorderer
-from monitor.engine.partition.sources import Sources
+from monitor.engine.partition.reorder import Reorderer
+from monitor.engine.partition.sources import LATELY, Sources
 from monitor.engine.partition.work import SLOW, Work
+from monitor.engine.state.namespace import Timer
 from monitor.engine.state.registry import EVERY_NAMESPACE, Losses
-from monitor.engine.store.encoding import FINGERPRINT
+from monitor.engine.state.rows import UNTIL_FURTHER_NOTICE
+from monitor.engine.store.encoding import FINGERPRINT, encode_with_fingerprints
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.tables import Changes, Reader, Rows, StoreFailed, encode
 from monitor.engine.timers import run_next_timer
@@ -25,6 +29,10 @@ from monitor.model.event import Event
 from monitor.model.policy import Policy
 from monitor.model.timing import Timing
 
+LONGEST_HOLD: Final = 120.0  # for a source that stays alive and does not catch up
+_REVIEW_EVERY: Final = 0.25
+_FORESIGHT: Final = 2000.0  # events a second that may be looked at ahead of their turn
+_MOST_FORESIGHT: Final = 10_000.0
 _REST_EVERY: Final = 2.0
 _HELD_SHARE: Final = 0.5
 _TOO_OLD: Final = "events came that are too old to be put in order, or to be told from repeats"
@@ -35,7 +43,7 @@ _Judge = Callable[[Resident, Event], Sequence[Alert] | None]
 
 class _Clock(Struct, array_like=True):
     now: float = 0.0
-    released: int = 0
+    released: int = 0  # up to format 2
     amnesia_until: float = 0.0
     rest_due: float = 0.0
     losses: int = 0
@@ -45,8 +53,9 @@ class Partition:
     """Verdicts depend on the events and their arrival times, not on how calls are batched."""
 
     __slots__ = (
-        *("_engine", "stats", "_reorderer", "_orderer", "sources", "_alerts", "_faults", "now"),
-        *("_rest_due", "_timing", "_work"),
+        *("_engine", "stats", "_reorderer", "sources", "_alerts", "_faults", "now"),
+        *("_rest_due", "_timing", "_work", "prefetch", "_behind", "_deferred", "_review_due"),
+        *("_foresight",),
     )
 
     def __init__(
@@ -64,62 +73,98 @@ class Partition:
         engine.attach(rows, read)
         engine.room, engine.losses = memory, Losses(clock.losses, clock.amnesia_until)
         self.stats = engine.stats
-        self._reorderer = Reorderer(rows.get("held", {}), clock.released)
-        self._orderer = Orderer(rows.get("order", {}), timing, engine.find, self._reorderer.held)
-        self.sources = Sources(rows.get("sources", {}))
+        self._reorderer = Reorderer(rows.get("held", {}), timing, engine.find)
+        clocks = Clocks(rows.get("clocks", {}), timing.reorder_wait)
+        self.sources = Sources(rows.get("sources", {}), clocks)
+        self.prefetch: Callable[[list[Event]], None] = lambda events: None
+        self._behind: dict[str, None] = {}  # namespaces with events that are due, and wait
+        self._deferred: list[Timer] = []  # timers that wait in the same way
+        self._review_due, self._foresight = inf, _MOST_FORESIGHT
         self._alerts: list[Alert] = []
         self._faults: list[str] = []
 
-    def prefetch_with(self, prefetch: Callable[[list[Event]], None]) -> None:
-        self._reorderer.stragglers.prefetch = prefetch
+    def arrive(self, groups: list[list[Event]], now: float, appended: float | None = None) -> int:
+        """Take what was appended at one time, `by_namespace`. Returns how many are to be judged.
 
-    def arrive(self, groups: list[list[Event]], now: float) -> int:
-        """Take what was appended at one time, `by_namespace`. Returns how many are to be judged."""
+        `appended` is that time by the broker's clock, without which no clock is measured.
+        """
         if now > self.now:
             self.advance(now)
-        if groups := self.sources.arrive(groups, self.now):
-            due = self.now + self._timing.reorder_wait
-            self._reorderer.hold(groups, due)
-            self._orderer.screen(groups, self.now, due)
-        return sum(map(len, groups))
+        total, sources, reorderer = 0, self.sources, self._reorderer
+        for group in groups:
+            events, is_vouched = sources.arrive(group, self.now, appended)
+            if events:
+                total += len(events)
+                buffer = reorderer.hold(events[0].namespace, events, self.now)
+                if not is_vouched:
+                    buffer.marks.is_unvouched = True
+        while sources.clocks.revised:
+            reorderer.correct(sources.clocks.revised.pop())
+        if groups:
+            sources.suspect_the_overdue(self.now)
+        return total
 
     def advance(self, now: float) -> None:
-        if now > self.now:
-            self.now = now
-        self._release(self.now)
-        self._tick(self.now)
+        """Whatever falls due happens at its own time, so that a backlog is judged as if live."""
+        self.now = now = max(now, self.now)
+        queue, sources = self._reorderer.queue, self.sources
+        while (
+            due := min(queue[0][0] if queue else inf, self._review_due, sources.next_due)
+        ) <= now:
+            self._tick(due)
+            if due == sources.next_due:
+                for _, name, source, reason in sources.vanished(due):
+                    self._reorderer.hold(name, [], due, Loss(reason, source))
+            elif due == self._review_due:
+                self._review(due)
+            else:
+                names = set()
+                while queue and queue[0][0] == due:
+                    names.add(queue.popleft()[1])
+                for name in sorted(names):
+                    if name not in self._behind:
+                        self._release_what_is_heard(name, due)
+        self._tick(now)
+        if self._review_due <= now:
+            self.advance(now)
 
     def lose_events(self, reason: str, now: float, namespace: str | None = None) -> None:
         """Events will never be judged: those of one namespace, or those of any."""
         self.advance(now)
         if namespace is not None:
-            self._reorderer.hold_loss(Loss(namespace, reason), self.now + self._timing.reorder_wait)
+            self._reorderer.hold(namespace, [], self.now, Loss(reason))
             return
         engine = self._engine
-        self._release(inf)
+        for buffer in list(self._reorderer.buffers.values()):
+            self._force(buffer, inf, self.now)
         self._alerts += engine.lose_any_events(reason, self.now)
         self._alerts += engine.lose_events(EVERY_NAMESPACE, reason, self.now, always=True)
 
     @property
     def held(self) -> int:
-        return self._reorderer.count + self._orderer.count
+        return self._reorderer.totals.count
+
+    @property
+    def behind(self) -> int:
+        """How many namespaces wait for a source."""
+        return len(self._behind)
 
     @property
     def next_due(self) -> float | None:
         queue, timers = self._reorderer.queue, self._engine.timers
-        due = min(queue[0].due if queue else inf, timers[0][0] if timers else inf)
-        due = min(due, self.sources.next_due)
+        due = min(queue[0][0] if queue else inf, timers[0][0] if timers else inf)
+        due = min(due, self.sources.next_due, self._review_due)
         return None if due == inf else due
 
     @property
     def weight(self) -> int:
         """An estimate of the bytes in memory."""
-        return self._engine.weight + self._waiting_size + self.sources.size
+        return self._engine.weight + self._reorderer.weight + self.sources.size
 
     @property
     def stored(self) -> int:
         """An estimate of the bytes in the tables."""
-        return self._engine.stored + self._reorderer.size + self.sources.size // 3
+        return self._engine.stored + self._reorderer.totals.packed + self.sources.size // 3
 
     @property
     def namespaces(self) -> tuple[int, int]:
@@ -127,26 +172,24 @@ class Partition:
         awake = len(self._engine.spaces)
         return awake, len(self._engine.records) - awake
 
-    @property
-    def _waiting_size(self) -> int:
-        reorderer = self._reorderer
-        return reorderer.size + reorderer.copies_size + self._orderer.size(reorderer.count)
-
     def drop_copies(self) -> None:
         """Held events are also kept unpacked, which only saves time."""
-        self._reorderer.drop_copies()
+        for buffer in self._reorderer.buffers.values():
+            buffer.pack()
 
     def make_room(self, memory: float, store: float) -> Iterator[None]:
         """Gets within both limits, a little at a time. Any other call can come in between."""
         reorderer, engine = self._reorderer, self._engine
         if self.weight > memory:
-            reorderer.drop_copies()
-        while reorderer.queue and (
-            self._waiting_size > memory * _HELD_SHARE or reorderer.size > store * _HELD_SHARE
-        ):
-            # What arrives out of order after this is reported as late.
-            self._release(reorderer.queue[0].due)
-            yield
+            self.drop_copies()
+        # Those that wait for a source go first. What arrives out of order after this is late.
+        names = sorted(reorderer.buffers, key=lambda name: -reorderer.buffers[name].size)
+        for name in [*filter(self._behind.__contains__, names), *names]:
+            if max(reorderer.weight / memory, reorderer.totals.packed / store) <= _HELD_SHARE:
+                break
+            if buffer := reorderer.buffers.get(name):
+                self._force(buffer, self.now if buffer.next_due <= self.now else inf, self.now)
+                yield
         memory = max(memory - self.weight + engine.weight, memory / 4)
         store = max(store - self.stored + engine.stored, store / 4)
         try:
@@ -166,45 +209,114 @@ class Partition:
 
     def take_changes(self) -> Changes:
         changes, losses = self._engine.take_changes(), self._engine.losses
-        released = self._reorderer.released
-        clock = _Clock(self.now, released, losses.amnesia_until, self._rest_due, losses.count)
+        clock = _Clock(self.now, 0, losses.amnesia_until, self._rest_due, losses.count)
         changes["clock"] = {b"clock": encode(clock)}
         self._reorderer.save(changes.setdefault("held", {}))
-        self._orderer.save(changes.setdefault("order", {}))
         self.sources.save(changes.setdefault("sources", {}))
+        self.sources.clocks.save(changes.setdefault("clocks", {}))
         return changes
 
-    def _release(self, until: float) -> None:
-        """Judge the events due by then, each at the time that it was due."""
-        queue, orderer = self._reorderer.queue, self._orderer
-        while queue and (due := queue[0].due) <= until:
-            now = min(due, self.now)
-            self._tick(now)
-            released = self._reorderer.release()
-            if isinstance(released, Loss):
-                name = released.namespace
-                self._flush(name, now)
-                self._alerts += self._engine.lose_events(name, released.reason, now, True)
-            else:
-                for events, fingerprints in released:
-                    self._judge(events, fingerprints, now)
-            if due >= orderer.next_review and not (queue and queue[0].due == due):
-                for name in orderer.overdue(due):
-                    self._flush(name, now, due)
+    def _heard_until(self, name: str, due: float) -> float:
+        """Of what was due by then, until when every live source has been heard past it."""
+        lead = self._timing.reorder_wait - self._timing.clock_skew
+        return min(self.sources.watermark(name, due - lead) + lead, due)
 
-    def _judge(self, events: list[Event], fingerprints: bytes, now: float) -> None:
-        """One namespace's events: those that are new in runs, and the others one by one."""
-        name, start = events[0].namespace, 0
-        judge = self._contest if name in self._orderer.contested else self._engine.judge
+    def _release_what_is_heard(self, name: str, now: float) -> None:
+        if (buffer := self._reorderer.buffers.get(name)) is None:
+            return
+        self._release(buffer, self._heard_until(name, now), now, bool(buffer.deaths))
+        if buffer.next_due <= now:
+            self._behind[name] = None
+            self._plan_review(now)
+
+    def _plan_review(self, now: float) -> None:
+        self._review_due = min(self._review_due, (now // _REVIEW_EVERY + 1) * _REVIEW_EVERY)
+
+    def _review(self, now: float) -> None:
+        """Looks again at all that waits for a source."""
+        waiting, self._behind, self._review_due = self._behind, {}, inf
+        self._foresight = min(self._foresight + _FORESIGHT * _REVIEW_EVERY, _MOST_FORESIGHT)
+        for name in waiting:
+            self._release_what_is_heard(name, now)
+        for name in list(self._behind):
+            buffer = self._reorderer.buffers[name]
+            if buffer.next_due <= now - LONGEST_HOLD:
+                self._force(buffer, now, now)
+            elif self._foresight >= min(buffer.count, _MOST_FORESIGHT):
+                self._foretell(buffer, now)
+        while self._deferred:
+            heappush(self._engine.timers, self._deferred.pop())
+        self._run_timers(now)
+
+    def _foretell(self, buffer: Buffer, now: float) -> None:
+        """Each look goes over all that waits, so they share a budget and take turns."""
+        try:
+            if events := buffer.look_ahead(now, int(_MOST_FORESIGHT)):
+                self._foresight -= len(events)
+                self._behind[buffer.name] = self._behind.pop(buffer.name)
+                self._alerts += self._engine.foretell(events, now)
+        except Exception as error:
+            self._fail(error, buffer.name, now)
+
+    def _force(self, buffer: Buffer, cut: float, now: float) -> None:
+        """It cannot wait any longer, whether or not a source is behind."""
+        self._release(buffer, self._heard_until(buffer.name, now), now, bool(buffer.deaths))
+        self._behind.pop(buffer.name, None)
+        if buffer.arrivals:
+            self._release(buffer, cut, now, buffer.next_due <= now or bool(buffer.deaths))
+
+    def _release(self, buffer: Buffer, cut: float, now: float, is_unheard: bool) -> None:
+        """`is_unheard` says that events which belong among these may be missing."""
+        name, engine = buffer.name, self._engine
+        if buffer.next_due > cut:
+            return
+        head = self._admit(name, now).head
+        if buffer.marks.is_unvouched or self.sources.has_unvouched(name):
+            head.unvouched_until = now + LATELY
+        if is_unheard:
+            head.unheard, head.unheard_source = (
+                UNTIL_FURTHER_NOTICE,
+                next(iter(buffer.deaths), None),
+            )
+        for turn in buffer.release(cut):
+            if not isinstance(turn, Loss):
+                self._judge(*turn, now)
+            elif turn.source is None:
+                self._alerts += engine.lose_events(name, turn.reason, now, always=True)
+            else:
+                self._alerts += engine.lose_source(name, turn.source, turn.reason, now)
+                if len(buffer.deaths) > 1:
+                    head.unheard, head.unheard_source = UNTIL_FURTHER_NOTICE, buffer.deaths[1]
+        if is_unheard:
+            head = self._admit(name, now).head
+            head.unheard = min(head.unheard, head.moment)
+        if head.foretold and not buffer.arrivals:
+            head.foretold = ()
+        self._reorderer.note_release(buffer)
+
+    def _judge(self, events: list[Event], arranged: list[Event] | None, now: float) -> None:
+        """One namespace's events: those that are new in runs, and the others one by one.
+
+        If they have been arranged, they only go into the ledger, and that order is judged.
+        """
+        self.prefetch(events)
+        fingerprints, start = encode_with_fingerprints(events)[1], 0
         while start < len(events):
-            space = self._admit(name, now)
+            space = self._admit(events[0].namespace, now)
             end = space.ledger.note_newest(events, fingerprints, start, now)
-            self._time(judge, space, events[start:end])
+            if arranged is None:
+                self._time(self._engine.judge, space, events[start:end])
             if end < len(events):
                 own = fingerprints[end * FINGERPRINT.size : (end + 1) * FINGERPRINT.size]
-                doubtful = partial(self._judge_doubtful, own)
-                self._time(doubtful, self._admit(name, now), [events[end]])
+                standing = space.ledger.classify(events[end].seq or 0, own, now)
+                if standing == REPEAT:
+                    self.stats.repeats += 1
+                elif arranged is None:
+                    doubtful = partial(self._judge_doubtful, standing)
+                    self._time(doubtful, self._admit(space.name, now), [events[end]])
             start = end + 1
+        if arranged:
+            self._time(self._engine.judge, self._admit(arranged[0].namespace, now), arranged)
 
     def _admit(self, name: str, now: float) -> Resident:
         self._engine.find(name)  # waking sets its timers again
@@ -227,49 +339,19 @@ class Partition:
                 space = self._admit(name, now)
             began = ended
 
-    def _contest(self, space: Resident, event: Event) -> None:
-        self._feed(self._orderer.put(event, space.now), space.now)
-
     def _charge(self, name: str, seconds: float, now: float) -> None:
         """Work grows with what a namespace remembers, so one that takes too much starts again."""
         if self._work.overdraws(name, seconds, self._engine.enter(name, now).head.events, now):
             self.stats.overruns += 1
             self._alerts += self._engine.reset(name, _TOO_SLOW, now)
 
-    def _flush(self, name: str, now: float, due: float | None = None) -> None:
-        try:
-            self._feed(self._orderer.flush(name, due), now)
-        except Exception as error:
-            self._fail(error, name, now)
-
-    def _feed(self, events: list[Event], now: float) -> None:
-        for event in events:
-            try:
-                self._alerts += self._engine.feed(event, now)
-            except Exception as error:
-                self._fail(error, self._engine.busy or event.namespace, now)
-
-    def _judge_doubtful(self, fingerprint: bytes, space: Resident, event: Event) -> None:
-        now = space.now
-        standing = space.ledger.classify(event.seq or 0, fingerprint, now)
-        if standing == REPEAT:
-            self.stats.repeats += 1
-            return
-        if standing != FORGOTTEN and self._orderer.has_place_for(event):
-            self._contest(space, event)
-            return
+    def _judge_doubtful(self, standing: int, space: Resident, event: Event) -> list[Alert]:
         self.stats.late += standing in (LATE, FORGOTTEN)
         if standing == FORGOTTEN:
-            self._alerts += self._engine.set_aside(event, _TOO_OLD, now)
-        else:
-            self._alerts += self._engine.feed(event, now, standing == LATE)
+            return self._engine.set_aside(event, _TOO_OLD, space.now)
+        return self._engine.feed(event, space.now, standing == LATE)
 
     def _tick(self, now: float) -> None:
-        if self.sources.next_due <= now:
-            for time, name, source, reason in self.sources.vanished(now):
-                self._run_timers(time)
-                self._flush(name, time)
-                self._alerts += self._engine.lose_source(name, source, reason, time)
         self._run_timers(now)
         if self._rest_due <= now:
             self._rest_due = now + _REST_EVERY
@@ -279,10 +361,20 @@ class Partition:
     def _run_timers(self, now: float) -> None:
         timers = self._engine.timers
         while timers and timers[0][0] <= now:
+            due, name, _ = timers[0]
+            # A wait is not over while the events that could end it are on their way.
+            if due > now - LONGEST_HOLD and self._has_yet_to_hear(name, due):
+                self._deferred.append(heappop(timers))
+                self._plan_review(now)
+                continue
             try:
                 self._alerts += run_next_timer(self._engine)
             except Exception as error:
                 self._fail(error, self._engine.busy, now)
+
+    def _has_yet_to_hear(self, name: str, due: float) -> bool:
+        buffer = self._reorderer.buffers.get(name)
+        return (buffer is not None and buffer.next_due < due) or self._heard_until(name, due) < due
 
     def _fail(self, error: Exception, name: str | None, now: float) -> None:
         """State that was half changed proves nothing, so the namespace starts again."""

@@ -1,4 +1,4 @@
-"""Who reports to a partition's namespaces, and who has stopped without saying so.
+"""Who reports to a partition's namespaces, how far, and who has stopped without saying so.
 
 Silence alone proves nothing: Kafka may have been taking no writes. So a source becomes a suspect
 only when another record is appended while it is overdue, and it then has `GRACE` to reconnect.
@@ -6,7 +6,7 @@ The canary is such a record, where there is no other traffic.
 """
 
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Mapping
 from itertools import chain, islice
 from math import inf
 from operator import attrgetter
@@ -14,22 +14,25 @@ from typing import Final, Literal, NamedTuple
 
 from msgspec import Struct, msgpack
 
+from monitor.engine.partition.clocks import Clock, Clocks
 from monitor.engine.state.rows import often_changed
 from monitor.model.event import Event
 from monitor.model.text import quoted
 
 OVERDUE: Final = 25.0  # a source sends a heartbeat every 10 s
 GRACE: Final = 25.0
-SILENCE: Final = 60.0  # the least that is reported, however busy the partition
+SILENCE: Final = 75.0  # the least that is reported: a minute's stall, and time to reconnect
 LATELY: Final = 900.0  # how long an event stands for a producer that sends no heartbeats
 
 _OWN_NAMESPACES: Final = "__rollwatch_"
 _MOST_AWAITED_BYTES: Final = 16 * 2**20
 _MOST_OTHERS: Final = 200
+_MOST_VANISHED: Final = 1000
+_ROW_BYTES: Final = 600
 _MOST_LABELS: Final = 8
 _LONGEST_LABEL: Final = 100
 
-_KIND = attrgetter("source", "op")
+_SOURCE = attrgetter("source")
 
 Status = Literal["alive", "unannounced", "ended", "vanished"]
 _Key = tuple[str, str | None]
@@ -49,6 +52,8 @@ class Source(Struct, array_like=True, gc=False):
     digest_key: str | None = None  # a fingerprint of it
     labels: dict[str, str] | None = None
     due: float | None = None  # when a suspect is given up
+    heard_at: float | None = None  # the broker's time, which goes on through outages
+    last_event_at: float | None = None
 
     def is_reporting(self, now: float) -> bool:
         return self.status == "alive" or (
@@ -66,6 +71,7 @@ class Vanished(NamedTuple):
 class Listing(NamedTuple):
     now: float
     sources: list[Source]
+    clocks: Mapping[str, Clock]
 
 
 class Sources:
@@ -73,13 +79,20 @@ class Sources:
 
     __slots__ = (
         *("_alive", "_suspects", "_others", "_awaited_bytes", "_changed", "_stored", "next_due"),
+        *("clocks", "_attending", "_unvouched", "_watermarks", "_vanished"),
     )
 
-    def __init__(self, rows: Mapping[bytes, bytes]) -> None:
+    def __init__(self, rows: Mapping[bytes, bytes], clocks: Clocks) -> None:
+        self.clocks = clocks
         # Each is in the order in which its sources fall due, or are dropped for room.
         self._alive: OrderedDict[_Key, Source] = OrderedDict()
         self._suspects: OrderedDict[_Key, Source] = OrderedDict()
         self._others: OrderedDict[_Key, Source] = OrderedDict()  # only shown, never awaited
+        self._vanished: OrderedDict[_Key, Source] = OrderedDict()  # apart, so that they stay shown
+        # By namespace, the live sources that report their progress, and those that do not.
+        self._attending: dict[str, set[str | None]] = {}
+        self._unvouched: dict[str, set[str | None]] = {}
+        self._watermarks: dict[str, float] = {}  # as last worked out; they only rise
         self._awaited_bytes = 0
         self._changed: dict[_Key, Source | None] = {}
         self._stored: set[_Key] = set()
@@ -91,31 +104,70 @@ class Sources:
         self._changed.clear()
         self._plan()
 
-    def arrive(self, groups: list[list[Event]], now: float) -> list[list[Event]]:
-        """Takes what was appended at one time, by namespace, and drops the presences."""
-        kept = []
-        for group in groups:
-            ops, names = {each.op for each in group}, {each.source for each in group}
-            if "presence" in ops:
-                self._follow(group, now)
-                group = [each for each in group if each.op != "presence"]
-            elif len(names) > 1 or _is_an_acceptance(group[0]):
-                # One event of each source and op says it all.
-                self._follow(dict(zip(map(_KIND, group), group, strict=True)).values(), now)
-            else:
-                self._hear(group[0], ops, now)
-            if group:
-                kept.append(group)
-        if groups:
-            self._suspect_the_overdue(now)
-        return kept
+    def arrive(
+        self, group: list[Event], now: float, appended: float | None
+    ) -> tuple[list[Event], bool]:
+        """Takes what was appended to one namespace at one time, which is `appended` by the broker.
 
-    def _follow(self, events: Iterable[Event], now: float) -> None:
-        for event in events:
-            if event.op == "presence":
-                self._announce(event, now)
-            elif not _is_an_acceptance(event):
-                self._hear(event, (event.op,), now)
+        Returns the events without the presences and with their clocks corrected, and whether all
+        came from sources that report their progress.
+        """
+        ops, farewells = {event.op for event in group}, []
+        if "presence" in ops:
+            last = dict(zip(map(_SOURCE, group), group, strict=True))
+            for event in group:
+                if event.status == "end" and last[event.source] is event:
+                    farewells.append(event)
+                elif event.op == "presence":
+                    self._announce(event, now, appended)
+            group = [event for event in group if event.op != "presence"]
+        is_vouched, micros, clocks = True, self._broker_time(appended), self.clocks
+        # The last event of each source says nearly all.
+        for name, event in dict(zip(map(_SOURCE, group), group, strict=True)).items():
+            if name is None and all(e.source is not None or _is_an_acceptance(e) for e in group):
+                continue
+            source = self._hear(event, now, appended)
+            if not source.has_read and "read" in ops:
+                source.has_read = any(e.op == "read" and e.source == name for e in group)
+            if not source.has_written and "write" in ops:
+                source.has_written = any(e.op == "write" and e.source == name for e in group)
+            if name is None:
+                is_vouched = False
+                continue
+            clock = clocks.of(name, now)
+            is_vouched &= clock.watermark is not None
+            if micros is not None and event.seq is not None and not event.exact:
+                clocks.measure(clock, event.seq, micros, now)
+            for each in group if clock.epochs else ():
+                if each.source == name:
+                    clock.correct(each, now)
+        for event in farewells:
+            self._announce(event, now, appended)
+        return group, is_vouched
+
+    def watermark(self, namespace: str, enough: float) -> float:
+        """The time before which all live sources have reported all that they did here.
+
+        A lower bound may be given, if that is `enough`.
+        """
+        if (names := self._attending.get(namespace)) is None:
+            return inf
+        if (lowest := self._watermarks.get(namespace, -inf)) < enough:
+            clocks = (self.clocks.known.get(name or "") for name in names)
+            marks = (each.watermark for each in clocks if each and each.watermark is not None)
+            lowest = self._watermarks[namespace] = min(marks, default=inf)
+        return lowest
+
+    def has_unvouched(self, namespace: str) -> bool:
+        """Whether a live source says nothing of its progress."""
+        return namespace in self._unvouched
+
+    def _reports_progress(self, name: str | None) -> bool:
+        clock = self.clocks.known.get(name or "")
+        return clock is not None and clock.watermark is not None
+
+    def _broker_time(self, appended: float | None) -> int | None:
+        return None if appended is None else self.clocks.broker_time(appended)
 
     def vanished(self, now: float) -> list[Vanished]:
         """Each once, with the time at which it was due."""
@@ -135,8 +187,9 @@ class Sources:
         return sorted(found)
 
     def listing(self, now: float) -> Listing:
-        sources = chain(self._alive.values(), self._suspects.values(), self._others.values())
-        return Listing(now, [each for each in sources if _is_a_users(each)])
+        queues = self._alive, self._suspects, self._others, self._vanished
+        sources = chain(*map(OrderedDict.values, queues))
+        return Listing(now, [each for each in sources if _is_a_users(each)], self.clocks.known)
 
     def reporting(self, now: float) -> int:
         """A source counts once for each namespace."""
@@ -146,7 +199,8 @@ class Sources:
     @property
     def size(self) -> int:
         """An estimate of the bytes held."""
-        return self._awaited_bytes + 600 * len(self._others)
+        shown = len(self._others) + len(self._vanished)
+        return self._awaited_bytes + _ROW_BYTES * (shown + len(self.clocks.known))
 
     def save(self, changes: dict[bytes, bytes | None]) -> None:
         for key, source in self._changed.items():
@@ -157,7 +211,7 @@ class Sources:
             changes[msgpack.encode(key)] = None if source is None else msgpack.encode(source)
         self._changed.clear()
 
-    def _hear(self, event: Event, ops: Container[str], now: float) -> None:
+    def _hear(self, event: Event, now: float, appended: float | None) -> Source:
         """Any event is a sign of life."""
         key = (event.namespace, event.source)
         if (source := self._alive.get(key)) is not None:
@@ -173,13 +227,16 @@ class Sources:
                 source.status = "unannounced"
             self._file(key, source)
         source.heard = source.last_event = now
-        source.has_read |= "read" in ops
-        source.has_written |= "write" in ops
+        source.heard_at = source.last_event_at = appended
+        return source
 
-    def _announce(self, event: Event, now: float) -> None:
+    def _announce(self, event: Event, now: float, appended: float | None) -> None:
         key = (event.namespace, event.source)
         source = self._take(key)
-        source.heard, source.due = now, None
+        if event.seq is not None:
+            clock = self.clocks.of(event.source or "", now)
+            self.clocks.note_progress(clock, event, self._broker_time(appended), now)
+        source.heard, source.heard_at, source.due = now, appended, None
         source.digest_key = event.digest or source.digest_key
         if event.labels:
             labels = islice(event.labels.items(), _MOST_LABELS)
@@ -191,7 +248,8 @@ class Sources:
             source.status = "alive" if has_room else "unannounced"
         self._file(key, source)
 
-    def _suspect_the_overdue(self, now: float) -> None:
+    def suspect_the_overdue(self, now: float) -> None:
+        """Call it when a record has been appended."""
         alive = self._alive
         while alive and next(iter(alive.values())).heard + OVERDUE <= now:
             key, source = alive.popitem(last=False)
@@ -206,13 +264,20 @@ class Sources:
 
     def _take(self, key: _Key) -> Source:
         """Out of its queue, to be changed and filed again."""
-        source = self._others.pop(key, None)
+        source = self._others.pop(key, None) or self._vanished.pop(key, None)
         if source is not None:
             return source
         source = self._alive.pop(key, None) or self._suspects.pop(key, None)
         if source is None:
             return Source(*key)
         self._awaited_bytes -= _size(source)
+        for index in (self._attending, self._unvouched):
+            if source.name in (names := index.get(source.namespace, set())):
+                names.remove(source.name)
+                if not names:
+                    del index[source.namespace]
+        if source.namespace not in self._attending:
+            self._watermarks.pop(source.namespace, None)
         return source
 
     def _file(self, key: _Key, source: Source) -> None:
@@ -220,10 +285,17 @@ class Sources:
         if source.status == "alive":
             (self._alive if source.due is None else self._suspects)[key] = source
             self._awaited_bytes += _size(source)
+            index = self._attending if self._reports_progress(source.name) else self._unvouched
+            index.setdefault(source.namespace, set()).add(source.name)
+            if index is self._attending and source.namespace in self._watermarks:
+                own = self.clocks.known[source.name or ""].watermark or 0.0
+                self._watermarks[source.namespace] = min(self._watermarks[source.namespace], own)
             return
-        self._others[key] = source
-        if len(self._others) > _MOST_OTHERS:
-            oldest, _ = self._others.popitem(last=False)
+        is_vanished = source.status == "vanished"
+        shown = self._vanished if is_vanished else self._others
+        shown[key] = source
+        if len(shown) > (_MOST_VANISHED if is_vanished else _MOST_OTHERS):
+            oldest, _ = shown.popitem(last=False)
             if oldest in self._stored:
                 self._changed[oldest] = None
             else:

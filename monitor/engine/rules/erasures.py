@@ -32,6 +32,7 @@ ORPHANED_EFFECT = Rule(
     action="invalidate_subtree",
     refusal="ByzantineRollbackViolation",
     has_victim=True,
+    needs_everyone=True,
     title="A rollback erased a survivor's write",
     sentence="the rollback of {culprit} erased what {victim} had written to {keys}; {invalidate} "
     "and put the write back.",

@@ -24,6 +24,7 @@ JOURNAL_KEY_DRIFT = Rule(
     event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",
+    needs_everyone=True,
     title="An undo was filed under the wrong key",
     sentence="{culprit} wrote {keys} but filed the undo under {detail}, so the write outlived its "
     "rollback; remove it before others read it.",
@@ -40,6 +41,7 @@ CONTAMINATED_CHECKPOINT = Rule(
     event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",
+    needs_everyone=True,
     title="A restore brought back a loser's write",
     sentence="the restore by {detail} brought back what the rolled-back {culprit} had written to "
     "{keys}; put the rightful value back.",
@@ -57,6 +59,7 @@ UNDO_ORDER = Rule(
     event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",
+    needs_everyone=True,
     title="An undo brought back a loser's write",
     sentence="the undo by {detail} brought back what the rolled-back {culprit} had written to "
     "{keys}; put the rightful value back.",
@@ -73,6 +76,7 @@ INCOMPLETE_UNDO = Rule(
     event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",
+    needs_everyone=True,
     title="A loser's write was never taken out",
     sentence="{culprit} was rolled back but left {detail} in {keys}; put the rightful value back.",
     captions=Captions("The key is left wrong", "outlives", "Only looks clean"),

@@ -46,6 +46,7 @@ BARRIER_BREACH = Rule(
     event_class="unverified_rollback",
     action="replay",
     refusal="SpeculativeSiblingDivergence",
+    needs_everyone=True,
     title="A loser moved a shared log, with no replay",
     sentence="{culprit} advanced {keys} and was rolled back, and nobody replayed the winner; "
     "replay it from the barrier.",

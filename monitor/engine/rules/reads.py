@@ -24,6 +24,7 @@ CONTAMINATED_READ = Rule(
     action="reexecute",
     refusal="RollbackContaminationError",
     has_victim=True,
+    needs_everyone=True,
     title="A survivor read a loser's write",
     sentence="{victim} {detail} {keys} as written by {culprit}, which was then rolled back; "
     "{redo}.",
@@ -43,6 +44,7 @@ TORN_RECONCILIATION = Rule(
     action="reexecute",
     refusal="RollbackContaminationError",
     has_victim=True,
+    needs_everyone=True,
     title="A reader saw a half-finished rollback",
     sentence="{victim} {detail} {keys} after the winner had committed but before {culprit} was "
     "rolled back, and saw the loser's write; {redo}.",
@@ -60,6 +62,7 @@ RESIDUE_READ = Rule(
     action="reexecute",
     refusal="RollbackContaminationError",
     has_victim=True,
+    needs_everyone=True,
     title="A survivor read what a rollback left behind",
     sentence="{victim} {detail} {keys} and got what the rolled-back {culprit} left behind; repair "
     "the value and {redo}.",
@@ -263,6 +266,7 @@ def _verdict(space: Space, finding: Finding, rule: Rule, winner: Branch | None =
     writer = space.branch(saw.branch)
     absent, interim = saw.digest == ABSENT, rule is ISOLATION_BREACH
     verdict = Verdict(rule, writer, saw.key, prove, reader, detail, absent=absent, interim=interim)
+    verdict.sight = (saw, finding.at, read)
     # A preview's losers have not been rolled back yet.
     still_there = space.keys[saw.key].held == saw.id and not space.cautious
     verdict.needs_repair = writer.state == LOST and (finding.after_abort or still_there)

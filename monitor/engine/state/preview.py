@@ -85,6 +85,4 @@ def sandbox(space: Space) -> Space:
         setattr(twin, name, copy(getattr(space, name)))
     twin.timers, twin.verdicts, twin.gone, twin.dirty, twin.stats = [], [], {}, set(), Stats()
     twin.visits, twin.step_ids, twin.retracted = {}, [], {}
-    twin.alerted = {}  # an act is refused even if its alert has gone out before
-    twin.impatient = twin.cautious = True
     return twin

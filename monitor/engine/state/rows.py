@@ -28,6 +28,7 @@ ROLLBACK: Final = 5
 ORIGINAL_AGE: Final = 0
 WRONG_AGE: Final = 1
 UNPLACED: Final = -1
+UNTIL_FURTHER_NOTICE: Final = 2**62  # in place of a moment
 NO_EVENT: Final = Event("", "read")
 
 Exhibit = tuple[int, Event]
@@ -170,7 +171,7 @@ class Sent(Row):
     muted: bool
     time: float
     evidence: tuple[Exhibit, ...] = ()  # kept only where a retry would need it
-    key: str | None = None  # for a rule that alerts once for each key
+    key: str | None = None  # for a rule that alerts once for each key; or a vanished source
 
 
 @often_changed
@@ -192,6 +193,11 @@ class Head(Struct, array_like=True, gc=False):
     regressed: bool = False
     miscounted_at: int = 0  # when a branch last turned out to have lost events
     restores: tuple[Exhibit, ...] = ()  # the latest of each scope, oldest first
+    unheard: int = 0  # up to this moment, events were judged without those of a live source
+    unheard_source: str | None = None  # that source, if it has vanished
+    unvouched_until: float = 0.0  # till then, a producer that reports no progress may be behind
+    foretold: tuple[str, ...] = ()  # the ids of alerts that went out ahead of their events' turn
+    unwritten: tuple[Exhibit, ...] = ()  # the latest reads of values that nobody had written
 
 
 ROW_TYPES: Final[dict[str, type[Row]]] = {

@@ -143,6 +143,12 @@ def is_doubtful(space: Space, key: Key, value: Step) -> bool:
     return value.id <= max(space.head.doubt, original(space, key).doubt)
 
 
+def read_back_undo(space: Space, value: Step) -> Step | None:
+    """The undo that took this write out, if it read back another value."""
+    undo = space.steps.get(value.retracted_by)
+    return undo if undo and undo.event.digest not in (None, value.digest) else None
+
+
 def with_digest(space: Space, key: Key, digest: str) -> Iterator[Step]:
     """Values with this digest, newest first. Of the losers', only the newest."""
     if key.by_digest is None:

@@ -116,6 +116,9 @@ def _needs_last_steps(space: Resident, key: Key, event: Event) -> bool:
     if event.op == "undo" and not key.standing and space.steps[key.held].kind == WRONG:
         return True  # it may pass over one more survivor
     found = event.digest if event.op == "read" else event.before
+    is_rewrite = event.op == "write" and space.steps[key.held].digest == event.digest
+    if is_rewrite and event.clock is not None and found not in (None, event.digest):
+        return len(key.steps) == 1  # the value may have been only read so far, ahead of this write
     if found is not None or event.clock is None or len(key.steps) > 1 or event.op == "restore":
         return False
     # Only the stamps put it after the key's last change, which must then be no close thing.

@@ -26,7 +26,7 @@ def publish(space: Space, policy: Policy) -> list[Alert]:
         for verdict in space.verdicts:
             signals.CONCLUDED.emit(space, verdict)
             muted = _is_muted(space, policy, verdict)
-            key = verdict.key if verdict.rule.per_key else None
+            key = verdict.key if verdict.rule.per_key else verdict.source
             name = (verdict.rule.name, verdict.culprit.id, verdict.victim.id, muted, key)
             groups.setdefault(name, []).append(verdict)
         space.verdicts = []
@@ -38,8 +38,10 @@ def publish(space: Space, policy: Policy) -> list[Alert]:
             space.alerted[name] = sent.id
             if sent.muted:
                 space.stats.muted[sent.rule] += 1
+            elif (alert := _alert(space, verdicts, sent)).id in (foretold := space.head.foretold):
+                space.head.foretold = tuple(each for each in foretold if each != alert.id)
             else:
-                alerts.append(_alert(space, verdicts, sent))
+                alerts.append(alert)
     return alerts
 
 
@@ -82,9 +84,11 @@ def _alert(space: Space, verdicts: list[Verdict], sent: Sent) -> Alert:
         # Their order was proven by events that are left out, and their stamps may belie it.
         evidence = [replace(event, seq=None) for event in evidence]
     places: dict[int | None, int] = {moment: at for at, (moment, _) in enumerate(exhibits)}
+    source = verdict.source
+    incident = incident_id(space, culprit) if source is None else _hash("inc", "source", source)
     return Alert(
         id=_hash("rw", space.name, rule.name, _identity(culprit), _identity(victim), occasion),
-        incident=incident_id(space, culprit),
+        incident=incident,
         event_class=rule.event_class,
         rule=rule.name,
         severity=rule.severity,

@@ -52,6 +52,7 @@ class Rule:
     yields_to: "Rule | None" = None  # it is not said of a culprit that broke that rule too
     per_key: bool = False  # each key gets an alert of its own
     needs_order: bool = True  # false if its proof holds in whatever order the events came
+    needs_everyone: bool = False  # another process's missing events could overturn it
 
     def __post_init__(self) -> None:
         runbook = (self.meaning, self.remedy, self.blind_spot)

@@ -110,6 +110,9 @@ class Proof:
         """What the rule added, whole."""
         return [event for moment, event in sorted(self._exhibits.items()) if moment]
 
+    def first_moment(self) -> int:
+        return min(filter(None, self._exhibits), default=0)
+
     def effect_event(self) -> Event | None:
         return None if self.effect is None else self._exhibits.get(self.effect)
 
@@ -167,8 +170,9 @@ class Proof:
                 fits = before != self.subject and self.original in (None, before)
             if event.op in ("write", "undo", "restore") or moment == 0:
                 previous = event
+            before = before if fits else None
             trimmed.append(
-                (moment, replace(event, before=before if fits else None, count=None, labels=None))
+                (moment, replace(event, before=before, count=None, labels=None, shift=0))
             )
         return trimmed
 
@@ -187,6 +191,8 @@ class Verdict(Struct):
     needs_repair: bool = False  # a retry would meet the same bad value
     about: Step | None = None  # a write that is reported only once
     interim: bool = False  # if it presumes a survival, the finding stays for the opposite case
+    sight: tuple[Step, int, Event] | None = None  # a value, and when and by what it was read
+    source: str | None = None  # a vanished process, whose incident it belongs to
 
 
 def showing(moment: int, event: Event, branch: Branch) -> Callable[[Proof], None]:

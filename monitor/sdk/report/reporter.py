@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from monitor.codec.jsonl import event_to_json
 from monitor.model.event import Event, Op
+from monitor.sdk.report.presence.clock import SteadyClock
 from monitor.sdk.report.presence.heartbeats import Presence
 from monitor.sdk.tree import BranchState, Channel
 from monitor.settings import Settings
@@ -29,6 +30,7 @@ DROPPED = "the SDK's buffer was full during its life, and dropped events"
 class Reporter:
     def __init__(self, settings: Settings) -> None:
         self.clock = 0  # microseconds, and never the same twice
+        self._steady = SteadyClock()
         self.source = _new_source()
         self.stream: Stream | None = None
         self.outlets: list[Callable[[Event], object]] = []
@@ -43,7 +45,7 @@ class Reporter:
     ) -> None:
         from monitor.sdk.report.streaming import Stream
 
-        presence = Presence(self.source, digest_sample, labels)
+        presence = Presence(self.source, self._steady, digest_sample, labels)
         self.stream = Stream(self._settings, buffer, presence)
         self.stream.before_exit = WeakMethod(before_exit)
         finalize(self, self.stream.retire).atexit = False
@@ -68,8 +70,7 @@ class Reporter:
         self, channel: Channel, branch: BranchState | None, op: Op, fields: dict[str, Any]
     ) -> Event:
         now = time.time()
-        seq = self.clock = max(int(now * 1e6), self.clock + 1)
-        seq = channel.last_seq = max(seq, channel.last_seq + 1)
+        seq = self.clock = channel.last_seq = self._steady.after(max(self.clock, channel.last_seq))
         run, name = (None, None) if branch is None else (branch.run.name, branch.name)
         if channel.stamp is not None:
             channel.stamp(branch, op, fields)

@@ -3,16 +3,21 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from math import inf
 from secrets import token_hex
+
+from msgspec.structs import replace
 
 from monitor.model.event import Event
 from monitor.sdk.report.presence.exits import flush_at_exit
 from monitor.sdk.report.presence.heartbeats import Presence
 from monitor.settings import Settings
 from monitor.transport.producer import EventProducer
+from monitor.transport.topics import partition_for
 
 log = logging.getLogger("rollwatch")
 
@@ -45,12 +50,14 @@ class Stream:
         self._changed = threading.Condition()  # reentrant, which the handler of SIGTERM needs
         self._waiting: list[Event] = []  # until acknowledged
         self._notices: set[str | None] = set()  # the kinds of presence that are on their way
-        self._gaps: dict[str, int] = {}  # the last `seq` that each namespace lost
+        self._gaps: dict[str, Event] = {}  # the last event that each namespace lost
         self._is_running = self._is_retired = self._is_failing = self._has_sent = False
         self._carried = self._urgent = 0  # how many events Kafka has taken, and must take at once
         self._overdue = 0  # until it has taken this many, nobody waits for it
         self._leaving_until = 0.0  # monotonic; till then, each batch may be the last
-        self._presence.source = source
+        self._sent_until = 0  # on the presence's clock: Kafka has all that came before
+        self._milestones: deque[tuple[int, int]] = deque()  # how many events had come, and by when
+        self._presence.source, self._presence.acked = source, None
         self._presence.forget_announcements()
 
     def attend(self, namespace: str, holder: object) -> None:
@@ -64,9 +71,11 @@ class Stream:
         with self._changed:
             if len(self._waiting) >= self._capacity and self._waiting:
                 known = event.namespace in self._gaps or len(self._gaps) < _MAX_GAPS
-                self._gaps[event.namespace if known else OWN_NAME] = event.seq or 0
+                self._gaps[event.namespace if known else OWN_NAME] = event
                 self.dropped += 1
                 return
+            if not self._waiting:
+                self._sent_until = self._presence.clock.now()
             self._waiting.append(event)
             if len(self._waiting) == 1 or self._is_retired or not self._is_running:
                 self._wake()
@@ -172,7 +181,7 @@ class Stream:
                 producer = producer or EventProducer(self._settings, _ATTEMPT_TIMEOUT)
                 if not batch:
                     self._linger()
-                    batch, taken = self._next_batch()
+                    batch, taken = self._next_batch(producer.partitions)
                 producer.publish(batch)
             except Exception as error:  # the batch goes again: the monitor drops what it gets twice
                 if not self._is_failing:
@@ -211,22 +220,30 @@ class Stream:
                 self._changed.wait(pause)
             return True
 
-    def _next_batch(self) -> tuple[list[Event], int]:
+    def _next_batch(self, partitions: int) -> tuple[list[Event], int]:
         """With the number of waiting events in it. Presence never waits behind a backlog."""
         with self._changed:
             presence, events = self._presence, self._waiting[:_MAX_BATCH]
             for namespace in {event.namespace for event in self._waiting}:
                 presence.attend(namespace)
-            is_last = self._is_leaving and len(events) == len(self._waiting)
-            news = presence.news() if events or not is_last else []
-            farewells = presence.farewells() if is_last else []
-            self._notices = {notice.status for notice in (*news, *farewells)}
-            return [*news, *events, *farewells], len(events)
+            now = presence.clock.now()
+            self._milestones.append((self._carried + len(self._waiting), now))
+            if self._is_leaving and not events:
+                news = presence.farewells()
+            else:
+                partition_of = partial(partition_for, partitions=partitions)
+                news = presence.news(self._sent_until if events else now, partition_of)
+            self._notices = {notice.status for notice in news}
+            return [*news, *events], len(events)
 
     def _acknowledged(self, number: int) -> None:
         with self._changed:
             del self._waiting[:number]
             self._carried += number
+            while self._milestones and self._milestones[0][0] <= self._carried:
+                self._sent_until = max(self._sent_until, self._milestones.popleft()[1])
+            if self._notices:
+                self._presence.acked = self._presence.clock.now()
             self._notices, self._is_failing = set(), False
             gaps, self._gaps = self._gaps, {}
             for gap in gaps.items():
@@ -236,10 +253,10 @@ class Stream:
             log.warning("the buffer was full: %d events dropped so far", self.dropped)
 
 
-def _gap_marker(namespace: str, seq: int) -> list[Event]:
-    """A branch whose count is wrong. It shows a loss that no real branch's count would show."""
-    branch, labels = f"dropped-events-{token_hex(4)}", {"cause": "the SDK's buffer was full"}
-    return [
-        Event(namespace, "fork", OWN_NAME, branch, seq, ts=time.time(), labels=labels),
-        Event(namespace, "commit", OWN_NAME, branch, seq, count=2, ts=time.time()),
-    ]
+def _gap_marker(namespace: str, last: Event) -> list[Event]:
+    """A branch with a gap. It shows a loss that no real branch would show."""
+    who = OWN_NAME, f"dropped-events-{token_hex(4)}"
+    fork = Event(
+        namespace, "fork", *who, last.seq, source=last.source, exact=last.exact, ts=last.ts
+    )
+    return [fork, replace(fork, op="commit", gap="the SDK's buffer was full, and dropped events")]

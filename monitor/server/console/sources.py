@@ -34,8 +34,7 @@ def render_sources(roster: Roster, search: str) -> Content:
 
 def _namespace(entry: NamespaceEntry) -> Html:
     last = ["last event ", moment(entry.last_event)] if entry.last_event else "no event yet"
-    sources = sorted(entry.sources, key=lambda each: (each.status != "vanished", -each.last_heard))
-    rest = len(sources) - _MAX_SOURCES
+    rest = entry.unlisted + len(entry.sources[_MAX_SOURCES:])
     return tag(
         "li.namespace",
         tag("div.heading", tag("h2", name(entry.name)), tag("span.muted", last)),
@@ -43,7 +42,7 @@ def _namespace(entry: NamespaceEntry) -> Html:
             tag("p.warning.warn", icon("unknown"), tag("span", each[:1].upper(), each[1:]))
             for each in entry.warnings
         ),
-        map(_source, sources[:_MAX_SOURCES]),
+        map(_source, entry.sources[:_MAX_SOURCES]),
         tag("p.muted", f"And {counted(rest, 'more source')}.") if rest > 0 else None,
         id=f"namespace-{entry.name}",
     )
@@ -56,5 +55,6 @@ def _source(source: SourceEntry) -> Html:
         tag(f"span.badge.{tone}", words),
         name(source.name) if source.name else tag("span", "Unnamed producers"),
         (name(f"{label}={text}") for label, text in source.labels.items()),
+        tag("span.muted", source.clock) if source.clock else None,
         tag("span.when", "heard ", moment(source.last_heard)),
     )

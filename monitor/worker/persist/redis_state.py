@@ -9,7 +9,7 @@ import msgspec
 from redis import Redis, RedisError
 
 from monitor.codec.avro import encode_alert
-from monitor.engine.partition.formats import READ_ON_DEMAND, STATE_FORMAT, TABLES, migrate
+from monitor.engine.partition.formats import STATE_FORMAT, TABLES, migrate, tables_to_load
 from monitor.engine.store.tables import Changes, Rows, StoreFailed
 from monitor.errors import UserError
 from monitor.model.alert import Alert
@@ -124,7 +124,7 @@ class Tables:
         self._saves, self._is_saving = 0, False
         rows_format: Any = self._redis.hget(self._keys[0], "format")
         is_old = int(rows_format or STATE_FORMAT) < STATE_FORMAT
-        names = [table for table in TABLES if is_old or table not in READ_ON_DEMAND]
+        names = tables_to_load(int(rows_format or STATE_FORMAT))
         reads = self._redis.pipeline(transaction=False)  # a full Redis refuses MULTI
         for table in names:
             reads.hgetall(self._keys[2 + TABLES.index(table)])

@@ -1,0 +1,364 @@
+"""The events of one namespace that wait to be judged, in the order of their stamps.
+
+When an arrival's turn comes, its events go, and with them all that have a lower stamp, however
+late those came. If the screen suspects the order, they go in rounds, in the order of their values.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from math import inf
+from operator import attrgetter
+from typing import Final, NamedTuple
+
+from msgspec import Raw, Struct, msgpack
+from msgspec.structs import replace
+
+from monitor.engine.order.arrange import arrange, next_round
+from monitor.engine.order.past import Judged
+from monitor.engine.order.screen import Screen
+from monitor.engine.order.stretch import by_stamp, stamps_of
+from monitor.engine.partition.clocks import Clock
+from monitor.engine.state.rows import often_changed
+from monitor.engine.store.encoding import encode_rows, fingerprint
+from monitor.engine.store.tables import encode, row_name
+from monitor.model.event import Event
+from monitor.model.timing import Timing
+
+_PATIENCE: Final = 3  # reorder waits with no round, which means that `seq` is not in microseconds
+_ROW_BYTES: Final = 40_000
+_ARRIVAL_BYTES: Final = 200
+_NO_STAMP: Final = -(2**63)
+_SEQ, _SOURCE = attrgetter("seq"), attrgetter("source")
+_unpack = msgpack.Decoder(list[Event]).decode
+
+Stamp = int | float
+
+
+class Loss(Struct, array_like=True):
+    """A record that could not be read, or a source that vanished. It keeps its place."""
+
+    reason: str
+    source: str | None = None
+
+
+class Arrival(Struct, array_like=True, gc=False):
+    """Events that came together, packed and ready to be saved."""
+
+    due: float
+    events: Raw
+    top: Stamp  # their highest stamp
+    base: Stamp = -inf  # an event with no `seq` goes after this one
+    loss: Loss | None = None
+
+
+@often_changed
+class Marks(Struct, array_like=True, gc=False):
+    """All that changes of a buffer, besides its arrivals."""
+
+    first: int = 0  # the number of its first arrival
+    ripe: int = 0  # how many arrivals have had their turn, and wait for a round
+    cut: float = -inf  # arrivals that were due by this time have had their turn
+    calm_at: float = -inf  # the order is suspect until the cut is here
+    is_unvouched: bool = False  # some events came from a producer that reports no progress
+    # Of the arrivals below each number, the events up to that stamp have gone.
+    gone: list[tuple[int, Stamp]] = []
+    early: set[bytes] = set()  # events that a round took ahead of their turn
+
+
+class Row(Struct, array_like=True):
+    first: int  # the number of its first arrival
+    arrivals: list[Arrival]
+    marks: Marks  # those of the last row hold
+
+
+class Turn(NamedTuple):
+    """Events in stamped order, for the ledger, and what to judge if that is not just those."""
+
+    stamped: list[Event]
+    arranged: list[Event] | None = None
+
+
+@dataclass(slots=True)
+class Totals:
+    """Of all buffers."""
+
+    count: int = 0
+    packed: int = 0  # bytes
+    unpacked: int = 0  # events
+
+
+class Buffer:
+    __slots__ = (
+        *("name", "arrivals", "marks", "count", "size", "deaths", "foreseen", "rows"),
+        *("sources", "_top", "_highest", "_events", "_stamps", "_is_packed", "_unpacked_at"),
+        *("_screen", "_forget_at", "_saved", "_past", "_timing", "_totals"),
+    )
+
+    def __init__(self, past: Judged, timing: Timing, totals: Totals) -> None:
+        self.name, self._past, self._timing, self._totals = past.namespace, past, timing, totals
+        self.arrivals: deque[Arrival] = deque()
+        self.marks = Marks()
+        self.count = self.size = 0
+        self.sources: set[str | None] = set()  # whose events it has held
+        self.deaths: list[str] = []  # the vanished sources among its losses
+        self.foreseen = 0  # the arrivals below this number have been looked ahead at
+        self.rows: deque[tuple[int, int]] = deque()  # each with the number after its last arrival
+        self._saved = self._unpacked_at = 0  # numbers of arrivals
+        self._top: Stamp = -inf  # the highest stamp of the arrivals that are ripe
+        self._highest: Stamp = -inf
+        self._events: list[Event] = []
+        self._stamps: list[Stamp] = []
+        self._is_packed = False  # those two lists were dropped for room
+        self._screen: Screen | None = None  # until an event has a clock
+        self._forget_at = -inf
+
+    def load(self, rows: dict[int, Row]) -> None:
+        self.marks = rows[max(rows)].marks
+        for number, row in sorted(rows.items()):
+            self._saved = row.first + len(row.arrivals)
+            self.rows.append((number, self._saved))
+            for arrival in row.arrivals[max(self.marks.first - row.first, 0) :]:
+                self._keep(arrival)
+        self._top = max((each.top for each in islice(self.arrivals, self.marks.ripe)), default=-inf)
+        self._unpack()
+        self._count(len(self._events))
+        self.sources.update(map(_SOURCE, self._events))
+        self._screen = Screen(self._past)
+        self._screen_again(self._screen, len(self.arrivals))
+
+    @property
+    def next_due(self) -> float:
+        """Of the first arrival that has not had its turn."""
+        return self.arrivals[self.marks.ripe].due if self.marks.ripe < len(self.arrivals) else inf
+
+    def add(self, events: list[Event], due: float, loss: Loss | None = None) -> None:
+        base = max(self._highest, _NO_STAMP + self.marks.first + len(self.arrivals))
+        self.sources.update(map(_SOURCE, events))
+        stamps = _sort(events, base)
+        top = stamps[-1] if stamps else -inf
+        self._keep(Arrival(due, Raw(encode_rows(events)), top, base, loss))
+        self._count(len(events))
+        if events and not self._is_packed:
+            self._merge(events, stamps)
+        if self._screen is not None:
+            self._look_at(self._screen, events, due)
+        elif any(event.source is not None and not event.exact for event in events):
+            self._screen, self._forget_at = Screen(self._past), -inf
+            self._screen_again(self._screen, len(self.arrivals) - 1)
+            self._look_at(self._screen, events, due)
+
+    def release(self, cut: float) -> Iterator[Turn | Loss]:
+        """What was due by then. Judge each turn before taking the next."""
+        arrivals, marks = self.arrivals, self.marks
+        while marks.ripe < len(arrivals) and (arrival := arrivals[marks.ripe]).due <= cut:
+            if self._is_packed:
+                self._unpack()
+            marks.ripe += 1
+            marks.cut = arrival.due
+            if arrival.top > self._top:
+                self._top = arrival.top
+            if arrival.loss is not None:
+                yield from self._rounds(is_last=True)
+                yield arrival.loss
+                if arrival.loss.source is not None:
+                    del self.deaths[0]
+            elif self.next_due == arrival.due:
+                continue
+            elif marks.early or arrivals[0].due <= marks.calm_at:
+                is_last = marks.ripe == len(arrivals) or marks.cut >= marks.calm_at
+                patience = _PATIENCE * self._timing.reorder_wait
+                yield from self._rounds(is_last or marks.cut >= arrivals[0].due + patience)
+            elif events := self._take(self._top):
+                yield Turn(events)
+        if self._screen is not None and arrivals and marks.cut >= self._forget_at:
+            self._screen.forget(marks.cut)
+            self._forget_at = arrivals[-1].due
+
+    def _rounds(self, is_last: bool) -> Iterator[Turn]:
+        """A round looks beyond its own events, so it waits until those have had their turn too."""
+        judged, stamps, early = self._past.highest(), self._stamps, self.marks.early
+        if stamps and stamps[0] <= judged:
+            yield Turn(self._take(min(judged, self._top)))  # repeats, and what came too late
+        while stamps and stamps[0] <= self._top:
+            cut, horizon = next_round(stamps[0], self._timing)
+            if horizon > self._top:
+                if not is_last:
+                    break
+                cut = horizon = self._top
+            events, own = self._unjudged(bisect_right(stamps, horizon))
+            arranged, pulled = arrange(events, bisect_right(own, cut), self._past, self._timing)
+            stamped = self._take(cut)
+            if early:
+                early.difference_update(map(_identity, stamped))
+            early.update(map(_identity, pulled))
+            yield Turn(stamped, arranged)
+        if self.marks.ripe and (not stamps or stamps[0] > self._top):
+            self._take(self._top)  # which lets go of the arrivals that have no events left
+
+    def _unjudged(self, end: int) -> tuple[list[Event], list[Stamp]]:
+        """Of the events before that place, each once."""
+        events, stamps, early = self._events[:end], self._stamps[:end], self.marks.early
+        if not early and len(set(stamps)) == len(stamps):
+            return events, stamps
+        places, seen = [], set(early)
+        for place, event in enumerate(events):
+            if (identity := _identity(event)) not in seen:
+                places.append(place)
+                if event.seq is not None:
+                    seen.add(identity)
+        return [events[at] for at in places], [stamps[at] for at in places]
+
+    def look_ahead(self, now: float, most: int) -> list[Event]:
+        """The first events that are due and have to wait for a source, if there are new ones."""
+        due = [arrival.top for arrival in self.arrivals if arrival.due <= now]
+        if self._is_packed or self.foreseen == self.marks.first + len(due) or not due:
+            return []
+        self.foreseen = self.marks.first + len(due)
+        events, stamps = self._unjudged(min(bisect_right(self._stamps, max(due)), most))
+        events = events[bisect_right(stamps, self._past.highest()) :]
+        return arrange(events, len(events), self._past, self._timing)[0]
+
+    def correct(self, clock: Clock) -> None:
+        """After the clock's offset has been revised."""
+        held = list(self._held())
+        self._clear()
+        self._count(-self.count)
+        self._grow(-self.size)
+        self.marks.first = self._saved = self.marks.first + len(self.arrivals)
+        self.arrivals.clear()
+        self.marks.gone, self._screen, self._is_packed = [], None, False
+        self._highest, self.deaths = -inf, []
+        for arrival, events in held:
+            for event in events:
+                if event.source == clock.source:
+                    clock.correct(event, arrival.due - self._timing.reorder_wait)
+            self.add(events, arrival.due, arrival.loss)
+        self._top = max((each.top for each in islice(self.arrivals, self.marks.ripe)), default=-inf)
+        self.rows = deque((number, 0) for number, _ in self.rows)
+
+    def pack(self) -> None:
+        """Saves memory at some cost in time, so it is not done twice to the same events."""
+        if self.marks.first >= self._unpacked_at:
+            self._clear()
+            self._is_packed = True
+
+    def save(self, changes: dict[bytes, bytes | None]) -> None:
+        """Only new arrivals are written. A row goes when all of its arrivals have."""
+        rows, end = self.rows, self.marks.first + len(self.arrivals)
+        number, first = rows[-1][0] + 1 if rows else 0, max(self._saved, self.marks.first)
+        while rows and rows[0][1] <= self.marks.first:
+            changes[row_name(self.name, rows.popleft()[0])] = None
+        if len(rows) > 1 and rows[-1][1] == rows[-2][1]:  # it held only marks
+            changes[row_name(self.name, rows.pop()[0])] = None
+        unsaved = list(islice(reversed(self.arrivals), end - first))[::-1]
+        per_row = max(_ROW_BYTES * len(self.arrivals) // self.size, 1)
+        for start in range(0, len(unsaved) or 1, per_row):
+            row = Row(first + start, unsaved[start : start + per_row], self.marks)
+            changes[row_name(self.name, number)] = encode(row)
+            rows.append((number, row.first + len(row.arrivals)))
+            number += 1
+        self._saved = end
+
+    def _keep(self, arrival: Arrival) -> None:
+        self.arrivals.append(arrival)
+        self._grow(_ARRIVAL_BYTES + len(arrival.events))
+        if arrival.top > self._highest:
+            self._highest = arrival.top
+        if (
+            arrival.loss
+            and arrival.loss.source is not None
+            and len(self.arrivals) > self.marks.ripe
+        ):
+            self.deaths.append(arrival.loss.source)
+
+    def _merge(self, events: list[Event], stamps: list[Stamp]) -> None:
+        """It costs only the span in which the new events overlap the old."""
+        self._totals.unpacked += len(events)
+        held = self._stamps
+        if not held or stamps[0] >= held[-1]:
+            self._events += events
+            held += stamps
+            return
+        start, end = bisect_right(held, stamps[0]), bisect_right(held, stamps[-1])
+        events, stamps = self._events[start:end] + events, held[start:end] + stamps
+        order = sorted(range(len(stamps)), key=stamps.__getitem__)
+        self._events[start:end] = map(events.__getitem__, order)
+        held[start:end] = map(stamps.__getitem__, order)
+
+    def _take(self, stamp: Stamp) -> list[Event]:
+        end, gone = bisect_right(self._stamps, stamp), self.marks.gone
+        events = self._events[:end]
+        del self._events[:end], self._stamps[:end]
+        self._totals.unpacked -= end
+        self._count(-end)
+        while gone and gone[-1][1] <= stamp:
+            gone.pop()
+        gone.append((self.marks.first + len(self.arrivals), stamp))
+        self._drop_gone()
+        return events
+
+    def _drop_gone(self) -> None:
+        arrivals, marks, gone = self.arrivals, self.marks, self.marks.gone
+        while marks.ripe and gone and arrivals[0].top <= gone[0][1] and marks.first < gone[0][0]:
+            self._grow(-_ARRIVAL_BYTES - len(arrivals.popleft().events))
+            marks.first, marks.ripe = marks.first + 1, marks.ripe - 1
+            while gone and gone[0][0] <= marks.first:
+                del gone[0]
+        if not marks.ripe:
+            self._top = -inf
+
+    def _held(self) -> Iterator[tuple[Arrival, list[Event]]]:
+        """Each arrival, with a copy of its events that have not gone."""
+        gone = self.marks.gone
+        for number, arrival in enumerate(self.arrivals, self.marks.first):
+            events = _unpack(arrival.events)
+            if (at := bisect_left(gone, (number + 1,))) < len(gone):
+                events = events[bisect_right(stamps_of(events, arrival.base), gone[at][1]) :]
+            yield arrival, events
+
+    def _unpack(self) -> None:
+        self._is_packed, self._unpacked_at = False, self.marks.first + len(self.arrivals)
+        for arrival, events in self._held():
+            if events:
+                self._merge(events, stamps_of(events, arrival.base))
+
+    def _clear(self) -> None:
+        self._totals.unpacked -= len(self._events)
+        self._events.clear()
+        self._stamps.clear()
+
+    def _screen_again(self, screen: Screen, end: int) -> None:
+        for arrival in islice(self.arrivals, self.marks.ripe, end):
+            self._look_at(screen, _unpack(arrival.events), arrival.due)
+
+    def _look_at(self, screen: Screen, events: list[Event], due: float) -> None:
+        wait, marks = self._timing.reorder_wait, self.marks
+        if wait and screen.suspects(events, marks.cut, due):
+            marks.calm_at = max(marks.calm_at, due + wait)
+
+    def _count(self, more: int) -> None:
+        self.count += more
+        self._totals.count += more
+
+    def _grow(self, more: int) -> None:
+        self.size += more
+        self._totals.packed += more
+
+
+def _sort(events: list[Event], base: Stamp) -> list[Stamp]:
+    """Sorts them, and returns their stamps."""
+    if None in [event.seq for event in events]:
+        events[:] = by_stamp(events, base)
+        return stamps_of(events, base)
+    events.sort(key=_SEQ)
+    return list(map(_SEQ, events))
+
+
+def _identity(event: Event) -> bytes:
+    """It stays the same if the event's clock is corrected again."""
+    if event.shift:
+        event = replace(event, seq=(event.seq or 0) - event.shift, shift=0)
+    return fingerprint(event)
