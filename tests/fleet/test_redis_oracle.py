@@ -77,12 +77,7 @@ def test_survivors_see_and_leave_what_they_would_have_alone(plain, url, seed, fo
             branch, roll = chance.choice(waiting[:3]), chance.random()
             if roll < 0.8:
                 form = chance.choice(mix)
-                words = form.format(
-                    s=chance.choice(["s1", "s2"]),
-                    f=chance.choice(["f1", "f2"]),
-                    v=chance.randrange(values) + 1,
-                    id=len(history) + 1,
-                ).split()
+                words = words_of(chance, form, values, len(history) + 1)
                 who = branch
                 if form in BLIND and roll < 0.3:  # an outsider, or a savepoint
                     who = None if roll < 0.1 else branch.branch()
@@ -111,3 +106,71 @@ def test_survivors_see_and_leave_what_they_would_have_alone(plain, url, seed, fo
 @pytest.mark.parametrize("forms", [BLIND + EXACT, BLIND + EXACT + WIDE], ids=["exact", "wide"])
 def test_many_more_histories(plain, url, forms):
     test_survivors_see_and_leave_what_they_would_have_alone(plain, url, 7, forms, rounds=1000)
+
+
+def words_of(chance, form, values, number):
+    keys, fields = ["s1", "s2"], ["f1", "f2"]
+    value = chance.randrange(values) + 1
+    return form.format(s=chance.choice(keys), f=chance.choice(fields), v=value, id=number).split()
+
+
+def test_an_abort_is_alerted_on_exactly_if_the_store_is_wrong(plain, url, rounds=150):
+    chance, scratch = random.Random(3), redis.Redis.from_url(url, decode_responses=True)
+    scratch.connection_pool.connection_kwargs["db"] = 1
+    # Equal entries of a list are not interchangeable to the script, so lists are left out.
+    forms = [form for form in BLIND if " l" not in form] + ["INCRBY {s} {v}", "HINCRBY h {f} {v}"]
+    alerts = 0
+    for _ in range(rounds):
+        afresh(plain).execute()
+        fleet, history, mix = Fleet(plain), [], chance.sample(forms, 4)
+        loser, winner = (fleet.branch(observe=True, counters="*") for _ in range(2))
+        for number in range(chance.randint(2, 7)):
+            who, words = (
+                chance.choice([loser, winner]),
+                words_of(chance, chance.choice(mix), 2, number + 1),
+            )
+            history.append((who, BLIND[0], words, who.db(*words)))
+        winner.commit()
+        loser.abort()
+        alone(scratch, history, lambda who: not who.lost)
+        expires = [[client.ttl(key) > 0 for key in ("s1", "s2")] for client in (plain, scratch)]
+        is_wrong = contents(plain) != contents(scratch) or expires[0] != expires[1]
+        alerts += is_wrong
+        if any(words == ["DEL", "h"] or words[0] == "HDEL" for _, _, words, _ in history):
+            is_wrong |= (plain.ttl("h") > 0) != (scratch.ttl("h") > 0)
+        assert fleet.verdicts() == ["incomplete_undo"] * is_wrong, told(history)
+    assert rounds > alerts > 0
+
+
+def test_a_list_keeps_its_order_through_any_pushes_pops_and_rollbacks(plain, rounds=60):
+    """Each value is unique, so the truth is all that survivors pushed and did not take."""
+    chance = random.Random(4)
+    for _ in range(rounds):
+        plain.flushdb()
+        order, pushed_by, taken_by = ["a", "b", "c", "d"], {}, {}
+        plain.rpush("l", *order)
+        fleet = Fleet(plain)
+        waiting = [fleet.branch() for _ in range(5)]
+        for number in range(1000):
+            if not waiting:
+                break
+            branch, side, roll = chance.choice(waiting[:3]), chance.choice("LR"), chance.random()
+            who = branch if chance.random() < 0.8 else None
+            send, now = branch.db if who else branch.outside, plain.lrange("l", 0, -1)
+            if roll < 0.45:
+                send(f"{side}PUSH", "l", number)
+                order.insert(0 if side == "L" else len(order), str(number))
+                pushed_by[str(number)] = who
+            elif roll < 0.88 and now:
+                removals = [f"{side}POP l", f"B{side}POP l 1", f"LREM l 1 {chance.choice(now)}"]
+                send(*chance.choice([*removals, "LTRIM l 1 -2"]).split())
+                taken_by |= dict.fromkeys(set(now) - set(plain.lrange("l", 0, -1)), who)
+            elif roll >= 0.88:
+                branch.commit(force=True) if roll < 0.93 else branch.rollback()
+                waiting.remove(branch)
+                taken_by = {value: by for value, by in taken_by.items() if not (by and by.lost)}
+                order = [
+                    each for each in order if not (pushed_by.get(each) and pushed_by[each].lost)
+                ]
+                assert plain.lrange("l", 0, -1) == [each for each in order if each not in taken_by]
+        assert (bookkeeping(plain), set(fleet.verdicts()) - {"contaminated_read"}) == (set(), set())

@@ -24,7 +24,7 @@ getex(S) | strlen(S) | getrange(S, 0, N) | mset({S: V, K: V}) | msetnx({S: V, K:
 mget([]) | incr(S) | decr(S, N) | incrby(S, 2**62 + 1) | incrbyfloat(S, 0.1) | append(S, V)
 execute_command("incr", S) | execute_command("DECR", S) | setrange(S, 1, V) | setbit(S, 1, 1)
 bitcount(S) | bitop("OR", S, S, S) | execute_command("GET") | execute_command("SET", S, V, "NO")
-pfadd("hll", M) | pfcount("hll") | set(S, None)"""
+execute_command("get s1") | pfadd("hll", M) | pfcount("hll") | set(S, None)"""
 HASHES = """
 hset(H, M, V) | hset(H, mapping={M: V, M: N}) | execute_command("HMSET", H, M, V) | hsetnx(H, M, V)
 hget(H, M) | hmget(H, M, M) | hstrlen(H, M) | hexists(H, M) | hgetall(H) | hkeys(H) | hvals(H)
@@ -136,14 +136,14 @@ async def send(client, how, texts, raises):
         await settled(pipeline.reset())
 
 
-async def outcomes(client, steps, watch=None):
+async def outcomes(client, steps, watch=None, lose="abort"):
     branches, found = [None] * 4, []
     for who, how, texts, coin in steps:
         if watch and who and branches[who] is None:
             branches[who] = watch.run().branch()
         if how == "end":
             if branch := branches[who]:
-                branch.commit() if coin else branch.abort()
+                getattr(branch, "commit" if coin else lose)()
                 branches[who] = None
             continue
         with branches[who] or nullcontext():
@@ -152,7 +152,7 @@ async def outcomes(client, steps, watch=None):
             except (redis.RedisError, TypeError) as error:
                 found.append((how, texts, repr(error)))
     for branch in filter(None, branches):
-        branch.abort()
+        getattr(branch, lose)()
     return found
 
 
@@ -203,6 +203,30 @@ def test_many_more_programs(url, plain, kind, protocol):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("lose", ["commit", "rollback"])
+def test_no_program_is_blamed_for_what_it_did_not_do(plain, url, lose, rounds=15):
+    """A healthy one raises nothing. Rollbacks may mislead readers, but they erase nothing."""
+    chance = random.Random(rounds)
+    plain.config_set("hz", 500)
+    due = {"contaminated_read", "residue_read", "torn_reconciliation", "evidence_gap"}
+    for _ in range(rounds):
+        plain.flushall()
+        steps = [each for each in program(chance, 100) if "xdel" not in repr(each)]
+        watch = Taped(observe=True)
+        with redis.Redis.from_url(url) as client:
+            asyncio.run(outcomes(watch.redis("db", client), steps, watch, lose))
+        assert set(watch.verdicts()) <= (due if lose == "rollback" else set())
+        assert bookkeeping(plain) == set()
+
+
+@pytest.mark.chaos
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("lose", ["commit", "rollback"])
+def test_many_more_verdicts(plain, url, lose):
+    test_no_program_is_blamed_for_what_it_did_not_do(plain, url, lose, 200)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_programs_have_every_command_that_is_followed(plain):
     pipeline, chance = plain.pipeline(), random.Random(0)
     for form in (form for group in GROUPS for form in group):
@@ -238,7 +262,8 @@ def test_a_rollback_of_what_is_followed_leaves_the_store_as_it_was(url, plain, r
     for _ in range(rounds):
         plain.flushall()
         watch, history = Taped(), []
-        db, branches = watch.redis("db", plain), [watch.run().branch() for _ in range(3)]
+        db, run, types = watch.redis("db", plain), watch.run(), set()
+        branches = [run.branch() for _ in range(3)]
         kinds = chance.sample("SHLTZK", 2)
         stream = calls(chance, [f for f in CHANGES if re.search(rf"\b[{''.join(kinds)}]\b", f)])
         for step in range(70):
@@ -246,8 +271,14 @@ def test_a_rollback_of_what_is_followed_leaves_the_store_as_it_was(url, plain, r
                 before = stored(url)
             text = next(stream)
             who = chance.randrange(3) if step >= 30 else None
-            with nullcontext() if who is None else branches[who], suppress(redis.ResponseError):
+            with (
+                nullcontext() if who is None else branches[who],
+                suppress(redis.ResponseError, UnicodeError),
+            ):
                 history.append(f"{who} {text} {eval(f'db.{text}', {'db': db})}")
+            types |= {(key, plain.type(key)) for key in plain.keys("??")}
+        if len(dict(types)) < len(types):  # a key cannot go back to its type under another's write
+            run.rollback(*branches)
         for branch in chance.sample(branches, 3):
             branch.rollback()
         told = "\n".join(history)

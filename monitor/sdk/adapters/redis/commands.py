@@ -22,7 +22,9 @@ def text_of(word: object) -> str:
 
 def spelled_out(words: Words) -> list[Any]:
     """redis-py gives some names, such as "XGROUP CREATE", as one word."""
-    return [*text_of(words[0]).split(), *words[1:]]
+    first = words[0].decode(errors="replace") if isinstance(words[0], bytes) else words[0]
+    name, *rest = first.split() or [""]
+    return [name.upper(), *rest, *words[1:]]
 
 
 def _counted(words: Words, at: int) -> Words:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from monitor.sdk.adapters.redis.commands import Words, text_of
+from monitor.sdk.adapters.redis.commands import Words, access, text_of
 
 MOST_WORDS = 7000  # Lua can pass a function no more than 8,000
 
@@ -86,8 +86,8 @@ def notes_after(words: Words, reply: Any) -> Iterator[tuple[str, list[Any]]]:
     if name in ("BLPOP", "BRPOP"):
         yield "popped_entries", [reply[0], name[1], reply[1]]
     elif name in ("LMPOP", "BLMPOP"):
-        has_count = text_of(words[-2]) == "COUNT"
-        yield "popped_entries", [reply[0], text_of(words[-3 if has_count else -1])[0], *reply[1]]
+        side = words[len(access(words).reads) + (2 if name == "LMPOP" else 3)]
+        yield "popped_entries", [reply[0], text_of(side)[0], *reply[1]]
     elif name in ("BLMOVE", "BRPOPLPUSH"):
         source, target = (text_of(each)[0] for each in words[3:5]) if name == "BLMOVE" else "RL"
         yield "moved_entry", [words[1], words[2], source, target, reply]

@@ -119,17 +119,23 @@ class Plan:
             return False
         for place, words in enumerate(self._commands):
             followed = FOLLOWED.get(words[0])
-            if words[0] in TOLD_AFTERWARDS:
+            if self._is_told_afterwards(place):
                 for key in access(words).writes if branch else ():
                     self._note("may_pop", words[0], key)
                 self._steps.append(place)
-            elif followed and not followed.fits(words):
+            elif (followed and not followed.fits(words)) or (words[0] == "PUBLISH" and not branch):
                 self._steps.append(place)
             elif followed and len(words) <= MOST_WORDS:
                 self._follow(place, words)
             else:
                 self._surround(place, words)
-        return bool(self._calls) or any(words[0] in TOLD_AFTERWARDS for words in self._commands)
+        return bool(self._calls) or any(map(self._is_told_afterwards, range(len(self._commands))))
+
+    def _is_told_afterwards(self, place: int) -> bool:
+        """A pop can be told only if no other command has come between."""
+        words = self._commands[place]
+        is_last = place == len(self._commands) - 1
+        return words[0] in TOLD_AFTERWARDS and (is_last or not access(words).writes)
 
     def _refuse(self, words: Words) -> None:
         journal, branch = self._journal, self._branch
@@ -195,8 +201,8 @@ class Plan:
             yield from self._send(steps)
         self.replies = self.replies or self._as_sent(self._results)
         self._steps = []
-        for words, reply in zip(self._commands, self._results, strict=True):
-            if words[0] in TOLD_AFTERWARDS and not isinstance(reply, Exception | None):
+        for place, (words, reply) in enumerate(zip(self._commands, self._results, strict=True)):
+            if self._is_told_afterwards(place) and not isinstance(reply, Exception | None):
                 for kind, arguments in notes_after(words, reply):
                     self._note(kind, words[0], *arguments)
                     self._calls[-1].request.keys += access(words).writes

@@ -19,7 +19,7 @@ from monitor.errors import UserError
 _ALWAYS = ("branches", "cells", "lists", "keys", "reads", "commands")
 # Redis runs all of a script's top level at each call. Each of these becomes a function of its
 # name, so that only the requests that need it pay for it.
-_ON_DEMAND = "read_commands write_commands list_commands notes losers outcomes upgrade"
+_ON_DEMAND = "read_commands write_commands list_commands notes writes losers outcomes upgrade"
 
 
 def _lua(name: str) -> str:

@@ -55,23 +55,22 @@ end
 -- have their ids.
 local function note_unknown(branch, key, fingerprint)
   local expiries = recall_cell(key, 'e').versions
-  local expired = expiries and expiries[1].value or not expiries and key.expiry > 0
+  local used_to_expire = expiries and expiries[1].value or not expiries and key.expiry > 0
   key.expiry = call('PEXPIRETIME', key.name)
   for _, name in ipairs(known_names(key)) do
     local cell = recall_cell(key, name)
     if cell.kind ~= 'x' and cell.kind ~= '?' then
       local base = cell.versions[1]
-      local was = name == 's' and (base.value and base.told .. (expired and '+' or '') or '')
+      local was = name == 's' and (base.value and base.told .. (used_to_expire and '+' or '') or '')
       for _, version in ipairs(cell.versions) do
         local writer = record_of(version.writer)
         if writer then add_unknown_act(writer, key, was) end
         if writer and was then add_note(writer, key, '?', was, 'HSET') end
       end
-      local digest = digest_in(cell, name == 'e' and expiry_text(key.expiry) or fetch(cell))
-      if cell.kind:find('[fmze]') and digest ~= cell.digest then
-        emit(branch, 'write', key.name, name, digest, cell.digest)
-        note_writer(branch, key, name)
-      end
+      -- The worker must let go of the cell too, or the next unknown act would look unreported.
+      local value = name == 'e' and expiry_text(key.expiry) or fetch(cell)
+      local digest = digest_in(cell, value)
+      if cell.kind:find('[fmze]') then emit(nil, 'write', key.name, name, digest) end
       store(cell, nil)
     end
   end
@@ -114,16 +113,19 @@ local function whole_key(branch, key)
   end
   if kind == 'string' then
     add('s')
-  elseif kind ~= 'none' then
-    local members = MEMBERS[kind]
-    if not (members or kind == 'list') or not can_follow(branch, key, size_of(key)) then return end
-    for _, member in ipairs(members and call(members[2], key.name, unpack(members, 3)) or {}) do
-      add(members[1] .. member)
-    end
-    for at, value in ipairs(not members and open_list(key) and call('LRANGE', key.name, 0, -1) or {}) do
+  elseif kind == 'list' and can_follow(branch, key, size_of(key)) then
+    open_list(key)
+    for at, value in ipairs(call('LRANGE', key.name, 0, -1)) do
       local name, position = entry_at(key, at - 1)
       cells[#cells + 1], seen[name] = entry_cell(key, name, position, value), true
     end
+  elseif MEMBERS[kind] and can_follow(branch, key, size_of(key)) then
+    local letter, command = unpack(MEMBERS[kind])
+    for _, member in ipairs(call(command, key.name, unpack(MEMBERS[kind], 3))) do
+      add(letter .. member)
+    end
+  elseif kind ~= 'none' then
+    return
   end
   for _, name in ipairs(known_names(key)) do add(name) end
   return cells
@@ -158,6 +160,9 @@ local function note_lapse(key)
     for _, name in ipairs(known_names(key)) do
       cells[#cells + 1] = name ~= 'e' and recall_cell(key, name) or nil
     end
+  end
+  if recall_cell(key, '?').versions and not recall_cell(key, 's').versions and not writer then
+    emit(nil, 'write', key.name, 's', '')  -- it may have been a string
   end
   note_replaced(writer, key, cells, {})
 end
@@ -221,33 +226,3 @@ local function close_key(key)
     call('DEL', key.order, key.copy)
   end
 end
-
-local function drop_notes(branch)
-  local id = branch.id
-  call('DEL', P .. 'wrote:' .. id, P .. 'notes:' .. id, P .. 'saw:' .. id, P .. 'readers:' .. id)
-  branch.writes, branch.reads = nil, nil
-end
-
--- For each key that the branches wrote, the writers of each cell.
-local function written_by(branches)
-  local written = {}
-  for _, branch in ipairs(branches) do
-    local cells = call('SMEMBERS', P .. 'wrote:' .. branch.id)
-    if #cells < (branch.writes or 0) then note_gap(branch, 'Redis has lost its bookkeeping') end
-    for _, packed in ipairs(cells) do
-      local key, name = unpack(unpacked(packed))
-      written[key] = written[key] or {}
-      written[key][name] = written[key][name] or {}
-      table.insert(written[key][name], branch)
-    end
-  end
-  return written
-end
-
--- A key that has lapsed meanwhile adds to what they wrote.
-local function caught_up_writes(branches)
-  local written, events_before = written_by(branches), #events
-  for name in pairs(written) do open_key(name) end
-  return #events == events_before and written or written_by(branches)
-end
-

@@ -133,8 +133,10 @@ local function open_list(key, growth)
 end
 
 local function close_list(key)
-  local function digest_at(side) return digest_of(try(false, 'LINDEX', key.name, END_INDEX[side])) end
-  key.list.ends = {L = digest_at('L'), R = digest_at('R')}
+  key.list.ends = {}
+  for side, index in pairs(END_INDEX) do
+    key.list.ends[side] = digest_of(try(false, 'LINDEX', key.name, index))
+  end
 end
 
 local function note_push(branch, key, side, value)

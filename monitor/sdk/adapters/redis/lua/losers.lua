@@ -1,6 +1,8 @@
 -- The end of branches that have lost. A rollback makes each cell what it would be had they never
 -- written it. An abort changes nothing, and tells whether the application has done that itself.
 
+local wrote = writes()
+
 local TYPES = {s = 'string', f = 'hash', m = 'set', z = 'zset', l = 'list', x = 'stream'}
 local REMOVE = {s = 'DEL', f = 'HDEL', m = 'SREM', z = 'ZREM', x = 'XDEL'}
 
@@ -107,7 +109,15 @@ local function fate_of_counter(cell, losers)
   end
   if theirs == 0 or theirs + outside == 0 then return tell_made_up end
   -- Another's opposite change may have been meant to make up for it.
-  if theirs * outside < 0 or add_up(cell, cell.versions, 1) == cell.value then return tell_unsure end
+  if theirs * outside < 0 or cell.versions[1].value == cell.value then return tell_unsure end
+end
+
+local function was_pushed_lately(key, value)
+  for _, rank in ipairs({1, -1}) do
+    local index = try(false, 'LPOS', key.name, value, 'RANK', rank, 'MAXLEN', MOST_STRAYS)
+    local position = index and select(2, entry_at(key, index))
+    if position and (position < key.list.low or position > key.list.high) then return true end
+  end
 end
 
 -- An entry that was popped and pushed again is where it belongs, or near enough.
@@ -122,14 +132,8 @@ local function pair_entries(key, cells)
   for _, cell in ipairs(cells) do
     if cell.kind == 'l' and cell.rightful and not cell.value then
       local twin = table.remove(pushed[cell.rightful] or {})
-      if twin then cell.tell, twin.tell = tell_made_up, tell_made_up end
-      for rank = -1, twin and -2 or 1, 2 do
-        local index = try(false, 'LPOS', key.name, cell.rightful, 'RANK', rank, 'MAXLEN', MOST_STRAYS)
-        local position = index and select(2, entry_at(key, index))
-        if position and (position < key.list.low or position > key.list.high) then
-          cell.tell = tell_made_up
-        end
-      end
+      if twin then twin.tell = tell_made_up end
+      if twin or was_pushed_lately(key, cell.rightful) then cell.tell = tell_made_up end
     end
   end
 end
@@ -182,12 +186,13 @@ local function take_out(key, cells, losers)
   end
 end
 
--- How every cell ends, if the losers did something unknown to the key that still shows.
+-- How every cell ends, if the losers did something unknown to the key.
 local function fate_after_unknown_acts(key, cell, losers)
   local tell
   for _, version in ipairs(cell and cell.versions or {}) do
     local was = losers[version.writer] and note_of(record_of(version.writer), key, '?')
-    if was then tell = tell ~= tell_unsure and was == fingerprint_of(key) and tell_made_up or tell_unsure end
+    if was and was ~= fingerprint_of(key) then return tell_unsure end
+    if was then tell = tell_made_up end
   end
   return tell
 end
@@ -196,7 +201,8 @@ end
 local function open_written(key, name, writers, losers)
   local cell = open_cell(key, name)
   if cell.kind == 'l' and open_list(key) and cell.value and not call('ZSCORE', key.order, name) then
-    for _, writer in ipairs(writers) do note_left(writer, key.name, '?') end  -- a plain client took it
+    -- A plain client has taken it, and may have acted on it.
+    for _, writer in ipairs(writers) do note_left(writer, key.name, '?') end
     store(cell, nil)
   end
   cell.writers, cell.kept = writers, {}
@@ -220,7 +226,8 @@ local function end_writes(key, written, losers, may_undo)
   if acts and tell_all == tell_unsure then
     tell_unsure(acts, losers)
   elseif acts then
-    if tell_all or not written.s then tell_covered(acts) end  -- a string's events have this name too
+    -- In events a string has this name too, and an undo takes out all that has one name.
+    if tell_all or not written.s then tell_covered(acts) end
     if acts.versions then settle(acts, acts.kept) end
   end
 
@@ -269,7 +276,7 @@ end
 local function lose(branches, may_undo)
   local found, losers = with_descendants(branches, is_undecided), {}
   for _, branch in ipairs(found) do losers[branch.id] = true end
-  for name, written in pairs(caught_up_writes(found)) do
+  for name, written in pairs(wrote.caught_up(found)) do
     end_writes(open_key(name), written, losers, may_undo)
   end
   for index = #found, 1, -1 do
@@ -281,7 +288,7 @@ local function lose(branches, may_undo)
     end
     emit_outcome(branch, 'abort')
     mark_decided(branch, 'lost')
-    drop_notes(branch)
+    wrote.drop_notes(branch)
   end
 end
 

@@ -7,6 +7,7 @@ local LOOK_MS = 60000
 -- Words: a key, and "whole" if the command is known to read all of it.
 function notes.reads(branch, words)
   local key = open_key(words[2])
+  if words[1] == 'PFCOUNT' then return read_key(branch, key.name) end  -- it rewrites a cached sum
   if type_of(key) == 'string' then
     return note_reads(branch, {open_cell(read_key(branch, key.name), 's')}, VALUE)
   end
@@ -45,9 +46,10 @@ function notes.has_no_keys(branch, words)
   note_left(branch, words[1], 'k')
 end
 
--- The cell of an entry that a blocking command was given, and that has gone since.
+-- Notes the read of an entry that has gone since a blocking command got it. `value` is a list's.
 local function note_gone_read(branch, key, entry, value)
-  local packed = call(value and 'LPOP' or 'LINDEX', gone_key(key, entry), unpack(value and {} or {0}))
+  local gone = gone_key(key, entry)
+  local packed = value and call('LPOP', gone) or call('LINDEX', gone, 0)
   if not packed then return end
   local name, versions = unpack(unpacked(packed))
   local cell = holding(recall_cell(key, name), value or entry)

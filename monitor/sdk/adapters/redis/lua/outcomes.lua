@@ -1,6 +1,6 @@
 -- The guard, and the actions that end branches. Each returns its result, and may return a status.
 
-local actions = {}
+local actions, wrote = {}, writes()
 local KEEP_ENDED_MS, MOST_ENDED = 600000, 1000
 
 -- The open branch that the writer's fate still hangs on, or else whether it has lost.
@@ -74,17 +74,18 @@ end
 
 local function make_writes_final(branch)
   local writers = {[branch.id] = true}
-  for name, written in pairs(caught_up_writes({branch})) do
+  for name, written in pairs(wrote.caught_up({branch})) do
     for cell in pairs(written) do make_final(open_cell(open_key(name), cell), writers) end
   end
-  drop_notes(branch)
+  wrote.drop_notes(branch)
 end
 
 local function commit(branches)
   local final = {}
   for _, branch in ipairs(branches) do
     if branch.state == 'open' then
-      for name in pairs(written_by({branch})) do open_key(name) end  -- or it would act afterwards
+      -- A key that has lapsed is a delete of its own, which must come before its commit.
+      for name in pairs(wrote.written_by({branch})) do open_key(name) end
       emit_outcome(branch, 'commit')
       branch.state, branch.waits_with = 'committed', nil
       call('ZREM', P .. 'leases', branch.id)
@@ -126,12 +127,11 @@ function actions.end_abandoned(branch)
     each.is_released = true
     retire(each)
   end
-  call('DEL', P .. 'children:' .. branch.id)
 end
 
 function actions.list_writes(branches)
   local rows, is_claim = {}, losers().is_claim
-  for name, written in pairs(caught_up_writes(with_descendants(branches, is_undecided))) do
+  for name, written in pairs(wrote.caught_up(with_descendants(branches, is_undecided))) do
     for cell, writers in pairs(written) do
       for _, writer in ipairs(writers) do
         local claims = is_claim({key = open_key(name), name = cell, writers = {writer}})
@@ -161,7 +161,9 @@ end
 function actions.roll_back(branches)
   local stays = {}
   for at = 2, #ARGV, 2 do stays[pack({ARGV[at], ARGV[at + 1]})] = true end
-  return end_as_losers(branches, function(cell) return not stays[pack({cell.key.name, cell.name})] end)
+  return end_as_losers(branches, function(cell)
+    return not stays[pack({cell.key.name, cell.name})]
+  end)
 end
 
 function actions.check(branches)

@@ -11,6 +11,13 @@ local is_full = refusal and refusal:find('OOM')
 if is_full then call('DEL', P .. 'scratch') end
 if refusal and (not is_full or request.is_transaction) then return redis.error_reply(refusal) end
 
+-- A fault in the bookkeeping must not cost the application its command, nor its reply.
+local function protected(what, ...)
+  local is_done, result = pcall(...)
+  if not is_done then warn('fault', what, result.err or result) end
+  return is_done, result
+end
+
 -- Half a lease of silence makes a branch overdue, and the other half starts only when that is
 -- noticed. So an outage of Redis, in which nobody could renew, rolls nothing back.
 local function see_to_leases()
@@ -23,18 +30,11 @@ local function see_to_leases()
       renew(branch, branch.lease)
       branch.overdue, changed[id] = true, true
     elseif branch.is_observed or not request.observe then
-      outcomes().end_abandoned(branch)
+      if not protected('a lease', outcomes().end_abandoned, branch) then retire(branch) end
     else
       call('ZADD', P .. 'leases', whole(now + branch.lease / 2), id)  -- an observer changes nothing
     end
   end
-end
-
--- A fault in the bookkeeping must not cost the application its command, nor its reply.
-local function protected(what, ...)
-  local is_done, result = pcall(...)
-  if not is_done then warn('fault', what, result.err or result) end
-  return is_done, result
 end
 
 local MODULES = {read = read_commands, write = write_commands, list = list_commands, note = notes}
@@ -61,7 +61,8 @@ function actions.run(branches)
   local replies, at = {}, 2
   while at <= #ARGV do
     local size = tonumber(ARGV[at + 2])
-    replies[#replies + 1] = follow(branch, ARGV[at], ARGV[at + 1], {unpack(ARGV, at + 3, at + 2 + size)})
+    local words = {unpack(ARGV, at + 3, at + 2 + size)}
+    replies[#replies + 1] = follow(branch, ARGV[at], ARGV[at + 1], words)
     at = at + 3 + size
   end
   return replies
@@ -114,7 +115,7 @@ local function keep_in(slot, answer)
 end
 
 local answer = last_in(request.slot)
-if answer.number > request.number then return redis.error_reply('ERR the request is out of date') end
+if answer.number > request.number then return redis.error_reply('ERR the request is outdated') end
 if answer.number < request.number or not answer.result then
   -- What only reads can run again, but the events of its first run must still arrive.
   events = answer.number == request.number and answer.events or {}
@@ -134,7 +135,8 @@ if answer.number < request.number or not answer.result then
     records[id].is_asking = nil
     call('HSET', P .. 'branches', id, pack(records[id]))
   end
-  answer = {number = request.number, events = events, status = status, result = request.writes and result}
+  answer = {number = request.number, events = events, status = status}
+  answer.result = request.writes and result
   if events[1] or request.writes then
     call('SET', P .. 'clock', whole(seq), 'EX', 3600)
     keep_in(request.slot, answer)

@@ -1,4 +1,4 @@
--- Format 1 had the set `keys`, and a hash cells:KEY for each. Each version carried the key's expiry.
+-- Format 1 had the set `keys`, and a hash cells:KEY for each. Versions carried the key's expiry.
 -- Equal entries that were pushed at one end of a list shared a cell, "L" or "R" and their digest.
 
 local function upgrade_pushes(key, name, pushes)
@@ -15,7 +15,8 @@ local function upgrade_pushes(key, name, pushes)
       local _, position = remove_entry(key, index)
       call('ZADD', key.order, position, entry)
       key.list.length = key.list.length + 1
-      add_version(writer, entry_cell(key, entry, position), {value = push.value, told = name:sub(2)})
+      local version = {value = push.value, told = name:sub(2)}
+      add_version(writer, entry_cell(key, entry, position), version)
     end
   end
 end

@@ -134,7 +134,9 @@ end
 function commands.remove_scores(branch, words)
   local key, peek = open_key(words[2]), words[1]:gsub('REM', ''):gsub('BYRANK', '')
   local names = try({}, peek, words[2], words[3], words[4])
-  if can_follow(branch, key, #names) then return write(branch, words, key, named(key, 'z', names, 1)) end
+  if can_follow(branch, key, #names) then
+    return write(branch, words, key, named(key, 'z', names, 1))
+  end
   run(words)
   note_unknown(branch, key)
   return last_reply
@@ -161,7 +163,8 @@ function commands.count(branch, words, is_ignored)
     return add(branch, words, open_cell(key, 'z' .. words[4]), words[3], true, is_ignored)
   end
   local is_field = name:sub(1, 1) == 'H'
-  local cell, delta = open_cell(key, is_field and 'f' .. words[3] or 's'), words[is_field and 4 or 3] or '1'
+  local cell = open_cell(key, is_field and 'f' .. words[3] or 's')
+  local delta = words[is_field and 4 or 3] or '1'
   if name:sub(1, 1) == 'D' and delta ~= '0' then
     delta = delta:sub(1, 1) == '-' and delta:sub(2) or '-' .. delta
   end
@@ -173,17 +176,20 @@ local ZADD_OPTIONS = {NX = true, XX = true, GT = true, LT = true, CH = true, INC
 
 function commands.add_scores(branch, words, is_ignored)
   local key, first, has = open_key(words[2]), 3, {}
-  while ZADD_OPTIONS[(words[first] or ''):upper()] do has[words[first]:upper()], first = true, first + 1 end
+  while ZADD_OPTIONS[(words[first] or ''):upper()] do
+    has[words[first]:upper()], first = true, first + 1
+  end
   local cells, compares = named(key, 'z', words, first + 1, nil, 2), has.GT or has.LT
   if not (compares or has.NX or has.XX) then
-    if has.INCR and cells[1] then return add(branch, words, cells[1], words[first], true, is_ignored) end
-    return write(branch, words, key, cells)
+    if not (has.INCR and cells[1]) then return write(branch, words, key, cells) end
+    return add(branch, words, cells[1], words[first], true, is_ignored)
   end
   note_unknown_acts(branch, key)
   note_reads(branch, cells, (compares or has.INCR) and VALUE or PRESENCE)
   local reply = run(words)
   for _, cell in ipairs(has_failed(reply) and {} or cells) do
-    if fetch(cell) ~= cell.value or has.XX and cell.value and not compares then note_write(branch, cell, {}) end
+    local is_written = fetch(cell) ~= cell.value or has.XX and cell.value and not compares
+    if is_written then note_write(branch, cell, {}) end
   end
   note_expiry(branch, key)
   return reply
@@ -204,7 +210,8 @@ end
 
 function commands.pop_members(branch, words)
   local key = read_key(branch, words[2])
-  note_popped_members(branch, key, CELL_KINDS[words[1]:sub(1, 1)], popped(branch, key, run(words)), 1)
+  local taken = popped(branch, key, run(words))
+  note_popped_members(branch, key, CELL_KINDS[words[1]:sub(1, 1)], taken, 1)
   return last_reply
 end
 
