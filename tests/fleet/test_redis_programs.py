@@ -211,7 +211,8 @@ def test_no_program_is_blamed_for_what_it_did_not_do(plain, url, lose, rounds=15
     due = {"contaminated_read", "residue_read", "torn_reconciliation", "evidence_gap"}
     for _ in range(rounds):
         plain.flushall()
-        steps = [each for each in program(chance, 100) if "xdel" not in repr(each)]
+        # A stream takes no entry back, and an id that is used again is one entry to the worker.
+        steps = [each for each in program(chance, 100) if not re.search('xdel|"1-1"', repr(each))]
         watch = Taped(observe=True)
         with redis.Redis.from_url(url) as client:
             asyncio.run(outcomes(watch.redis("db", client), steps, watch, lose))
@@ -277,8 +278,8 @@ def test_a_rollback_of_what_is_followed_leaves_the_store_as_it_was(url, plain, r
             ):
                 history.append(f"{who} {text} {eval(f'db.{text}', {'db': db})}")
             types |= {(key, plain.type(key)) for key in plain.keys("??")}
-        if len(dict(types)) < len(types):  # a key cannot go back to its type under another's write
-            run.rollback(*branches)
+        if len(dict(types)) < len(types):
+            run.rollback(*branches)  # a key cannot go back to its type under another's write
         for branch in chance.sample(branches, 3):
             branch.rollback()
         told = "\n".join(history)

@@ -152,8 +152,8 @@ class Plan:
         followed, used = FOLLOWED[words[0]], access(words)
         flags = "g" if followed.needs_memory else ""
         if followed.kind in ("write.count", "write.add_scores"):
-            field_or_member = {"H": words[2:3], "Z": words[-1:]}.get(words[0][0], ())
-            flags += "i" if self._route.is_counter(words[1], *field_or_member) else ""
+            key_and_field = words[1:3] if words[0].startswith("H") else words[1:2]
+            flags += "i" if self._route.is_counter(*key_and_field) else ""
         request = self._add(place, followed.kind, flags, words, used.keys)
         request.header["only_notes"] = False
         if used.writes or words[0] == "PUBLISH":

@@ -14,6 +14,7 @@ from monitor.sdk.tree import BranchState
 _KEY_ESCAPES = str.maketrans({"%": "%25", "#": "%23"})
 # Cells that are no part of a value. An escaped key has no such ending.
 _ENDINGS = {b"s": "", b"?": "", b"e": "%expiry", b"p": "%channel", b"k": "%script"}
+_PARTS = {b"m": "#member:", b"z": "#score:"}  # a key may have been a hash with such a field
 _MOST_NAMED, _LONGEST_NAME = 3, 60  # an event's `gap` has room for 1,024 bytes
 
 
@@ -26,7 +27,7 @@ class Rows:
         """A string's key, or a key and "#" before a field or an entry, as events show it."""
         text = key.decode(errors="surrogateescape").translate(_KEY_ESCAPES)
         if (ending := _ENDINGS.get(cell)) is None:
-            ending = "#" + cell[1:].decode(errors="surrogateescape")
+            ending = _PARTS.get(cell[:1], "#") + cell[1:].decode(errors="surrogateescape")
         return self._digests.key(text + ending)
 
     def event(self, row: list[Any], forks: dict[str, BranchState]) -> Event:

@@ -19,6 +19,7 @@
 --   ended:request:SLOT     the answer to a request, in case it is sent again
 --   ended:entry:KEY:ENTRY  an entry that a blocking command may just have been given
 --   ended:expiry:KEY       the expiry of a key that a blocking pop may empty
+--   ended:unknown:KEY      there, if something unknown was lately done to that key's members
 --   look:ID                a key's fingerprint, while a command that cannot be followed runs
 
 if not redis.REDIS_VERSION_NUM then
@@ -33,6 +34,8 @@ local time = call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 -- It never runs behind Redis's clock, so it can expire and still not step back.
 local seq = math.max(tonumber(call('GET', P .. 'clock') or 0), time[1] * 1000000 + time[2])
+
+local KEEP_ENDED_MS = 600000
 
 local events, warnings, records, changed = {}, {}, {}, {}
 

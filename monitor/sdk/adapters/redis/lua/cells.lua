@@ -136,6 +136,11 @@ local function recall_cell(key, name)
   }
 end
 
+local function has_had_unknown_acts(key)
+  key.unknown_acts = key.unknown_acts or call('EXISTS', P .. 'ended:unknown:' .. key.name)
+  return key.unknown_acts == 1
+end
+
 -- A cell as it is now, having caught up with clients that do not report. `was` is its value, if
 -- a command has just removed it.
 local function open_cell(key, name, was)
@@ -143,6 +148,9 @@ local function open_cell(key, name, was)
   local versions, told = cell.versions, cell.digest
   if cell.kind == 'l' or cell.kind == '?' then return was and holding(cell, was) or cell end
   holding(cell, was or cell.kind == 'e' and expiry_text(key.expiry) or fetch(cell))
+  if not versions and cell.kind:find('[fmz]') and has_had_unknown_acts(key) then
+    emit(nil, 'write', key.name, name, cell.digest)  -- or its value would look unreported
+  end
   if not versions or cell.digest == told then return cell end
   if cell.kind == 'e' then  -- a rollback has emptied the key, and another may refill it
     cell.digest = told

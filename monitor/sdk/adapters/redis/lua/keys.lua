@@ -20,6 +20,10 @@ end
 
 local SIZE_COMMANDS = {hash = 'HLEN', list = 'LLEN', set = 'SCARD', zset = 'ZCARD', stream = 'XLEN'}
 
+local MEMBERS = {
+  hash = {'f', 'HKEYS'}, set = {'m', 'SMEMBERS'}, zset = {'z', 'ZRANGE', 0, -1},
+}
+
 local function size_of(key)
   local kind = type_of(key)
   return SIZE_COMMANDS[kind] and call(SIZE_COMMANDS[kind], key.name) or kind == 'none' and 0 or 1
@@ -53,10 +57,18 @@ end
 -- After a command that changed the key in a way that is not known. No rollback can take a write
 -- out from under that, so the undecided ones become unknown acts too. A stream's entries still
 -- have their ids.
-local function note_unknown(branch, key, fingerprint)
+local function note_unknown(branch, key, fingerprint, old_type)
+  if (MEMBERS[old_type] or MEMBERS[type_of(key)]) and call('EXISTS', P .. 'leases') == 1 then
+    call('SET', P .. 'ended:unknown:' .. key.name, '', 'PX', KEEP_ENDED_MS)
+    key.unknown_acts = 1
+  end
   local expiries = recall_cell(key, 'e').versions
   local used_to_expire = expiries and expiries[1].value or not expiries and key.expiry > 0
-  key.expiry = call('PEXPIRETIME', key.name)
+  local expiry = call('PEXPIRETIME', key.name)
+  if expiries or (expiry > 0) ~= (key.expiry > 0) then
+    emit(nil, 'write', key.name, 'e', digest_in({kind = 'e'}, expiry_text(expiry)))
+  end
+  key.expiry = expiry
   for _, name in ipairs(known_names(key)) do
     local cell = recall_cell(key, name)
     if cell.kind ~= 'x' and cell.kind ~= '?' then
@@ -67,10 +79,8 @@ local function note_unknown(branch, key, fingerprint)
         if writer then add_unknown_act(writer, key, was) end
         if writer and was then add_note(writer, key, '?', was, 'HSET') end
       end
-      -- The worker must let go of the cell too, or the next unknown act would look unreported.
-      local value = name == 'e' and expiry_text(key.expiry) or fetch(cell)
-      local digest = digest_in(cell, value)
-      if cell.kind:find('[fmze]') then emit(nil, 'write', key.name, name, digest) end
+      -- The worker must let go of the cell too.
+      if cell.kind:find('[fmz]') then emit(nil, 'write', key.name, name, digest_of(fetch(cell))) end
       store(cell, nil)
     end
   end
@@ -99,10 +109,6 @@ local function note_expiry(branch, key, version)
   end
   key.expiry = expiry
 end
-
-local MEMBERS = {
-  hash = {'f', 'HKEYS'}, set = {'m', 'SMEMBERS'}, zset = {'z', 'ZRANGE', 0, -1},
-}
 
 -- All that a command would remove of a key, with what others have removed and may bring back.
 -- Returns nothing if a rollback could not bring all that back.

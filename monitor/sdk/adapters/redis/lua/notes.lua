@@ -18,10 +18,9 @@ end
 function notes.may_change(_, words)
   local key = open_key(words[2])
   -- If this was sent again, the command has already run.
-  local fingerprint = not request.is_late and fingerprint_of(key)
-  if fingerprint then
-    call('SET', P .. 'look:' .. words[3], pack({fingerprint, key.expiry}), 'PX', LOOK_MS, 'NX')
-  end
+  if request.is_late then return end
+  local look = pack({fingerprint_of(key), key.expiry, type_of(key)})
+  call('SET', P .. 'look:' .. words[3], look, 'PX', LOOK_MS)
 end
 
 local function is_read_only(name)
@@ -32,11 +31,11 @@ end
 
 function notes.may_have_changed(branch, words)
   local key, look = keys[words[2]] or load_key(words[2]), call('GETDEL', P .. 'look:' .. words[3])
-  local was, expiry = unpack(look and unpacked(look) or {})
+  local was, expiry, old_type = unpack(look and unpacked(look) or {})
   if was and was == fingerprint_of(key) and expiry == key.expiry then return end
   if was or not is_read_only(words[1]) then
     key.expiry = expiry or key.expiry
-    note_unknown(branch, key, was)
+    note_unknown(branch, key, was, old_type)
   end
 end
 

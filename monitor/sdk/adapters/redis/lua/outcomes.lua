@@ -1,7 +1,7 @@
 -- The guard, and the actions that end branches. Each returns its result, and may return a status.
 
 local actions, wrote = {}, writes()
-local KEEP_ENDED_MS, MOST_ENDED = 600000, 1000
+local MOST_ENDED = 1000
 
 -- The open branch that the writer's fate still hangs on, or else whether it has lost.
 local function blocker_of(id, losing, is_sure)

@@ -2,7 +2,6 @@
 -- then an empty map, whose form shows the client which protocol it speaks.
 
 local MOST_AT_ONCE = 16
-local KEEP_REPLY_SECONDS = 600
 
 -- Redis refuses a script's writes for want of memory only until one has gone through. So the
 -- bookkeeping goes on when Redis is full, and the application's commands fail as they would alone.
@@ -111,7 +110,7 @@ local function last_in(slot)
 end
 
 local function keep_in(slot, answer)
-  call('SET', P .. 'ended:request:' .. slot, pack(answer), 'EX', KEEP_REPLY_SECONDS)
+  call('SET', P .. 'ended:request:' .. slot, pack(answer), 'PX', KEEP_ENDED_MS)
 end
 
 local answer = last_in(request.slot)
