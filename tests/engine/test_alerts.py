@@ -20,8 +20,9 @@ def test_the_whole_alert():
     events = case("pruned-file")
     (alert,) = alerts_of(events)
     assert (alert.event_class, alert.severity) == ("byzantine_rollback", "critical")
-    assert (alert.culprit_run, alert.victim_run, alert.keys) == ("run-1", "run-1", ["plan.md"])
-    assert alert.invalidate == [BranchName("run-1", "B2"), BranchName("run-1", "B1")]
+    run = "pruned-file"
+    assert (alert.culprit_run, alert.victim_run, alert.keys) == (run, run, ["plan.md"])
+    assert alert.invalidate == [BranchName(run, "B2"), BranchName(run, "B1")]
     assert (alert.retry_safe, alert.detected_at, alert.evidence) == (False, NOW, events)
     assert alert.summary == (
         'The rollback of branch "B1" erased what branch "B2" had written to "plan.md"; '
