@@ -1,8 +1,10 @@
 import pytest
 
 from monitor.present.html.report import MAX_TIMELINES, render_report
+from monitor.present.plan import checklist
 from monitor.trace.spread import trace
-from tests.engine.histories import alerts_of, case
+from tests.engine.histories import EXPECTED, alerts_of, case
+from tests.incidents.plans import plans_of
 from tests.server.support import case_alerts, numbered
 
 
@@ -45,3 +47,13 @@ def test_no_alert_calls_a_retry_safe_when_another_of_its_incident_does_not():
     assert 'class="retry good"' not in report([numbered(1, retry="safe")])  # it has no trace
     events = case("child-falls-with-parent")
     assert 'class="retry good"' in report(alerts_of(events), traces=trace(events))
+
+
+def test_in_one_report_of_all_the_cases_each_has_the_plan_that_it_has_alone():
+    """Runs of one name are one run, so each case must name its runs after itself."""
+
+    def plans(names):
+        events = [event for name in names for event in case(name)]
+        return sorted(checklist(plan) for plan in plans_of(events))
+
+    assert plans(EXPECTED) == sorted(plan for name in EXPECTED for plan in plans([name]))

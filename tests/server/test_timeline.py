@@ -78,9 +78,9 @@ def test_every_alert_of_every_case_marks_a_step(case):
 
 def test_lanes_say_role_fate_and_what_to_invalidate():
     assert headings(alert_of("child-falls-with-parent", "contaminated_read")) == [
-        "culprit C child of P run run-1 Rolled back",
-        "victim X run r2 Kept Invalidate",
-        "P run run-1 Rolled back",
+        "culprit C child of P run child-falls-with-parent Rolled back",
+        "victim X run child-falls-with-parent.r2 Kept Invalidate",
+        "P run child-falls-with-parent Rolled back",
     ]
 
 
