@@ -218,6 +218,13 @@ def test_a_compensation_counts_as_earlier_within_the_clocks_skew(micros, expecte
     assert brief(alerts_of(events)) == expected
 
 
+def test_of_three_losers_in_three_processes_each_is_to_be_compensated():
+    text = f"A pays; A abort; {B} B pays; B abort; {C} C pays; C abort"
+    alerts = alerts_of(by_clocks(text, 500_000))
+    assert brief(alerts) == ["irreversible_effect C", *REPEAT, "repeated_effect C"]
+    assert 'compensate what "A" and "B" did' in alerts[-1].summary
+
+
 def test_past_the_limit_on_calls_a_retry_is_unverified():
     others = ";".join(f"t{n} pays; t{n} commit" for n in range(MOST_CALLS))
     events = calls(f"A pays; A commit; {others}; {B} B pays; B commit")

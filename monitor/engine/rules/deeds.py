@@ -153,7 +153,9 @@ def _judge_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return None
     done = sorted([*twins, call], key=lambda each: each.id)
     standing = [each for each in done if each.undo is None]
-    kept = max(standing, key=lambda each: _rank(space, each), default=None)
+    # A call that was done since this one may be the one to keep.
+    proven = [each for each in rivals if _is_proven(space, each) and each.undo is None]
+    kept = max([*standing, *proven], key=lambda each: _rank(space, each), default=None)
     extra = [each for each in standing if each is not kept]
     if kept is not None:  # this judge never waits, so it runs once and may note its choice
         kept.is_kept = True
