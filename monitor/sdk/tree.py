@@ -30,7 +30,7 @@ class Channel:
     last_seq: int = 0
     sees_all: bool = False  # every act on it passes through this process, in its true order
     keeper: "Participant | None" = None  # a shared store, which makes all of its events itself
-    # For a store that gives the order: puts `seq` in the fields of each event, under the lock.
+    # Adds to each event's fields, under the lock. With a `seq`, the store gives the order.
     stamp: "Callable[[BranchState | None, Op, dict[str, Any]], None] | None" = None
     open: "WeakSet[BranchState]" = field(default_factory=WeakSet)
     on_fork: "Callable[[BranchState], None] | None" = None  # takes the checkpoint that a fork marks

@@ -74,7 +74,8 @@ class Reporter:
         run, name = (None, None) if branch is None else (branch.run.name, branch.name)
         if channel.stamp is not None:
             channel.stamp(branch, op, fields)
-            seq, fields["exact"] = fields.pop("seq"), True
+            if "seq" in fields:
+                seq, fields["exact"] = fields.pop("seq"), True
         event = Event(channel.name, op, run, name, seq, ts=now, source=self.source, **fields)
         lived_through_a_loss = branch and branch.blind_spots_at_birth != self.blind_spots
         self.send(event, in_doubt=event.count is not None and bool(lived_through_a_loss))
