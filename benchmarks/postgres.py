@@ -39,7 +39,9 @@ STATEMENTS = {
     "update one row": ("UPDATE orders SET qty = qty + 1 WHERE id = $1", 100, 1),
     "insert one row": ("INSERT INTO orders VALUES ($1 + 1000, 'someone', 'open', 1, 1)", 100, 1),
     "update 1,000 rows": ("UPDATE orders SET qty = qty + $1 WHERE id <= 1000", 2, 1000),
+    "copy in 1,000 rows": ("COPY orders (id, customer, qty) FROM STDIN", 1, 1000),
 }
+COPIED = "".join(f"{number}\tsomeone\t1\n" for number in range(1001, 2001)).encode()
 SIDES = ("bare", "unwatched", "watched")
 _state = {}
 
@@ -52,11 +54,22 @@ def start(url, is_watched):
     _state["url"] = url
 
 
+async def _copy(driver, sql):
+    if driver == "asyncpg":
+        source, columns = memoryview(COPIED), ("id", "customer", "qty")
+        await _state[driver].copy_to_table("orders", source=source, columns=columns)
+    else:
+        with _state[driver].cursor().copy(sql) as copy:
+            copy.write(COPIED)
+
+
 async def _time(driver, sql, calls):
     connection, times = _state[driver], []
     for number in range(1, calls + 1):
         began = perf_counter()
-        if driver == "asyncpg":
+        if sql.startswith("COPY"):
+            await _copy(driver, sql)
+        elif driver == "asyncpg":
             await connection.fetch(sql, number)
         elif (cursor := connection.execute(sql, (number,))).pgresult.nfields:
             cursor.fetchall()
@@ -95,7 +108,7 @@ def main():
         [(version,)] = unwatched(url, "SHOW server_version")
         print(f"PostgreSQL {version}, Python {platform.python_version()}, {os.cpu_count()} cores")
         print(f"at a load of {os.getloadavg()[0]:.1f}. Each ratio is the median of the rounds'.")
-        start_table("PostgreSQL", "driver", "statement", "bare", *SIDES[1:])
+        start_table("PostgreSQL", "driver", "statement", *SIDES, "watching adds")
         for driver in ("psycopg", "asyncpg"):
             for name in STATEMENTS:
                 rounds = [
@@ -104,7 +117,9 @@ def main():
                 ]
                 ratios = (median(each[side] / each[0] for each in rounds) for side in (1, 2))
                 bare = f"{median(each[0] for each in rounds):,.0f} µs"
-                print_row(driver, name, bare, *(f"{r:.2f}\N{MULTIPLICATION SIGN}" for r in ratios))
+                times = (f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in ratios)
+                added = f"{median(each[2] - each[0] for each in rounds):,.0f} µs"
+                print_row(driver, name, bare, *times, added)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,9 @@
 
 from monitor.sdk.integrations import Integration
 
+SQLSTATE = "RW001"
+"""Of the notices that the triggers send."""
+
 INTEGRATIONS = (
     Integration("psycopg", "psycopg", "psycopg_hooks", ("3.2", "3.4")),
     Integration("asyncpg", "asyncpg", "asyncpg_hooks", ("0.30", "0.33")),

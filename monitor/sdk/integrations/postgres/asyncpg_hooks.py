@@ -9,6 +9,7 @@ from asyncpg import Connection, PostgresError
 from asyncpg.protocol import Protocol
 
 from monitor.sdk.integrations.base import shielded
+from monitor.sdk.integrations.postgres import SQLSTATE
 
 if TYPE_CHECKING:
     from monitor.sdk.integrations.postgres.session import Outcome, Sent, Session
@@ -127,14 +128,12 @@ def _executing(original: Method, has_arguments: bool, has_rows: bool) -> Method:
 def _note_result(
     session: "Session", sent: "Sent", text: str, result: Any, rest: Any, kwargs: Any
 ) -> None:
-    from monitor.sdk.integrations.postgres.session import MOST_ROWS_READ
-
     if sent.statement.may_write and not text.endswith(sent.statement.mark):
         session.doubt(sent, _UNMARKED)
     rows = result[0] if isinstance(result, tuple) else result
     is_cursor = kwargs.get("portal_name", rest[0] if rest else "")
-    if rows is not None and not is_cursor and len(rows) <= MOST_ROWS_READ:
-        sent.rows = lambda: rows
+    if rows is not None and not is_cursor:
+        sent.rows = lambda most: rows if len(rows) <= most else None
 
 
 def attach(module: ModuleType) -> None:
@@ -148,7 +147,7 @@ def attach(module: ModuleType) -> None:
     @wraps(pass_on)
     def hearing(self: Any, fields: dict[str, str], last_query: str) -> None:
         session = getattr(self._protocol, "_rollwatch", None)
-        if session is None or fields.get("C") != "RW001":
+        if session is None or fields.get("C") != SQLSTATE:
             pass_on(self, fields, last_query)
         elif not self._protocol._is_cancelling():  # that statement has been given up
             session.hear(fields["M"])

@@ -13,6 +13,8 @@ NAMESPACE = (
 # It needs no privilege and cannot fail. Its answer is a notice, which every driver hands over.
 DESCRIBE = f"""DO $$ BEGIN
 IF to_regnamespace('rollwatch') IS NULL THEN RETURN; END IF;
+RAISE INFO USING ERRCODE = 'RW001', MESSAGE = json_build_object(
+  'kind', 'time', 'time', (date_part('epoch', clock_timestamp()) * 1e6)::bigint);
 RAISE INFO USING ERRCODE = 'RW001', MESSAGE = (
   WITH RECURSIVE watched AS (
     SELECT tgrelid AS relation, convert_from(rtrim(tgargs, '\\x00'::bytea),
@@ -44,8 +46,6 @@ RAISE INFO USING ERRCODE = 'RW001', MESSAGE = (
     'views', ARRAY(
       SELECT ARRAY[relname::text, name] FROM above JOIN pg_class ON oid = relation
       WHERE relkind = 'v' OR relispartition)));
-RAISE INFO USING ERRCODE = 'RW001', MESSAGE = json_build_object(
-  'kind', 'time', 'time', (date_part('epoch', clock_timestamp()) * 1e6)::bigint);
 EXCEPTION WHEN OTHERS THEN
 RAISE INFO USING ERRCODE = 'RW001', MESSAGE = json_build_object(
   'kind', 'refusal', 'sqlstate', SQLSTATE);

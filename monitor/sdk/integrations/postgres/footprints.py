@@ -8,6 +8,7 @@ from monitor.sdk.integrations.postgres.values import Row
 
 Kind = Literal["write", "put back", "taken out", "maybe taken out"]
 
+_NOTHING = Decimal(0)
 _EXACT = Context(prec=MAX_PREC)
 _WHOLE_ROW = -1  # stands for all columns, where one of two rows is absent or has other columns
 
@@ -17,12 +18,13 @@ class Footprint:
 
     __slots__ = ("_columns", "_contested", "_found", "_left", "since")
 
-    def __init__(self, found: str, since: int) -> None:
+    def __init__(self, old: Row, new: Row, since: int) -> None:
         self.since = since
-        self._found = self._left = found
+        self._found = self._left = old.digest
         # By column: what it held before the branch first changed it, and the net amount added.
         self._columns: dict[int, tuple[str, Decimal | None]] = {}
         self._contested: tuple[int, ...] = ()  # the columns that others have changed meanwhile
+        self._note(old, new)
 
     def add(self, old: Row, new: Row) -> Kind:
         """Notes a change, and tells what it amounts to.
@@ -30,12 +32,7 @@ class Footprint:
         "put back" is the whole row as it was found, whatever others had made of it. "taken out"
         leaves what others did: each column is back, or the amounts added to it sum to nothing.
         """
-        if old.digest != self._left:
-            self._contested = tuple({*self._contested, *_differing(self._left, old.digest)})
-        self._left = new.digest
-        for column in _differing(old.digest, new.digest):
-            found, added = self._columns.get(column) or (_part(old.digest, column), Decimal(0))
-            self._columns[column] = found, _sum(added, old, new, column)
+        self._note(old, new)
         if not self._columns:
             return "maybe taken out"  # it has changed nothing at all
         is_as_found = new.digest == self._found
@@ -51,6 +48,14 @@ class Footprint:
                 return "put back" if is_as_found else "write"
             kind = "maybe taken out"  # such as an item removed from a list that others added to
         return kind
+
+    def _note(self, old: Row, new: Row) -> None:
+        if old.digest != self._left:
+            self._contested = tuple({*self._contested, *_differing(self._left, old.digest)})
+        self._left = new.digest
+        for column in _differing(old.digest, new.digest):
+            found, added = self._columns.get(column) or (_part(old.digest, column), _NOTHING)
+            self._columns[column] = found, _sum(added, old, new, column)
 
 
 def _part(digest: str, column: int) -> str:
@@ -68,7 +73,7 @@ def _sum(added: Decimal | None, old: Row, new: Row, column: int) -> Decimal | No
     if added is None or column == _WHOLE_ROW:
         return None
     try:
-        before, after = (Decimal(row.values[column].decode()) for row in (old, new))
+        before, after = Decimal(old.values[column].decode()), Decimal(new.values[column].decode())
     except InvalidOperation:
         return None
     # The last part of a very wide row covers other columns too.

@@ -14,6 +14,7 @@ from psycopg._cursor_base import BaseCursor
 from psycopg._pipeline_base import BasePipeline
 
 from monitor.sdk.integrations.base import shielded
+from monitor.sdk.integrations.postgres import SQLSTATE
 
 if TYPE_CHECKING:
     from monitor.sdk.integrations.postgres.reads import Rows
@@ -31,7 +32,7 @@ class _Follower:
     """It holds no reference to its connection, which must be freed as soon as it is dropped."""
 
     def __init__(self, connection: Any) -> None:
-        from monitor.sdk.integrations.postgres.session import SQLSTATE, Session
+        from monitor.sdk.integrations.postgres.session import Session
 
         pgconn = connection.pgconn
         self.session = Session((pgconn.host, pgconn.port, pgconn.db, pgconn.user))
@@ -52,11 +53,9 @@ class _Follower:
         elif pass_on is not None:
             pass_on(notice)
 
-    def rows(self, results: list[Any]) -> "Rows | None":
+    def rows(self, results: list[Any], most: int) -> "Rows | None":
         """Decoded afresh, with no regard to the application's row factory or connection."""
-        from monitor.sdk.integrations.postgres.session import MOST_ROWS_READ
-
-        if len(results) != 1 or results[0].ntuples > MOST_ROWS_READ or self.encoding != "utf-8":
+        if len(results) != 1 or results[0].ntuples > most or self.encoding != "utf-8":
             return None
         self._loader = loader = self._loader or adapt.Transformer()
         try:

@@ -4,18 +4,10 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from monitor.model.event import ABSENT
-from monitor.model.parts import UNREAD, UNTOLD
+from monitor.model.parts import UNTOLD, join_parts
 from monitor.sdk.integrations.postgres.catalog import Table
 from monitor.sdk.integrations.postgres.statements import Source, Statement
-from monitor.sdk.integrations.postgres.values import (
-    SPELLERS,
-    blank_digest,
-    counted_columns,
-    digest_of,
-    key_of,
-    prefix_of,
-    spell_parameter,
-)
+from monitor.sdk.integrations.postgres.values import key_of, part_maker, prefix_of, spell_parameter
 from monitor.sdk.report.digests import Digests
 
 Rows = Sequence[Sequence[Any]]
@@ -32,26 +24,24 @@ def reads_of(
     """`rows` is None if the driver cannot tell them. `own` are the transaction's changed rows."""
     if rows and len(rows[0]) != statement.width:  # a column was added since the catalog was read
         rows = None
-    scanned = set(statement.scanned)
+    scanned = statement.scanned
     for source in statement.sources:
-        table = source.table
-        columns = counted_columns(table.choice, tuple(table.columns))
         wanted = _wanted_key(source, parameters)
-        seen: list[tuple[str, str | None]] | None
-        if not statement.width:  # an UPDATE or a DELETE
-            seen = None if wanted else []
-        else:
-            seen = None if rows is None else _seen(digests, source, columns, rows, wanted)
+        seen: dict[str, str | None] | None = None
+        if rows is not None:
+            seen = _seen(digests, source, rows, wanted)
+        elif not statement.width and wanted is None:  # an UPDATE or a DELETE
+            seen = {}
         if wanted is not None and not seen:
-            seen = [(wanted, ABSENT if seen is not None and source.proves_absence else None)]
+            seen = {wanted: ABSENT if rows == [] and source.proves_absence else None}
         if seen is None:
-            scanned.add(table)
+            scanned = scanned | {source.table}
             continue
-        for key, digest in seen:
+        for key, digest in seen.items():
             if key not in own:
                 yield {"key": digests.key(key), "digest": digest}
-        if wanted is None and table not in scanned:
-            yield scan_of(digests, table) | {"digest": blank_digest(columns, source.filters)}
+        if wanted is None and source.table not in scanned:
+            yield scan_of(digests, source.table) | {"digest": source.filter_digest}
     for table in scanned:
         yield scan_of(digests, table)
 
@@ -64,12 +54,12 @@ def _wanted_key(source: Source, parameters: Any) -> str | None:
     spelt = []
     for name, operand in zip(source.table.choice.key, source.lookup, strict=False):
         value: object
-        if not operand.startswith("$"):
+        if operand[0] != "$":
             value = operand[1:-1].replace("''", "'") if operand[0] == "'" else operand
+        elif isinstance(parameters, (tuple, list)) and operand[1:].isdigit():
+            value = parameters[int(operand[1:]) - 1]
         elif isinstance(parameters, Mapping):
             value = parameters.get(operand[2:])
-        elif isinstance(parameters, Sequence) and operand[1:].isdigit():
-            value = parameters[int(operand[1:]) - 1]
         else:
             return None
         if (text := spell_parameter(source.table.columns.get(name, ""), value)) is None:
@@ -79,31 +69,27 @@ def _wanted_key(source: Source, parameters: Any) -> str | None:
 
 
 def _seen(
-    digests: Digests, source: Source, columns: list[str], rows: Rows, wanted: str | None
-) -> list[tuple[str, str | None]] | None:
-    """Each row's key and digest, or None if they cannot be told."""
-    table, places = source.table, source.places
-    has_key = all(name in places for name in table.choice.key)
-    if not (has_key or (wanted and places)):  # the result may be an aggregate
+    digests: Digests, source: Source, rows: Rows, wanted: str | None
+) -> dict[str, str | None] | None:
+    """Each row's digest by its key, or None if they cannot be told."""
+    if not (source.key_columns or (wanted and source.places)):  # it may be an aggregate
         return None
-
-    def spell(row: Sequence[Any], name: str) -> bytes | str:
-        if name not in places:
-            return UNTOLD if name in source.used else UNREAD
-        if (value := row[places[name]]) is None:
-            return b"null"
-        speller = SPELLERS.get(table.columns[name])
-        return (speller and speller(value)) or UNTOLD
-
     seen: dict[str, str | None] = {}
     for row in rows:
         key = wanted
-        if key is None:
-            spelt = [spell(row, name) for name in table.choice.key]
-            if b"null" in spelt:  # an outer join found no row
+        if key is None and source.key_columns:
+            if row[source.key_columns[0][0]] is None:  # an outer join found no row
                 continue
-            if UNTOLD in spelt:
-                return None
-            key = key_of(table.choice, spelt)  # type: ignore[arg-type]
-        seen[key] = digest_of(digests, key, [spell(row, name) for name in columns])
-    return list(seen.items())
+            spelt = [spell(row[place]) for place, spell in source.key_columns]
+            key = None if None in spelt else key_of(source.table.choice, filter(None, spelt))
+        if key is None:
+            return None
+        part_of, parts = part_maker(digests, key), []
+        for part in source.parts:
+            if isinstance(part, str):
+                parts.append(part)
+            else:
+                value = b"null" if row[part[0]] is None else part[1](row[part[0]])
+                parts.append(UNTOLD if value is None else part_of(value))
+        seen[key] = join_parts(parts)
+    return seen

@@ -12,12 +12,11 @@ from monitor.sdk.integrations.postgres.clock import now
 from monitor.sdk.integrations.postgres.reads import Rows, reads_of, scan_of
 from monitor.sdk.integrations.postgres.statements import WORK, Statement, Step
 from monitor.sdk.integrations.postgres.transaction import Change, Entry, Transaction
-from monitor.sdk.integrations.postgres.values import NO_ROW, rows_of
+from monitor.sdk.integrations.postgres.values import changes_of
 
 if TYPE_CHECKING:
     from monitor.sdk.tree import BranchState
 
-SQLSTATE = "RW001"
 MOST_ROWS_READ = 1000
 
 Outcome = Literal["done", "failed", "conflict", "unknown"]
@@ -38,7 +37,8 @@ class Sent:
     parameters: object
     branch: "BranchState | None"
     time: int
-    rows: Callable[[], Rows | None] | None = None  # the driver sets it, if it has the whole result
+    # The driver sets it if it has the whole result. It gives None for more rows than asked.
+    rows: Callable[[int], Rows | None] | None = None
 
 
 class Session:
@@ -230,21 +230,25 @@ class Session:
                 transaction.add(Entry(branch, {}, reason.format(table.name)))
                 continue
             try:
-                old, new = (rows_of(database.digests, table, e) for e in (notice.old, notice.new))
+                changes = {
+                    key: Change(branch, old, new, notice.time)
+                    for key, old, new in changes_of(database.digests, table, notice.old, notice.new)
+                }
             except KeyError:
                 reason = f"the key of {table.name} has changed since `rollwatch postgres install`"
                 transaction.add(Entry(branch, {}, reason))
                 continue
-            changes = {
-                key: Change(branch, old.get(key, NO_ROW), new.get(key, NO_ROW), notice.time)
-                for key in old | new
-            }
             transaction.add(Entry(branch, changes, number=notice.number))
-            for key, row in rows_of(database.digests, table, notice.adopted).items():
-                if key not in transaction.keys:
-                    fields = {"key": database.digests.key(key), "digest": row.digest}
-                    since = self._server.clock.earliest(batch[0].time)
-                    database.read(branch, since, notice.time, expected=row.digest, **fields)
+            if notice.adopted:
+                self._report_adoptions(watched, batch[-1], notice)
+
+    def _report_adoptions(self, watched: servers.Watched, sent: Sent, notice: Notice) -> None:
+        """At once, like reads: the branch has relied on the rows whatever its transaction does."""
+        database, since = watched.database, self._server.clock.earliest(sent.time)
+        for key, _, row in changes_of(database.digests, notice.table, (), notice.adopted):
+            if key not in self._transaction.keys:
+                fields = {"key": database.digests.key(key), "digest": row.digest}
+                database.read(sent.branch, since, notice.time, fields | {"expected": row.digest})
 
     def _report_reads(self, watched: servers.Watched, batch: list[Sent], outcome: Outcome) -> None:
         database, clock = watched.database, self._server.clock
@@ -253,7 +257,7 @@ class Session:
             if outcome == "conflict":
                 reads = [scan_of(database.digests, table) for table in statement.targets]
             elif outcome == "done" and (statement.sources or statement.scanned):
-                rows = sent.rows() if sent.rows and statement.width else None
+                rows = sent.rows(MOST_ROWS_READ) if sent.rows and statement.width else None
                 own = self._transaction.keys
                 reads = list(reads_of(database.digests, statement, sent.parameters, rows, own))
             else:
@@ -261,4 +265,4 @@ class Session:
             since = clock.earliest(self._began if self._pins_snapshot else sent.time)
             until = clock.latest(now())
             for fields in reads:
-                database.read(sent.branch, since, until, **fields)
+                database.read(sent.branch, since, until, fields)

@@ -6,12 +6,14 @@ watched table is a read of the whole table, which can warn and never pages.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+from monitor.model.parts import UNREAD, UNTOLD, join_parts
 from monitor.sdk.integrations.postgres.catalog import Table
 from monitor.sdk.integrations.postgres.tokens import Tokens, name_of, outermost, split, tokenize
+from monitor.sdk.integrations.postgres.values import SPELLERS, Speller, counted_columns
 
 MARK = " /*rollwatch*/"
 _ADOPTS = " /*adopts*/"
@@ -42,6 +44,29 @@ class Source:
     filters: frozenset[str] = frozenset()  # those that decide which rows are returned
     lookup: tuple[str, ...] = ()  # the placeholders or literals that its key must equal
     proves_absence: bool = False  # if nothing is returned, the row with that key does not exist
+
+    @cached_property
+    def key_columns(self) -> list[tuple[int, Speller]] | None:
+        """Where the key is in the result, if all of it is there and of known types."""
+        found = [self._in_result(name) for name in self.table.choice.key]
+        return None if None in found else found  # type: ignore[return-value]
+
+    @cached_property
+    def parts(self) -> list[tuple[int, Speller] | str]:
+        """For each part of a row's digest, its place in the result, or what stands for it."""
+        return [
+            self._in_result(name) or (UNTOLD if name in self.used else UNREAD)
+            for name in counted_columns(self.table.choice, tuple(self.table.columns))
+        ]
+
+    @cached_property
+    def filter_digest(self) -> str:
+        columns = counted_columns(self.table.choice, tuple(self.table.columns))
+        return join_parts([UNTOLD if name in self.filters else UNREAD for name in columns])
+
+    def _in_result(self, name: str) -> tuple[int, Speller] | None:
+        speller = SPELLERS.get(self.table.columns.get(name, ""))
+        return (self.places[name], speller) if speller and name in self.places else None
 
 
 @dataclass

@@ -3,7 +3,7 @@
 A row's digest has a part for each column, so that a read of some columns can be compared with it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import lru_cache
@@ -13,19 +13,22 @@ from uuid import UUID
 from msgspec import DecodeError, Raw, json
 
 from monitor.model.event import ABSENT
-from monitor.model.parts import UNREAD, UNTOLD, join_parts
+from monitor.model.parts import join_parts
 from monitor.sdk.integrations.postgres.catalog import Choice
 from monitor.sdk.report.digests import Digests
 
 Speller = Callable[[Any], bytes | None]
+Sent = dict[str, Raw]
+"""A row in a notice."""
 
 _encode = json.Encoder(order="sorted").encode
+_QUOTE = ord('"')
 _NUMBER_STARTS = frozenset(b"-0123456789")
 
 
 class Row(NamedTuple):
     digest: str
-    values: Sequence[bytes]  # of the columns that count, in the order of their names
+    values: Sequence[bytes]  # as JSON, of the columns that count, in the order of their names
 
 
 NO_ROW = Row(ABSENT, ())
@@ -101,8 +104,10 @@ def spell_parameter(kind: str, value: object) -> bytes | None:
 
 
 def key_of(table: Choice, values: Iterable[bytes]) -> str:
-    texts = (json.decode(each) if each[0] == ord('"') else each.decode() for each in values)
-    return prefix_of(table) + "/".join(map(_escape, texts))
+    key = _escape(table.name)
+    for value in values:
+        key += "/" + (_escape(json.decode(value)) if value[0] == _QUOTE else value.decode())
+    return key
 
 
 def prefix_of(table: Choice) -> str:
@@ -119,32 +124,38 @@ def counted_columns(table: Choice, columns: tuple[str, ...]) -> list[str]:
     return sorted(set(columns).difference(table.key, table.ignored))
 
 
-def digest_of(digests: Digests, key: str, values: Iterable[bytes | str]) -> str:
-    """A text in place of a value is `UNREAD` or `UNTOLD`."""
-    # With the key in each hash, equal values in two rows do not show as equal.
+def part_maker(digests: Digests, key: str) -> Callable[[bytes], str]:
+    """With the key in each hash, equal values in two rows do not show as equal."""
     keyed = digests.hasher()
     keyed.update(key.encode() + b"\0")
-    parts = []
-    for value in values:
-        if isinstance(value, str):
-            parts.append(value)
-        else:
-            part = keyed.copy()
-            part.update(value)
-            parts.append(part.hexdigest()[:8])
-    return join_parts(parts)
+
+    def part_of(value: bytes) -> str:
+        part = keyed.copy()
+        part.update(value)
+        return part.hexdigest()[:8]
+
+    return part_of
 
 
-def blank_digest(columns: Iterable[str], used: frozenset[str]) -> str:
-    return join_parts([UNTOLD if name in used else UNREAD for name in columns])
-
-
-def rows_of(digests: Digests, table: Choice, sent: list[dict[str, Raw]]) -> dict[str, Row]:
-    """By key. Raises KeyError if a column of the key has been renamed."""
-    rows = {}
-    columns = counted_columns(table, tuple(sent[0])) if sent else ()
-    for row in sent:
-        key = key_of(table, [from_json(bytes(row[name])) for name in table.key])
-        values = [from_json(bytes(row[name])) for name in columns]
-        rows[key] = Row(digest_of(digests, key, values), values)
-    return rows
+def changes_of(
+    digests: Digests, table: Choice, olds: Sequence[Sent], news: Sequence[Sent]
+) -> Iterator[tuple[str, Row, Row]]:
+    """Each key, with its old and new row. Raises KeyError if a column of the key was renamed."""
+    columns = counted_columns(table, tuple((olds or news)[0])) if olds or news else ()
+    before, after = (
+        {key_of(table, [from_json(bytes(row[name])) for name in table.key]): row for row in rows}
+        for rows in (olds, news)
+    )
+    for key in before | after:
+        part_of, rows = part_maker(digests, key), []
+        known: dict[bytes, str] = {}  # an update leaves most columns as they were
+        for row in (before.get(key), after.get(key)):
+            if row is None:
+                rows.append(NO_ROW)
+                continue
+            values = [bytes(row[name]) for name in columns]
+            for value in values:
+                if value not in known:
+                    known[value] = part_of(from_json(value))
+            rows.append(Row(join_parts([known[value] for value in values]), values))
+        yield key, rows[0], rows[1]
