@@ -98,6 +98,7 @@ class Settings:
     trace_url: str | None = _option(
         _trace_url, "URL", None, "a link to an application's trace, with {trace_id} in it"
     )
+    workspace_ask: bool = _option(values.boolean, "", True, "ask before others' work is discarded")
     digest_key: str | None = _secret("the fleet's key for digests")
 
     timing: Timing = field(default_factory=Timing)
