@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from monitor.model.text import printable
 from monitor.workspace import inference
 from monitor.workspace.git import checkout_of
+from monitor.workspace.ignoring import IGNORED
 from monitor.workspace.journal import FILE_NAME, Journal, folder_for, make_folder, opened
-from monitor.workspace.keeping import prune
-from monitor.workspace.scanning import IGNORED
+from monitor.workspace.keeping import claim_packing, prune
 from monitor.workspace.turns import LONGEST_SILENCE, Call, end_turn, is_alive, unverified_turn
 
 HOOK_TIMEOUT = 30  # seconds, after which the agent ends the hook
@@ -46,6 +46,9 @@ class Directory:
     def journal(self) -> Iterator[Journal]:
         with opened(self.root, self.folder, self._patience) as journal:
             yield journal
+            must_pack = claim_packing(journal)
+        if must_pack:
+            start_detached("monitor.workspace.keeping", self.root, self.folder)
         for path in journal.to_remove:
             with suppress(FileNotFoundError):
                 os.unlink(path)
@@ -87,8 +90,11 @@ def look(
     ignore = journal.state.get("ignore", IGNORED) if ignore is None else ignore
     inference.look(journal, ignore, calls, was_blind=_report_failed_hooks(journal))
     silent = (
-        "state = 'open' AND pid IS NULL AND heard_at < ? "
-        "AND NOT EXISTS (SELECT 1 FROM calls WHERE turn = turns.id)"
+        "state = 'open' AND pid IS NULL AND heard_at < ?1 "
+        "AND NOT EXISTS (SELECT 1 FROM calls WHERE turn = turns.id) "
+        "AND NOT EXISTS (SELECT 1 FROM parties AS own JOIN parties AS kin USING (chat) "
+        "JOIN turns AS other ON other.run = kin.run "
+        "WHERE own.run = turns.run AND other.state = 'open' AND other.heard_at >= ?1)"
     )
     for turn in journal.turns(silent, time.time() - LONGEST_SILENCE):
         end_turn(journal, turn, "commit")  # no hook says that a turn was interrupted

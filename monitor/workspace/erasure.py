@@ -1,134 +1,187 @@
-"""Which of the versions that a change took out are really gone: git or the file may keep them."""
+"""Whose work a change takes out of a file, and whether a commit still keeps it.
+
+The same answers serve before a call, to ask, and after it, to judge.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
-from monitor.workspace.files import ABSENT, blob_of, mode_of
-from monitor.workspace.journal import Journal, NoCopy, Version
-from monitor.workspace.lines import share_held
-from monitor.workspace.scanning import Scan
+from monitor.workspace import lines
+from monitor.workspace.files import ABSENT, LINK, blob_of, mode_of
+from monitor.workspace.git import KEEPERS
+from monitor.workspace.journal import Journal, NoCopy
+from monitor.workspace.work import PERSON, Authors, Credits, Piece, Work, author_of, turns_of
 
-MOST = 0.5  # of an edit will do: a merge or a formatter may have touched some of its lines
-_MOST_CONTENTS_TO_SEARCH = 10
+_MOST_CONTENTS_TO_SEARCH = 20
 
 
-def held(journal: Journal, path: bytes, base: str, work: str, now: str, without: str) -> float:
-    """How much of the edit from `base` to `work` is in `now`, of what `without` lacks."""
+def holds(
+    journal: Journal, path: bytes, base: str, work: str, now: str, without: str | None = None
+) -> bool:
+    """Whether `now` has the edit from `base` to `work`, beyond what `without` has of it."""
+    without = base if without is None else without
     if now == work:
-        return 1
-    if now in (base, without, ABSENT) or work == ABSENT:
-        return 0
+        return True
+    if now in (base, without, ABSENT) or work == ABSENT or LINK in map(mode_of, (work, now)):
+        return False
     if blob_of(base) == blob_of(work):
         return mode_of(now) == mode_of(work)
     try:
-        data = {each: journal.data(each, path) for each in {base, work, now, without}}
+        return lines.holds(*(journal.data(each, path) for each in (base, work, now, without)))
     except NoCopy:
-        return 0
-    return share_held(data[base], data[work], data[now], data[without])
+        return False
 
 
-def holds(journal: Journal, path: bytes, base: str, work: str, now: str) -> bool:
-    return held(journal, path, base, work, now, base) > MOST
+class Part(NamedTuple):
+    """One author's work in a file, as the edit from `base` to `content`."""
+
+    author: str
+    base: str
+    content: str
+    pieces: list[Piece]
+    is_own: bool  # it is the eraser's to take back
+
+
+def parts_of(
+    journal: Journal, work: Work, gone: list[Piece], now: str, is_own: Callable[[str], bool]
+) -> list[Part]:
+    """Others' come first, and each rests on those before it, so that they go back in that order."""
+    groups = defaultdict(list)
+    for piece in gone:
+        if piece.authors:
+            other = next((each for each in piece.authors if not is_own(each)), None)
+            groups[other is None, other or piece.authors[-1]].append(piece)
+    if any(own and not all(e.is_layout for e in each) for (own, _), each in groups.items()):
+        # Whoever only formatted the file has no claim against those who wrote it.
+        for key in [key for key, each in groups.items() if all(e.is_layout for e in each)]:
+            if not key[0]:
+                del groups[key]
+    parts, out = [], set(gone)
+    base = ABSENT if now == ABSENT and work.content != ABSENT and groups else work.without(out)
+    for (own, author), pieces in sorted(groups.items()):
+        content = work.without(rest := out.difference(pieces))
+        if not holds(journal, work.path, base, content, now):
+            parts.append(Part(author, base, content, pieces, own))
+            out, base = rest, content
+    return parts
 
 
 class Keepers:
-    """What branches and tags still reach, for all the changes of one look. Git is asked lazily."""
+    """What the safe commits have at some paths, once HEAD has left `old_head`. Git is asked lazily.
 
-    def __init__(self, journal: Journal, scan: Scan, taken: Collection[Version]) -> None:
-        self._journal, self._scan, self._git = journal, scan, journal.git
-        self._head: str | None = journal.state.get("head")
-        self._taken = taken
-        self._trees: dict[str | None, dict[bytes, str]] = {}
+    A commit is safe if `reached_by` reaches it: by default a branch, a tag or HEAD, but no stash.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        old_head: str | None,
+        paths: Collection[bytes],
+        may_be_dropped: bool,
+        reached_by: Sequence[str] = KEEPERS,
+    ) -> None:
+        self._journal, self._old_head, self._reached_by = journal, old_head, reached_by
+        self._git = journal.git if "head" in journal.state else None
+        self._paths = set(paths)
+        self._has_commits = bool(journal.state.get("head"))
+        self.dropped: dict[str, list[str]] = {}  # each commit with its parents, newest first
+        if self._git and old_head and may_be_dropped and self._has_commits:
+            self.dropped = self._git.dropped([old_head], reached_by)
+        self._last_kept = old_head
+        while self._last_kept in self.dropped:
+            self._last_kept = next(iter(self.dropped[self._last_kept]), None)
+
+    def include_dropped_paths(self) -> set[bytes]:
+        """Those that the dropped commits changed."""
+        git = self._git if self.dropped else None
+        found = git.differing(self._last_kept, self._old_head) if git else set()
+        self._paths |= found
+        return found
+
+    def work(self, path: bytes, content: str, credits: Credits) -> Work:
+        """What `content` has beyond the safe commits, with its authors."""
+        work = Work(self._journal, path, self.baseline(path, content, credits), content)
+        return work.credit(credits, self._makers.get(path, (PERSON,)))
+
+    def baseline(self, path: bytes, content: str, credits: Credits) -> str:
+        if self._git is None:  # with no commits, what the file held when it was first seen
+            credits.baseline = content if credits.baseline is None else credits.baseline
+            return credits.baseline
+        return self.committed(path)
+
+    def committed(self, path: bytes) -> str:
+        return (self._at_last_kept if path in self._makers else self.at_old_head).get(path, ABSENT)
 
     @cached_property
-    def _dropped(self) -> dict[str, list[str]]:
-        commits = {self._scan.old_head, *(version.commit_id for version in self._taken)}
-        asked = [commit for commit in commits if commit not in (None, self._head) and commit]
-        return self._git.dropped(asked) if self._git and self._head and asked else {}
-
-    def _kept_under(self, commit: str | None) -> str | None:
-        """The commit, or its newest ancestor that has not been dropped."""
-        while commit in self._dropped:
-            commit = next(iter(self._dropped[commit]), None)
-        return commit
+    def at_old_head(self) -> dict[bytes, str]:
+        return self._git.contents(self._old_head, self._paths) if self._git else {}
 
     @cached_property
-    def _last_kept_commit(self) -> str | None:
-        return self._kept_under(self._scan.old_head)
-
-    @cached_property
-    def _paths(self) -> set[bytes]:
-        return {each.path for each in self._taken if not self._is_committed(each)}
-
-    def _content_at(self, commit: str | None, path: bytes) -> str:
-        if commit not in self._trees:
-            self._trees[commit] = self._git.contents(commit, self._paths) if self._git else {}
-        return self._trees[commit].get(path, ABSENT)
+    def _at_last_kept(self) -> dict[bytes, str]:
+        return self._git.contents(self._last_kept, self._paths) if self._git else {}
 
     @cached_property
     def _later_commits(self) -> list[str]:
-        git = self._git
-        return git.kept_beyond(self._last_kept_commit, self._paths) if git and self._head else []
+        if self._git is None or not self._has_commits:
+            return []
+        return self._git.beyond(self._last_kept, self._reached_by, self._paths)
 
     @cached_property
-    def _kept_elsewhere(self) -> dict[bytes, list[str]]:
-        contents = defaultdict(list)
+    def _makers(self) -> dict[bytes, Authors]:
+        """Who made the commits that are really lost, by the paths that they changed."""
+        if (git := self._git) is None or not self.dropped or not self._paths:
+            return {}
+        rebased = set(git.origins(self._later_commits).values())
+        by_maker = defaultdict(list)
+        for commit, origin in git.origins(self.dropped).items():
+            maker = self._journal.value("SELECT author FROM commits WHERE origin = ?", origin)
+            if origin not in rebased and len(self.dropped[commit]) < 2:
+                by_maker[maker].append(commit)
+        # A colleague's commit that a forced push has replaced was not lost here.
+        by_maker[PERSON] += git.by_this_user(by_maker.pop(None, []))
+        turns: dict[bytes, list[int | None]] = defaultdict(list)
+        for maker, commits in by_maker.items():
+            for path, _ in git.written_by(commits, self._paths):
+                turns[path] += turns_of(maker)
+        return {path: (author_of(each),) for path, each in turns.items()}
+
+    @cached_property
+    def _kept_elsewhere(self) -> dict[bytes, dict[str, None]]:
+        contents: dict[bytes, dict[str, None]] = defaultdict(dict)
         if self._git:
             for path, content in self._git.written_by(self._later_commits, self._paths):
-                contents[path].append(content)
+                contents[path][content] = None
         return contents
 
-    @cached_property
-    def _rebased(self) -> set[tuple[bytes, str]]:
-        """What was in dropped commits that live on, though a conflict may have changed them."""
-        if self._git is None or not self._dropped or not self._later_commits:
-            return set()
-        kept = set(self._git.origins(self._later_commits).values())
-        origins = self._git.origins(self._dropped)
-        commits = {commit for commit, origin in origins.items() if origin in kept}
-        lost = dict(self._git.written_by(origins.keys() - commits, self._paths))
-        return {each for each in self._git.written_by(commits, self._paths) if each[0] not in lost}
+    def keeps(self, work: Work, part: Part) -> bool:
+        """Whether a safe commit has this work."""
+        contents = self._kept_elsewhere.get(work.path, {})
+        if work.content in contents or part.content in contents:
+            return True
+        searched = list(contents)[:_MOST_CONTENTS_TO_SEARCH]
+        self._journal.fetch((each, work.content) for each in searched)
+        return any(holds(self._journal, work.path, part.base, part.content, e) for e in searched)
 
-    @cached_property
-    def _dropped_own_commits(self) -> set[str]:
-        """A colleague's commit that a forced push has replaced was not lost here."""
-        commits = {each.commit_id for each in self._taken if each.kind == "found"}
-        if self._git is None or self._scan.was_detached:
-            return set()
-        return set(filter(self._git.is_by_this_user, self._dropped.keys() & commits))
 
-    def _is_committed(self, version: Version) -> bool:
-        return version.commit_id is not None and version.commit_id not in self._dropped
+def lost_with(
+    journal: Journal, keepers: Keepers, is_own: Callable[[str], bool], do_files_stay: bool
+) -> Iterator[tuple[bytes, list[Part]]]:
+    """Others' work that only the dropped commits have, in files that have been worked on here."""
+    for path in sorted(keepers.include_dropped_paths()):
+        if journal.value("SELECT 1 FROM credits WHERE path = ?", path):
+            work = keepers.work(path, keepers.at_old_head.get(path, ABSENT), Credits(journal, path))
+            now = journal.current(path) if do_files_stay else None
+            parts = parts_of(
+                journal, work, work.pieces, now.content if now else work.baseline, is_own
+            )
+            if lost := [e for e in parts if not e.is_own and not keepers.keeps(work, e)]:
+                yield path, lost
 
-    def gone(self, taken: list[Version], now: str) -> Iterator[Version]:
-        """`taken` are one file's, newest first. Each that comes back has its `base` filled in."""
-        journal, kept = self._journal, None
-        for version in taken:
-            if self._is_committed(version):
-                return  # and what lies below was either in it, or had been replaced
-            path, work = version.path, version.content
-            last_kept = self._content_at(self._last_kept_commit, path)
-            if version.kind == "found":
-                if version.commit_id not in self._dropped_own_commits:
-                    return
-                under = self._content_at(self._kept_under(version.commit_id), path)
-                if under == work:
-                    return
-                version = version._replace(base=under)
-            elsewhere = self._kept_elsewhere.get(path, [])
-            if work in elsewhere or (work == last_kept and self._last_kept_commit and work):
-                return
-            base = version.base
-            if kept is not None and not holds(journal, path, base, work, kept.content):
-                continue  # a version that is safe had replaced it
-            searched = list(dict.fromkeys(elsewhere))[:_MOST_CONTENTS_TO_SEARCH]
-            standing = {now, last_kept} if self._last_kept_commit else {now}
-            if any(held(journal, path, base, work, each, base) == 1 for each in standing):
-                continue
-            # Lines that a pull brought in with it say nothing of the rest.
-            shares = (held(journal, path, base, work, e, last_kept or base) for e in searched)
-            if (path, work) in self._rebased or any(share > MOST for share in shares):
-                kept = version
-            else:
-                yield version
+
+def note_commits(journal: Journal, commits: Iterable[str], author: str) -> None:
+    """A commit may hold work that no look has seen in a file."""
+    for origin in journal.git.origins(commits).values() if journal.git else ():
+        row = (origin, author, journal.state["seq"] / 1e6)
+        journal.sql("INSERT OR IGNORE INTO commits VALUES (?, ?, ?)", row)

@@ -18,6 +18,7 @@ ABSENT = ""
 EMPTY_FOLDER = "folder"  # the content of a path that ends in "/"
 PLAIN, EXECUTABLE, LINK = "100644", "100755", "120000"
 DRAFT = b".rollwatch-draft"
+BESIDE = b".rollwatch-lost"  # ends the name of a lost version that could not be merged
 LARGEST_COPY = 256 * 2**20
 MOST_FILES = 200_000
 

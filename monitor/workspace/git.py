@@ -1,11 +1,11 @@
-"""Questions put to git. Nothing here changes the repository, or takes one of its locks.
+"""Questions put to git. Nothing here changes a project's repository, or takes one of its locks.
 
 Paths are bytes, relative to the watched directory. A content is "MODE:BLOB_ID", or "" for no file.
 """
 
 import os
 import subprocess
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from monitor.errors import UserError
@@ -13,11 +13,14 @@ from monitor.errors import UserError
 _PATHS_IN_A_COMMAND = 100
 _MOST_COMMITS = 1000
 _SUBMODULE = b"160000"
-_KEEPERS = ("--branches", "--tags", "--remotes", "HEAD")  # a stash is no safe place
+KEEPERS = ("--branches", "--tags", "--remotes", "HEAD")  # a stash is no safe place
 _RAW_DIFF = ("-r", "-z", "--no-renames", "--relative", "--ignore-submodules")
 _FIELDS_BEFORE_PATH = {b"1": 8, b"u": 10, b"?": 1, b"!": 1}
 # Set when we run inside one of git's own hooks, and would point at another tree or index.
 _INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+_INHERITED_STORE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
+_MOST_LOG_ENTRIES = 200
+STASH = "refs/stash"
 
 
 class GitError(UserError):
@@ -26,10 +29,11 @@ class GitError(UserError):
 
 class Status(NamedTuple):
     head: str | None
-    is_detached: bool
-    stashes: int
-    dirty: set[bytes]
-    ignored: list[bytes]  # and checkouts inside this one; a folder ends in "/"
+    branch: str | None
+    dirty: dict[bytes, str]  # each with its mode as git sees it, or "" if git does not track it
+    added: list[bytes]  # to the index
+    ignored: set[bytes]  # files and folders
+    checkouts: set[bytes]  # inside this one
 
 
 def checkout_of(folder: str) -> str | None:
@@ -44,14 +48,19 @@ def checkout_of(folder: str) -> str | None:
 
 
 class Git:
-    def __init__(self, root: str, top: str) -> None:
+    def __init__(self, root: str, top: str, git_folder: str | None = None) -> None:
         self._root, self._top = root, top
         inside = os.path.relpath(root, top).replace(os.sep, "/")
         self._prefix = b"" if root == top else os.fsencode(inside) + b"/"
         self._environment = {k: v for k, v in os.environ.items() if k not in _INHERITED}
+        if git_folder is not None:
+            self._environment["GIT_DIR"] = git_folder
+            for name in _INHERITED_STORE:
+                self._environment.pop(name, None)
 
-    def _run(self, *words: str | bytes, given: bytes = b"") -> bytes:
-        command = ["git", "--no-optional-locks", "--literal-pathspecs", *map(os.fsdecode, words)]
+    def _run(self, *words: str | bytes, given: bytes = b"", globs: bool = False) -> bytes:
+        paths = "--no-literal-pathspecs" if globs else "--literal-pathspecs"
+        command = ["git", "--no-optional-locks", paths, *map(os.fsdecode, words)]
         try:
             done = subprocess.run(
                 command, cwd=self._root, env=self._environment, input=given, capture_output=True
@@ -68,26 +77,67 @@ class Git:
         output = self._run(
             *("status", "--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames"),
             *("--untracked-files=all", "--ignored=matching", "--ignore-submodules=all"),
-            "--show-stash",
             *(("--", ".") if self._prefix else ()),
         )
-        headers, dirty, ignored = {}, set(), []
+        headers, found = {}, Status(None, None, {}, [], set(), set())
         for entry in output.split(b"\0")[:-1]:
             if entry.startswith(b"#"):
                 _, name, headers[name] = entry.split(b" ", 2)
                 continue
-            path = entry.split(b" ", _FIELDS_BEFORE_PATH[entry[:1]])[-1]
+            *fields, path = entry.split(b" ", _FIELDS_BEFORE_PATH[entry[:1]])
             if self._prefix.startswith(path) and path.endswith(b"/"):
                 return None
             path = path.removeprefix(self._prefix)
-            if entry.startswith(b"!") or path.endswith(b"/"):
-                ignored.append(path)
+            if entry.startswith(b"!"):
+                found.ignored.add(path.rstrip(b"/"))
+            elif path.endswith(b"/"):
+                found.checkouts.add(path.rstrip(b"/"))
             else:
-                dirty.add(path)
+                found.dirty[path] = fields[5].decode() if entry.startswith(b"1") else ""
+                found.added.extend([path] if entry.startswith((b"1 A", b"1 .A")) else [])
         head = headers[b"branch.oid"].decode()
-        is_detached = headers[b"branch.head"] == b"(detached)"
-        stashes = int(headers.get(b"stash", 0))
-        return Status(None if head == "(initial)" else head, is_detached, stashes, dirty, ignored)
+        branch = os.fsdecode(headers[b"branch.head"])
+        is_born, is_attached = head != "(initial)", branch != "(detached)"
+        return found._replace(
+            head=head if is_born else None, branch=branch if is_attached else None
+        )
+
+    def tips(self) -> dict[str, str]:
+        """The commits of the branches and of the stash, by their full names."""
+        output = self._run("for-each-ref", "--format=%(refname) %(objectname)", "refs/heads", STASH)
+        return dict(line.split(" ") for line in os.fsdecode(output).split("\n")[:-1])
+
+    def stashes(self) -> list[str]:
+        """Newest first."""
+        return self._run("rev-list", "--ignore-missing", "-g", STASH, "--").decode().split()
+
+    def stashed(self, stash: str, paths: Collection[bytes]) -> dict[bytes, str]:
+        """What the stash has at these paths, tracked or not."""
+        untracked = self.resolve(f"{stash}^3")
+        return self.contents(stash, paths) | self.contents(untracked, paths)
+
+    def resolve(self, revision: str) -> str | None:
+        """The commit that a name stands for."""
+        given = os.fsencode(revision.replace("\n", " ") + "^{commit}")
+        found = self._run("cat-file", "--batch-check", given=given).split()
+        return found[0].decode() if found[-2:-1] == [b"commit"] else None
+
+    def staged(self, pathspecs: Sequence[str], head: str | None) -> dict[bytes, str]:
+        """What the index has, and "" for what only `head` has. The paths are a user's patterns."""
+        output = self._run("ls-files", "-z", "--stage", "--", *pathspecs, globs=True)
+        entries = (entry.partition(b"\t") for entry in output.split(b"\0")[:-1])
+        found = {path: _content(*about.split()[:2]) for about, _, path in entries}
+        words = ("ls-files", "-z", f"--with-tree={head}", "--", *pathspecs)
+        both = self._run(*words, globs=True).split(b"\0")[:-1] if head else ()
+        return dict.fromkeys(both, "") | found
+
+    def untracked(
+        self, pathspecs: Iterable[str], excluded: Iterable[str] = (), folders: bool = True
+    ) -> set[bytes]:
+        """With `folders`, also the files in folders of which git tracks nothing."""
+        options = [f"--exclude={each}" for each in excluded] + ["--directory"] * (not folders)
+        words = ("ls-files", "-z", "--others", "--exclude-standard", *options)
+        return set(self._run(*words, "--", *pathspecs, globs=True).split(b"\0")[:-1])
 
     def contents(self, commit: str | None, paths: Collection[bytes] | None) -> dict[bytes, str]:
         """What the commit has at these paths, and perhaps at others."""
@@ -114,19 +164,20 @@ class Git:
             words = ("diff-tree", "--stdin", "--root", "-m", "--no-commit-id", *_RAW_DIFF)
             yield from _raw_diff(self._run(*words, *_only(paths), given=given))
 
-    def dropped(self, commits: Iterable[str]) -> dict[str, list[str]]:
-        """Those of the commits and their ancestors that no branch or tag reaches, with parents."""
+    def dropped(self, commits: Iterable[str], keepers: Sequence[str]) -> dict[str, list[str]]:
+        """Those of the commits and their ancestors that the keepers do not reach, with parents."""
         given = "".join(f"{commit}\n" for commit in commits).encode()
         words = ("rev-list", "--ignore-missing", "--parents", "--topo-order", "--stdin", "--not")
-        lines = self._run(*words, *_KEEPERS, given=given).decode().splitlines()
+        lines = self._run(*words, *keepers, given=given).decode().splitlines()
         return {commit: parents for commit, *parents in map(str.split, lines)}
 
-    def kept_beyond(self, commit: str | None, paths: Collection[bytes], age: int = 0) -> list[str]:
-        """The newest commits to these paths that a branch or tag reaches, and `commit` does not."""
+    def beyond(
+        self, commit: str | None, keepers: Sequence[str], paths: Collection[bytes]
+    ) -> list[str]:
+        """The newest commits to these paths that the keepers reach, and `commit` does not."""
         words = ("rev-list", "--ignore-missing", "--full-history", f"--max-count={_MOST_COMMITS}")
         beyond = () if commit is None else ("--not", commit)
-        recent = (f"--since={age} seconds ago",) if age else ()
-        return self._run(*words, *recent, *_KEEPERS, *beyond, *_only(paths)).decode().split()
+        return self._run(*words, *keepers, *beyond, *_only(paths)).decode().split()
 
     def origins(self, commits: Iterable[str]) -> dict[str, bytes]:
         """What a commit keeps through a rebase: its author, its date and its subject."""
@@ -139,36 +190,23 @@ class Git:
     def path_of(self, name: str) -> str:
         return os.fsdecode(self._run("rev-parse", "--git-path", name)[:-1])
 
-    def has(self, commit: str) -> bool:
-        return not self._run("cat-file", "--batch-check", given=commit.encode()).endswith(
-            b"missing\n"
-        )
-
-    def is_by_this_user(self, commit: str) -> bool:
-        address = self._run("rev-list", "-1", "--format=<%ce>", commit).split(b"\n")[1]
+    def by_this_user(self, commits: list[str]) -> list[str]:
+        given = "".join(f"{commit}\n" for commit in commits).encode()
+        words = ("rev-list", "--no-walk", "--format=<%ce>", "--stdin")
+        lines = self._run(*words, given=given).split(b"\n") if given else []
         try:
-            return address in self._run("var", "GIT_COMMITTER_IDENT")
+            user = self._run("var", "GIT_COMMITTER_IDENT") if given else b""
         except GitError:  # git knows no user, so that commits name theirs as they are made
-            return True
+            return commits
+        pairs = zip(lines[::2], lines[1::2], strict=False)
+        return [header.split()[1].decode() for header, address in pairs if address in user]
 
-    def commits_made(self, offset: int | None) -> tuple[list[str] | None, int | None]:
-        """What `git commit` has made since HEAD's log was this long, and how long it is now."""
-        folder = os.path.join(self._top, ".git")
-        if os.path.isfile(folder):
-            with open(folder, "rb") as link:
-                target = link.read().strip().removeprefix(b"gitdir: ")
-            folder = os.path.join(self._top, os.fsdecode(target))
-        try:
-            with open(os.path.join(folder, "logs", "HEAD"), "rb") as log:
-                size = log.seek(0, os.SEEK_END)
-                if offset is None or offset > size:
-                    return None, size
-                log.seek(offset)
-                entries = log.read(size - offset).splitlines()
-        except FileNotFoundError:
-            return None, None
-        made = [each for each in entries if each.partition(b"\t")[2].startswith(b"commit")]
-        return [each.split()[1].decode() for each in made], size
+    def commits_made(self) -> list[str] | None:
+        """What `git commit` has made here lately, newest first, or None if git keeps no log."""
+        words = ("log", "-g", "--no-show-signature", f"-{_MOST_LOG_ENTRIES}", "--format=%H %gs")
+        entries = [line.split(b" ", 1) for line in self._run(*words, "HEAD", "--").splitlines()]
+        made = [each[0].decode() for each in entries if each[-1].startswith(b"commit")]
+        return made if entries else None
 
     def blob_ids(self, paths: list[bytes]) -> list[str]:
         """The ids that `git add` would give, after its filters and line endings."""
@@ -182,6 +220,31 @@ class Git:
         if checked_out_at is None:
             return self._run("cat-file", "blob", blob)
         return self._run("cat-file", "--filters", b"--path=" + checked_out_at, blob)
+
+    def read_all(self, blobs: Collection[str]) -> Iterator[tuple[str, bytes]]:
+        """Those that it has, as they are stored."""
+        output, at = self._run("cat-file", "--batch", given="\n".join(blobs).encode()), 0
+        for blob in blobs:
+            end = output.index(b"\n", at)
+            size, at = output[at:end].split()[-1], end + 1
+            if size.isdigit():
+                yield blob, output[at : at + int(size)]
+                at += int(size) + 1
+
+    def existing(self, objects: Iterable[str]) -> list[str]:
+        output = self._run("cat-file", "--batch-check", given="\n".join(objects).encode())
+        lines = output.decode().splitlines()
+        return [line.split()[0] for line in lines if not line.endswith(" missing")]
+
+    def merge(self, base: str, ours: str, theirs: str) -> bytes:
+        """Of three files. Raises GitError for a conflict too."""
+        return self._run("merge-file", "--stdout", "--quiet", ours, base, theirs)
+
+    def pack(self, objects: Iterable[tuple[str, str]], stem: str) -> list[str]:
+        """Git looks for differences between objects of the same name. Returns the packs' ids."""
+        given = "".join(f"{each} {name}\n" for each, name in objects).encode()
+        options = ("-q", "--delta-base-offset", "--threads=1", "--window-memory=512m")
+        return self._run("pack-objects", *options, stem, given=given).decode().split()
 
 
 def _only(paths: Collection[bytes] | None) -> tuple[str | bytes, ...]:

@@ -1,57 +1,52 @@
-"""One look at the directory: whose each change is, whether it is a rollback, and its events.
+"""One look at the directory: whose each change is, whose work it took out, and how sure that is.
 
-A rollback that erases another's work becomes an `undo` below that party's `write`, and the engine
-says what follows from that.
+It is damage only if work that stood before a call is in no file and no safe commit after it, and
+the call was a rollback. Others' work that vanishes in any other way is unverified.
 """
 
-import json
-from collections import defaultdict
+import os
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from itertools import groupby, takewhile
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
 
-from monitor.workspace import shelves
-from monitor.workspace.erasure import MOST, Keepers, held, holds
+from monitor.workspace import attribution
+from monitor.workspace.attribution import Actor, actor_of, chat_of, may_take_back, parties_of
+from monitor.workspace.erasure import Keepers, Part, holds, lost_with, note_commits, parts_of
 from monitor.workspace.files import ABSENT, blob_of
-from monitor.workspace.journal import Journal, Loss, NoCopy, Turn, Version, key_of
-from monitor.workspace.lines import MergeConflict
-from monitor.workspace.recovery import merged
+from monitor.workspace.journal import Journal, Loss, Version
+from monitor.workspace.lines import squeezed
+from monitor.workspace.reporting import Report, version_by
 from monitor.workspace.scanning import Change, Scan, scan
-from monitor.workspace.turns import (
-    Call,
-    Tool,
-    begin_turn,
-    end_call,
-    end_turn,
-    matches,
-    open_calls,
-    report_fork,
-    unverified_turn,
-)
+from monitor.workspace.turns import Call, end_call, matches, open_calls
+from monitor.workspace.work import Authors, Credits, Piece, Work, author_of, heirs, turns_of
 
-PERSON = ""  # the party of all outsiders
 _REWIND = "a rewind between tool calls took out the work of several parties"
+_MID_TURN = "work was taken out between the tool calls of the turn that had written it"
 _OVERLAP = "work was taken out, and it is not known by whom or whose it was"
 _UNFINISHED = "work was taken out during a tool call that never reported its end"
+VANISHED = "work vanished in a tool call that is not known to be a rollback"
+_DELETED = "a branch was deleted that had the only copy of the work"
+_HASH = re.compile(rb"(?<=[.-])(?=[A-Za-z_]*\d)\w{6,}(?=\.)")  # as in app.3f2a91.js
+_QUIET_LOSSES_FOLLOWED = 10  # for each file, so that work keeps its author through a stash
 
 
-class _Actor(NamedTuple):
-    """Who made a change. With no `turn`, it was one of `rivals`, or else a person."""
+@dataclass
+class _Step:
+    """A change, and what it did to the file's work."""
 
-    turn: Turn | None = None
-    tool: Tool = Tool()
-    rivals: tuple[Turn | None, ...] = ()
-    named_it: bool = False
-
-
-class _Move(NamedTuple):
     change: Change
-    actor: _Actor
-    earlier: Version | None = None  # a version with the same content
-    taken: tuple[Version, ...] = ()  # what a rollback takes out, newest first
-    author: Version | None = None  # of the same content, under the name that it had until now
-    is_overlaid: bool = False  # by further changes, before this look
+    credits: Credits
+    before: Work
+    after: Work
+    gone: list[Piece]
+    new: list[Piece]
+    actor: Actor
+    is_rollback: bool
+    goes_back: bool  # to what the file has held before
+    heirs: dict[Piece, tuple[Piece, bool]] = field(default_factory=dict)
+    parts: list[Part] = field(default_factory=list)  # the work that has vanished
 
 
 def look(
@@ -59,22 +54,17 @@ def look(
     ignore: Collection[str],
     calls: list[Call] | None = None,
     was_blind: bool = False,
-) -> Scan:
+) -> None:
     """`calls` are those open since the last look. If it `was_blind`, there may have been others."""
     calls = open_calls(journal) if calls is None else calls
-    found = scan(journal, ignore)
-    _Look(journal, found, calls, was_blind).record()
+    _Look(journal, scan(journal, ignore), calls, was_blind).record()
     for call in calls:
         if call.is_doubtful:
             end_call(journal, call.id)
             untold = "eraser = ? AND is_alerted AND NOT is_told AND NOT is_back AND seq > ?"
-            if call.turn and journal.losses(untold, call.turn.id, call.began_at * 1e6):
+            is_blamed = call.turn and journal.losses(untold, call.turn.id, call.began_at * 1e6)
+            if call.turn and is_blamed and call.tool.task is None:
                 journal.update(call.turn, gap=_UNFINISHED)
-    return found
-
-
-def _party(turn: Turn | None) -> str:
-    return PERSON if turn is None else turn.party
 
 
 class _Look:
@@ -82,317 +72,298 @@ class _Look:
         self._journal, self._scan, self._was_blind = journal, found, was_blind
         outer = {call.inside for call in calls}
         self._calls = [] if found.is_first else [call for call in calls if call.id not in outer]
-        self._unverified: dict[str, Turn] = {}  # by reason
-        self._retold: dict[int, Turn] = {}
+        self._report = Report(journal, found.old_branch)
 
     def record(self) -> None:
-        journal = self._journal
-        dropped = list(shelves.dropped(journal))
-        moves = self._follow_renames([self._classify(change) for change in self._scan.changes])
-        keepers = Keepers(journal, self._scan, [each for move in moves for each in move.taken])
-        gone = [self._gone(move, keepers) for move in moves]
+        journal, found = self._journal, self._scan
+        paths = [change.path for change in found.changes]
+        keepers = Keepers(journal, found.old_head, paths, found.has_moved)
+        journal.fetch(
+            (keepers.committed(each.path), content)
+            for each in found.changes
+            for content in (each.old.content, each.content)
+        )
+        steps = [self._step(change, keepers) for change in found.changes]
+        self._follow_moves(steps)
+        for step in steps:
+            step.parts = self._vanished(step, keepers)
         rewound = [
-            version
-            for move, versions in zip(moves, gone, strict=True)
-            for version in versions
-            if move.actor.turn is None and not move.actor.rivals
+            {chat_of(journal, party) for party in parties_of(journal, part.author)}
+            for step in steps
+            for part in step.parts
+            if step.actor.turn is None and not step.actor.rivals and not part.is_own
         ]
-        # A version that could be any of several parties' may be the one party's too.
-        is_one_party = not rewound or bool(set.intersection(*map(self._owners, rewound)))
-        for move, versions in zip(moves, gone, strict=True):
-            self._record(move, versions, is_one_party)
-        self._record_dropped(dropped, {each.id for versions in gone for each in versions})
-        kept = (move.taken for move, versions in zip(moves, gone, strict=True) if not versions)
-        shelves.shelve(journal, [v[0] for v in kept if any(e.kind != "found" for e in v)])
-        for turn in (*self._retold.values(), *self._unverified.values()):
-            end_turn(journal, turn, "commit")
+        is_one_party = not rewound or bool(set.intersection(*rewound))
+        for step in steps:
+            self._record(step, is_one_party)
+        if found.made:
+            note_commits(journal, found.made, self._whoever_ran_git().author)
+        for tip in found.deleted:
+            self._record_deleted_branch(tip)
+        self._report.finish()
 
-    def _gone(self, move: _Move, keepers: Keepers) -> list[Version]:
-        content = move.change.content
-        return [
-            each
-            for each in keepers.gone(list(move.taken), content)
-            if self._stood(each) and not (move.is_overlaid and self._is_in(each, content))
-        ]
+    def _whoever_ran_git(self) -> Actor:
+        nothing = Change(Version(0, b".git", ABSENT), ABSENT, None, None, None, False)
+        calls = [call for call in self._calls if "git " in call.tool.label] or self._calls
+        return actor_of(calls, nothing, False, self._was_blind)
 
-    # Whose it is
+    # What each change did
 
-    def _actor(self, change: Change, goes_back: bool) -> _Actor:
-        def names(call: Call) -> bool:
-            return call.tool.names(change.path, change.content == ABSENT)
-
-        calls = [
-            call
-            for call in self._calls
-            if names(call)
-            or not (call.tool.edits_only or (change.changed_at or call.ran_from) < call.ran_from)
-        ]
-        # Of calls that overlap, one that said it would make such a change is believed.
-        if goes_back:
-            calls = [call for call in calls if call.tool.restores] or calls
+    def _step(self, change: Change, keepers: Keepers) -> _Step:
+        journal, path = self._journal, change.path
+        credits = Credits(journal, path)
+        if path.endswith(b"/"):  # an empty folder is nobody's work
+            before = after = Work(journal, path, ABSENT, ABSENT)
         else:
-            calls = list(filter(names, calls)) or calls
-        rivals = {_party(call.turn): call.turn for call in calls}
-        if any(call.is_doubtful for call in calls) or (self._was_blind and calls):
-            rivals[PERSON] = None
-        named = list(filter(names, calls))
-        if len(rivals) > 1:
-            return _Actor(rivals=tuple(rivals.values()), named_it=len(named) == len(calls))
-        if not calls:
-            return _Actor()
-        call = (named or calls)[-1]
-        return _Actor(call.turn, call.tool, named_it=bool(named))
+            before = keepers.work(path, change.old.content, credits)
+            # A checkout of thousands of clean files takes out nobody's work.
+            is_clean = change.is_checked_out and not before.pieces
+            after = before if is_clean else Work(journal, path, before.baseline, change.content)
+        gone, new = before.compared_with(after)
+        if change.is_checked_out:
+            new = []
+        elif change.pulled is not None and new:
+            mine = {each.key for each in Work(journal, path, change.pulled, change.content).pieces}
+            new = [piece for piece in new if piece.key in mine]
+        actor = actor_of(self._calls, change, bool(gone), self._was_blind)
+        twin = "SELECT 1 FROM versions WHERE path = ? AND content = ?"
+        goes_back = change.content in (before.baseline, ABSENT) or change.is_checked_out
+        goes_back = goes_back or bool(journal.value(twin, path, change.content))
+        is_rollback = change.stash is not None or attribution.says_rollback(actor.tool, change)
+        if actor.turn and actor.turn.pid is not None and not actor.tool.label:
+            # A program that gives no command leaves only the files to go by.
+            is_rollback |= goes_back and not actor.tool.names(path, change.content == ABSENT)
+        step = _Step(change, credits, before, after, gone, new, actor, is_rollback, goes_back)
+        step.heirs = {} if is_rollback else heirs(gone, new)
+        return step
 
-    def _owners(self, version: Version) -> set[str]:
-        turns = json.loads(version.rivals) if version.rivals else [version.turn]
-        return {_party(self._journal.turn(each)) for each in turns}
+    def _follow_moves(self, steps: list[_Step]) -> None:
+        """Work that has gone to another file is not lost, and is still its author's."""
 
-    def _stood(self, version: Version) -> bool:
-        """What a loser left behind is anybody's to take out."""
-        turn = self._journal.turn(version.turn)
-        return turn is None or turn.state != "lost"
+        def name(piece: Piece) -> bytes | str:
+            return squeezed(piece.text) if piece.is_added else piece.key
 
-    def _doubt(self, actor: _Actor, version: Version, is_one_party: bool) -> str | None:
-        """Why it cannot be said whether taking out this version did harm."""
-        owners = self._owners(version)
-        if actor.turn is not None:
-            return _OVERLAP if len(owners) > 1 and actor.turn.party in owners else None
-        if actor.rivals:
-            chats = {each.party for each in actor.rivals if each}
-            return None if len(chats) == 1 and owners == chats else _OVERLAP
-        return _OVERLAP if self._was_blind else None if is_one_party else _REWIND
+        def movable(pieces: list[Piece]) -> Iterator[Piece]:
+            files = (each for each in pieces if not each.is_removed and each.key != "file ")
+            return (each for each in files if each.is_added or each.is_whole)
 
-    def _is_own(self, turn: Turn, version: Version) -> bool:
-        lineage = self._journal.lineage(self._journal.turn(version.turn))
-        return self._owners(version) == {turn.party} or any(each.id == turn.id for each in lineage)
+        arrivals = defaultdict(list)
+        for step in steps if len(steps) > 1 and any(each.gone for each in steps) else ():
+            for piece in movable(step.new):
+                if piece not in step.heirs:
+                    arrivals[name(piece)].append((step, piece))
+        for step in steps if arrivals else ():
+            by_hunk = defaultdict(list)
+            for piece in movable(step.gone):
+                by_hunk[piece.hunk, piece.authors].append(piece)
+            moved = set()
+            for pieces in by_hunk.values():
+                weighty = [each for each in pieces if not each.is_layout] or pieces
+                is_there = (any(to is not step for to, _ in arrivals[name(e)]) for e in weighty)
+                if 2 * sum(is_there) > len(weighty):
+                    moved.update(pieces)
+                    for piece in pieces:
+                        if arrivals[name(piece)]:
+                            target, heir = arrivals[name(piece)].pop(0)
+                            target.heirs[heir] = (piece, True)
+            step.credits.remove(moved)
+            step.gone = [piece for piece in step.gone if piece not in moved]
+        created = {_HASH.sub(b"", e.change.path) for e in steps if e.change.old.content == ABSENT}
+        for step in steps:
+            if step.change.content == ABSENT and not step.is_rollback:
+                path = step.change.path
+                is_rebuilt = _HASH.search(path) and _HASH.sub(b"", path) in created
+                step.gone = [] if is_rebuilt or matches(step.actor.tool.moves, path) else step.gone
 
-    # Whether it is a rollback
+    def _vanished(self, step: _Step, keepers: Keepers) -> list[Part]:
+        """Work that somebody has built on, or written other lines for, has not vanished."""
+        actor, gone = step.actor, step.gone
+        if not step.is_rollback:
+            carried = {old for old, _ in step.heirs.values()}
+            if step.goes_back:
+                gone = [each for each in gone if each not in carried or not step.new]
+            elif actor.turn is None or actor.turn.pid is not None:
+                gone = []
+            elif matches(actor.tool.replaces, step.change.path):
+                gone = [each for each in gone if each not in carried and not each.is_whole]
+            else:
+                gone = _reverted_hunks(step)
+            if all(piece.is_layout for piece in gone):
+                return []
+        is_own = partial(self._is_own, actor)
+        parts = parts_of(self._journal, step.before, gone, step.change.content, is_own)
+        if not step.is_rollback:
+            parts = [each for each in parts if not all(piece.is_layout for piece in each.pieces)]
+        may_be_kept = (each for each in parts if not each.is_own or self._scan.has_moved)
+        kept = [each for each in may_be_kept if keepers.keeps(step.before, each)]
+        return [each for each in parts if each not in kept]
 
-    def _classify(self, change: Change) -> _Move:
+    def _is_own(self, actor: Actor, author: str) -> bool:
         journal = self._journal
-        if change.path.endswith(b"/"):
-            actor = self._actor(change, goes_back=False)
-            return _Move(change, actor._replace(tool=Tool(overwrites=True), named_it=True))
-        twins = journal.versions("path = ? AND content = ?", change.path, change.content)
-        actor = self._actor(change, goes_back=bool(twins) or change.is_checked_out)
-        goes_back = bool(twins) or change.is_checked_out or actor.tool.restores
-        was_reset = change.was_stashed or matches(actor.tool.resets, change.path)
-        if actor.named_it or not (goes_back or was_reset):
-            return _Move(change, actor)
-        line = list(journal.ancestry(change.old))
-        earlier = next((each for each in line if each.content == change.content), None)
-        earlier = earlier or (max(twins) if twins else None)
-        if earlier is None and not change.is_checked_out:
-            stays = {each.id for each in line[-1:]}
-        else:
-            stays = {each.id for each in journal.ancestry(earlier)}
-        taken = tuple(takewhile(lambda version: version.id not in stays, line))
-        return _Move(change, actor, earlier, taken, is_overlaid=not goes_back)
+        if actor.turn is not None:
+            return may_take_back(journal, actor.turn, author)
+        if all((turn := journal.turn(e)) and turn.state == "lost" for e in turns_of(author)):
+            return True
+        chats = {each.party: each for each in actor.rivals if each}
+        if len(chats) == 1 and may_take_back(journal, next(iter(chats.values())), author):
+            return True
+        # A person undoes their own edit while the tests run.
+        return bool(actor.rivals) and actor.tool.only_tests and None in turns_of(author)
 
-    def _follow_renames(self, moves: list[_Move]) -> list[_Move]:
-        """A file that has moved is not lost, and is still its author's work."""
-        left = defaultdict(list)
-        for number, move in enumerate(moves):
-            if move.change.content == ABSENT and (blob := blob_of(move.change.old.content)):
-                left[blob].append(number)
-        for number, move in enumerate(moves):
-            if move.change.old.content == ABSENT and (found := left[blob_of(move.change.content)]):
-                source = moves[found[0]]
-                # A file that git puts back under its old name is the rollback of a rename.
-                if source.actor.named_it or not move.taken:
-                    moves[number] = _Move(move.change, move.actor, author=source.change.old)
-                    moves[found.pop(0)] = _Move(source.change, source.actor)
-        return moves
+    # How sure it is
+
+    def _doubt(self, step: _Step, part: Part, is_one_party: bool) -> str | None:
+        """Why it cannot be said whether taking out this work did harm."""
+        journal, actor, change = self._journal, step.actor, step.change
+        if actor.rivals or self._was_blind:
+            return _OVERLAP
+        if actor.turn is not None:
+            if actor.turn.party in parties_of(journal, part.author):
+                return _OVERLAP
+            if step.is_rollback:
+                return VANISHED if actor.tool.task is not None and not change.stash else None
+            is_declared = actor.tool.names(change.path, change.content == ABSENT)
+            return None if actor.turn.pid is not None and is_declared else VANISHED
+        if actor.tool.restores:  # `recover` or `restore`
+            return None
+        if not is_one_party:
+            return _REWIND
+        writers = filter(None, map(journal.turn, turns_of(part.author)))
+        is_at_work = (each.state == "open" and each.pid is None for each in writers)
+        return _MID_TURN if any(is_at_work) else None
 
     # What is written down
 
-    def _record(self, move: _Move, gone: list[Version], is_one_party: bool) -> None:
-        journal, change, actor = self._journal, move.change, move.actor
-        back = self._find_back(move)
-        new = self._new_version(move, gone, back)
-        journal.move(change.old, new)
-        if self._scan.is_first:
+    def _record(self, step: _Step, is_one_party: bool) -> None:
+        journal, change, actor, report = self._journal, step.change, step.actor, self._report
+        back = self._find_back(step)
+        self._credit(step, back)
+        new = journal.add_version(self._new_version(step, back))
+        entry = None if self._scan.is_first else report.entry(actor)
+        journal.move(change.old, new, entry)
+        if entry is None:
             return
-        seq, content = journal.state["seq"], change.old.content
+        report.begin(change.path, change.old.content, change.content)
         for loss, version in back:
-            journal.sql("UPDATE losses SET is_back = 1 WHERE id = ?", (loss.id,))
-            if loss.is_alerted and version.content != change.content:
-                content = self._write(None, change.path, content, version.content)
-        if not self._record_losses(change, actor, gone, is_one_party, seq, content):
-            self._report(move, new, gone, content)
+            report.back(loss, version)
+        is_allowed = os.fsdecode(change.path) in actor.tool.asked
+        for part in step.parts:
+            is_quiet = part.is_own or is_allowed
+            doubt = None if is_quiet else self._doubt(step, part, is_one_party)
+            is_damage = bool(actor.turn and step.is_rollback and not (is_quiet or doubt))
+            permissions = change.old.permissions
+            about = (change.stash, is_allowed and not part.is_own)
+            report.loss(actor, part, permissions, doubt, is_damage, *about)
+        undone = {author for piece in step.gone for author in piece.authors}
+        if len(undone) == 1 and not step.new and (step.goes_back or step.is_rollback):
+            left = set(step.before.pieces).difference(step.gone)
+            if step.parts and not any(undone.intersection(each.authors) for each in left):
+                return report.end(actor, new, undone_author=undone.pop())
+        report.end(actor, new)
 
-    def _record_dropped(self, files: list[tuple[Version, list[Version]]], told: set[int]) -> None:
-        """The loss of a branch changes no file."""
-        for old, versions in files:
-            now = self._journal.current(old.path) or old
-            change = Change(now, now.content, None, None, None, False)
-            gone = [each for each in versions if each.id not in told and self._stood(each)]
-            actor, seq = self._actor(change, goes_back=True), self._journal.next_seq()
-            self._record_losses(change, actor, gone, True, seq, now.content)
-
-    def _record_losses(
-        self,
-        change: Change,
-        actor: _Actor,
-        gone: list[Version],
-        is_one_party: bool,
-        seq: int,
-        content: str,
-    ) -> bool:
-        """Whether they need an alert. `content` is what the events so far leave in the file."""
-        journal, is_erasure, doubter = self._journal, False, None
-        for base, version in self._by_party(gone):
-            eraser, is_alerted = actor.turn, False
-            if reason := self._doubt(actor, version, is_one_party):
-                if reason not in self._unverified:
-                    self._unverified[reason] = unverified_turn(journal, "rewind", reason)
-                eraser = doubter = self._unverified[reason]
-                is_alerted = True
-            elif eraser is not None and not self._is_own(eraser, version):
-                self._report_erasure(eraser, version, content, change.content)
-                content, is_erasure, is_alerted = change.content, True, True
-            about = (change.path, version.id, base, change.content, is_alerted)
-            journal.insert("losses", Loss(0, seq, eraser and eraser.id, *about))
-            if is_alerted:
-                self._keep_copies(change.path, *{base, version.content} - {change.content})
-        if doubter is not None:
-            self._write(doubter, change.path, content, change.content)
-        return is_erasure or doubter is not None
-
-    def _find_back(self, move: _Move) -> list[tuple[Loss, Version]]:
+    def _find_back(self, step: _Step) -> list[tuple[Loss, Version]]:
         """The lost work that this change has brought back, oldest first."""
-        journal, change, turn = self._journal, move.change, move.actor.turn
-        back: list[tuple[Loss, Version]] = []
-        # Clean ones are followed only for a while, to keep their author through a stash.
-        recent = journal.state["seq"] - 3600 * 10**6
-        losses = journal.losses(
-            "path = ? AND NOT is_back AND (is_alerted OR seq > ?)", change.path, recent
-        )
-        quiet = [each for each in losses if not each.is_alerted][-5:]
+        journal, change, actor = self._journal, step.change, step.actor
+        losses = journal.losses("path = ? AND NOT is_back", change.path)
+        quiet = [each for each in losses if not each.is_alerted][-_QUIET_LOSSES_FOLLOWED:]
+        if actor.tool.names(change.path, False) or matches(actor.tool.replaces, change.path):
+            quiet = []  # it has been written afresh
+        back, seen = [], set()
         for loss in reversed([each for each in losses if each.is_alerted or each in quiet]):
             version = journal.version(loss.version)
-            if version is None or not self._stood(version):
+            turn = version and journal.turn(version.turn)
+            if version is None or (turn and turn.state == "lost"):
                 continue
-            is_sdk = turn is not None and turn.pid is not None
-            if is_sdk and not loss.is_alerted and turn and not self._is_own(turn, version):
-                continue  # branches of a fan-out often write the same thing
-            path, base, work = loss.path, loss.base, version.content
-            above = [each.content for other, each in back if other.seq == loss.seq]
-            if held(journal, path, base, work, change.content, loss.remains) > MOST or (
-                above and not holds(journal, path, base, work, above[-1])
-            ):
+            if not loss.is_alerted:
+                is_sdk = actor.turn is not None and actor.turn.pid is not None
+                is_rival = is_sdk and not self._is_own(actor, _author(version))
+                if is_rival or (loss.base, version.content) in seen:
+                    continue  # branches of a fan-out often write the same thing
+            seen.add((loss.base, version.content))
+            if holds(journal, loss.path, loss.base, version.content, change.content):
                 back.append((loss, version))
         return back[::-1]
 
-    def _new_version(
-        self, move: _Move, gone: list[Version], back: list[tuple[Loss, Version]]
-    ) -> Version:
-        journal, change, actor, earlier = self._journal, move.change, move.actor, move.earlier
-        is_ancestor = (
-            earlier is not None and bool(move.taken) and move.taken[-1].parent == earlier.id
-        )
-        returned = [version for _, version in back if version.content == change.content]
-        if returned or (earlier and ((is_ancestor and gone) or change.is_checked_out)):
-            version = returned[-1] if returned else earlier
-            assert version is not None
-            if change.commit_id is not None:
-                journal.sql(
-                    "UPDATE versions SET commit_id = ? WHERE id = ?", (change.commit_id, version.id)
-                )
-            return version
+    def _credit(self, step: _Step, back: list[tuple[Loss, Version]]) -> None:
+        credits, actor = step.credits, step.actor
+        if not self._scan.has_moved:  # or it may have gone with its branch, and come back
+            credits.remove(step.gone)
+        returned: dict[str, list[Authors]] = defaultdict(list)
+        for loss, version in back if step.new else ():
+            for piece in Work(self._journal, loss.path, loss.base, version.content).pieces:
+                returned[piece.key].append((_author(version),))
+        mine, written = (actor.author,), []
+        wholes = tuple(dict.fromkeys(a for e in step.gone if e.is_whole for a in e.authors))
+        for piece in step.new:
+            if returned[piece.key]:
+                authors = returned[piece.key].pop()
+            elif piece in step.heirs:
+                old, is_layout = step.heirs[piece]
+                authors = old.authors if is_layout else self._joined(old.authors, actor)
+            elif piece.is_whole and wholes and self._builds_on(step):
+                authors = self._joined(wholes, actor)
+            else:
+                authors = mine
+            written.append(piece._replace(authors=authors))
+        if written and ABSENT == step.before.baseline == step.change.old.content:
+            credits.create(creator := Counter(e.authors for e in written).most_common(1)[0][0])
+            written = [piece for piece in written if piece.authors != creator]
+        credits.add(written, step.after.pieces)
+        if step.new or step.gone or "head" not in self._journal.state:
+            credits.save()
+
+    def _builds_on(self, step: _Step) -> bool:
+        """Of a file that has no lines to tell apart: it has grown, and was not written whole."""
+        size = "SELECT size FROM copies WHERE blob = ?"
+        contents = (step.change.old.content, step.change.content)
+        old, new = (self._journal.value(size, blob_of(each)) for each in contents)
+        is_replaced = step.is_rollback or matches(step.actor.tool.replaces, step.change.path)
+        return not is_replaced and step.change.content != ABSENT and (new or 0) >= (old or 0)
+
+    def _joined(self, authors: Authors, actor: Actor) -> Authors:
+        """With one author for each party."""
+        parties = parties_of(self._journal, actor.author)
+        return (*(e for e in authors if parties_of(self._journal, e) != parties), actor.author)
+
+    def _new_version(self, step: _Step, back: list[tuple[Loss, Version]]) -> Version:
+        """Its turn is the one whose rollback is to take this change out again."""
+        change, actor = step.change, step.actor
         new = Version(0, change.path, change.content, change.permissions, change.old.id)
         new = new._replace(base=change.old.content, commit_id=change.commit_id)
-        if change.is_checked_out and not actor.named_it and not move.author:
-            # After a rebase or a pull, the file may still be made of the same parties' work.
-            work = (each for each in move.taken if each.kind != "found")
-            parent = next((each.id for each in work if self._is_in(each, change.content)), None)
-            return journal.add_version(new._replace(parent=parent))
-        if gone:
-            still = (each for each in move.taken if each not in gone and each.kind != "found")
-            under = next((each for each in still if self._is_in(each, change.content)), None)
-            if under is not None and actor.tool.restores:  # it took out only a part
-                return journal.add_version(
-                    under._replace(content=change.content, parent=move.taken[-1].parent)
-                )
-            under = under or journal.version(move.taken[-1].parent)
-            new = new._replace(parent=under and under.id, base=under.content if under else ABSENT)
-        for loss, version in back[:-1]:  # each party's part is still its own
-            content = version.content
-            with suppress(MergeConflict, NoCopy):
-                content = merged(journal, change.path, loss.base, new.base, content)
-            part = version._replace(content=content, parent=new.parent, kind="edit", commit_id=None)
-            part = part._replace(base=loss.base if content == version.content else new.base)
-            new = new._replace(parent=journal.add_version(part, is_past=True).id, base=content)
-        author = back[-1][1] if back else move.author
-        if author is not None and author.kind != "found" and self._stood(author):
-            new = new._replace(turn=author.turn, rivals=author.rivals)
-        else:
-            rivals = json.dumps([each and each.id for each in actor.rivals])
-            new = new._replace(
-                turn=actor.turn and actor.turn.id, rivals=rivals if actor.rivals else None
-            )
-        kind = "overwrite" if actor.tool.overwrites else "edit"
-        return journal.add_version(new._replace(kind=kind, head=self._scan.old_head))  # type: ignore[arg-type]
+        if change.is_checked_out and not step.parts and not actor.tool.names(change.path, True):
+            return new
+        author = actor.author
+        if any(loss.eraser != (actor.turn and actor.turn.id) for loss, _ in back):
+            author = author_of(turn for _, each in back for turn in turns_of(_author(each)))
+        overwrites = actor.tool.overwrites or change.path.endswith(b"/")
+        new = new._replace(kind="overwrite" if overwrites else "edit", head=self._scan.old_head)
+        return version_by(author, new)
 
-    def _is_in(self, version: Version, content: str) -> bool:
-        return holds(self._journal, version.path, version.base, version.content, content)
-
-    def _by_party(self, gone: list[Version]) -> Iterator[tuple[str, Version]]:
-        """Oldest first, each party's edits in a row as one: what they began with, and the last."""
-        for _, group in groupby(reversed(gone), self._owners):
-            versions = list(group)
-            yield versions[0].base, versions[-1]
-
-    def _keep_copies(self, path: bytes, *contents: str) -> None:
-        """Git may throw away a dropped commit."""
-        for content in contents:
-            with suppress(NoCopy):
-                self._journal.keep(content, self._journal.data(content, path))
-
-    def _write(self, turn: Turn | None, path: bytes, old: str, new: str) -> str:
-        turn = turn and report_fork(self._journal, turn)
-        self._journal.report_change(turn, "write", path, old, new)
-        return new
-
-    def _report(self, move: _Move, new: Version, gone: list[Version], old: str) -> None:
-        """A change that erased nobody else's work."""
-        journal, change, actor = self._journal, move.change, move.actor
-        owners = {each.turn for each in gone}
-        owner = journal.turn(gone[0].turn) if len(owners) == 1 else None
-        is_undecided = owner is not None and owner.state in ("open", "committed")
-        if owner and is_undecided and all(e.turn != owner.id for e in journal.ancestry(new)):
-            journal.report_undo(owner, change.path, old, change.content)
+    def _record_deleted_branch(self, tip: str) -> None:
+        """It changes no file, and its work may have been merged in a way that does not show."""
+        journal, actor = self._journal, self._whoever_ran_git()
+        if actor.turn is None or tip == self._scan.old_head:
             return
-        # What git or a stash has put there is not the work of whoever ran the command.
-        turn = actor.turn if gone or (actor.turn and new.turn == actor.turn.id) else None
-        is_edit = turn is not None and not gone and ABSENT not in (old, change.content)
-        if is_edit and actor.tool.reads_first and not is_lacking(journal, change.path):
-            journal.report(turn, "read", key=key_of(change.path), digest=journal.digest(old))
-        self._write(turn, change.path, old, change.content)
-
-    def _report_erasure(self, eraser: Turn, version: Version, old: str, new: str) -> None:
-        """The erased write is told again, on what remains, just before the undo.
-
-        So these few events prove it by themselves: the monitor has forgotten work that is hours
-        old, and it holds only a key's last write to be owed, where each party's part is.
-        """
-        journal, path = self._journal, version.path
-        author = journal.turn(version.turn)
-        if author is not None and author.state == "survived":
-            if author.id not in self._retold:
-                is_taken = journal.turns(
-                    "run = ? AND branch = ? AND state IN ('open', 'committed')",
-                    *(author.run, author.branch),
-                )
-                name = author.branch + " (earlier)" * bool(is_taken)
-                self._retold[author.id] = begin_turn(journal, author.run, name, author.party)
-            author = self._retold[author.id]
-        if old != new:
-            self._write(None, path, old, new)
-        self._write(author, path, new, version.content)
-        journal.report_change(report_fork(journal, eraser), "undo", path, version.content, new)
+        keepers = Keepers(journal, tip, (), True)
+        for path, parts in lost_with(journal, keepers, partial(self._is_own, actor), True):
+            now = journal.current(path)
+            self._report.begin(path, *[now.content if now else ABSENT] * 2)
+            is_allowed = os.fsdecode(path) in actor.tool.asked
+            for part in parts:
+                doubt = None if is_allowed else _DELETED
+                self._report.loss(actor, part, None, doubt, False, None, is_allowed)
+            self._report.end(actor, None)
 
 
-def is_lacking(journal: Journal, path: bytes) -> bool:
-    """Whether work is missing from the file. To the engine, a read of it would make that final."""
-    return bool(journal.losses("path = ? AND is_alerted AND NOT is_back", path))
+def _reverted_hunks(step: _Step) -> list[Piece]:
+    """Where all that a party wrote in one place has gone, and nothing is written for it."""
+    gone = set(step.gone)
+    stay = {(e.hunk, e.authors) for e in step.before.pieces if e not in gone and not e.is_layout}
+    places = list({piece.hunk: piece for piece in step.new}.values())
+    firsts = {piece.hunk: piece for piece in step.gone}
+    rewritten = {hunk for hunk, piece in firsts.items() if any(map(piece.touches, places))}
+    return [e for e in step.gone if e.hunk not in rewritten and (e.hunk, e.authors) not in stay]
+
+
+def _author(version: Version) -> str:
+    return author_of(version.turns)

@@ -1,4 +1,4 @@
-"""Adds the hook to an agent's settings for a project, and takes it out again."""
+"""Adds the hook to an agent's settings for a project or a user, and takes it out again."""
 
 import json
 import os
@@ -8,38 +8,45 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from monitor.errors import UserError
-from monitor.workspace.agents import AGENTS, Agent
+from monitor.workspace.agents import AGENTS, COPILOT, Agent
 from monitor.workspace.directory import HOOK_TIMEOUT
 from monitor.workspace.git import Git, GitError, checkout_of
+from monitor.workspace.presence import OURS, settings_file
 
-_OURS = re.compile(r"(rollwatch\S*|-m monitor) workspace hook\b")
 
-
-def with_hooks(agent: Agent, settings: dict[str, Any]) -> dict[str, Any]:
+def with_hooks(agent: Agent, settings: dict[str, Any], for_user: bool) -> dict[str, Any]:
+    module = ["monitor.workspace.hook"] if for_user else ["monitor", "workspace", "hook"]
     # -P, so that a package called `monitor` in the project is not taken for this one.
-    python = Path(sys.executable).as_posix()
-    # Gemini CLI refuses the tool call if a hook ends as a shell does when a program is missing.
-    command = shlex.join([python, "-P", "-m", "monitor", "workspace", "hook"]) + "; exit 0"
+    words = [Path(sys.executable).as_posix(), "-P", "-m", *module]
+    # Some agents refuse the tool call if a hook ends as a shell does when a program is missing.
+    command = shlex.join(words) + "; exit 0"
     handler = {"type": "command", "command": command, "timeout": HOOK_TIMEOUT * agent.ticks}
+    if agent is COPILOT:
+        settings.setdefault("version", 1)
     hooks = settings.setdefault("hooks", {})
     for event, moment in agent.moments.items():
-        group = {"matcher": agent.tools} if moment in ("before", "after") else {}
-        hooks[event] = [*hooks.get(event, []), {**group, "hooks": [handler]}]
+        group: dict[str, Any] = {"hooks": [handler]}
+        if agent is COPILOT:
+            group = {"type": "command", "bash": command, "timeoutSec": HOOK_TIMEOUT}
+        elif moment in ("before", "after", "refused"):
+            group = {"matcher": agent.tools, **group}
+        hooks[event] = [*hooks.get(event, []), group]
     return settings
 
 
-def install(agent: Agent, path: Path) -> None:
+def install(agent: Agent, path: Path, for_user: bool) -> None:
     settings, text = _read(path)
     if not all(isinstance(settings.get("hooks", {}).get(e, []), list) for e in agent.moments):
         raise UserError(f"{path} is left as it is, since an event in its `hooks` is not a list")
-    if not path.exists():
+    if not path.exists() and not for_user:
         _exclude(path, True)
     _take_out(settings)
-    _write(path, with_hooks(agent, settings), text)
+    _write(path, with_hooks(agent, settings, for_user), text)
 
 
 def uninstall(path: Path) -> bool:
@@ -48,23 +55,25 @@ def uninstall(path: Path) -> bool:
     if not _take_out(settings):
         return False
     _exclude(path, False)
-    if settings or path.is_symlink():
+    if settings.keys() - {"version"} or path.is_symlink():
         _write(path, settings, text)
     else:
         path.unlink()
         with suppress(OSError):
             path.parent.rmdir()
+            if path.parent.name == "hooks":
+                path.parent.parent.rmdir()
     return True
 
 
 def missing_programs(root: str) -> Iterator[tuple[str, str]]:
     """Each agent whose hook cannot start, and so can leave no mark, with the program it lacks."""
-    for name, agent in AGENTS.items():
+    for (name, agent), project in product(AGENTS.items(), (root, None)):
         with suppress(UserError, OSError, ValueError):
-            commands = {each["command"] for each in _take_out(_read(Path(root, agent.settings))[0])}
-            for program in sorted({shlex.split(command)[0] for command in commands}):
+            handlers = _take_out(_read(Path(settings_file(agent, project)))[0])
+            for program in sorted({shlex.split(_command_of(each))[0] for each in handlers}):
                 if os.path.isabs(program) and not os.path.exists(program):
-                    yield name, program
+                    yield name + " --user" * (project is None), program
 
 
 def _exclude(path: Path, is_excluded: bool) -> None:
@@ -95,17 +104,21 @@ def _read(path: Path) -> tuple[dict[str, Any], str]:
     return settings, text
 
 
+def _command_of(handler: dict[str, Any]) -> str:
+    return str(handler.get("command") or handler.get("bash"))
+
+
 def _take_out(settings: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns the handlers that were ours."""
 
     def is_ours(handler: object) -> bool:
-        return isinstance(handler, dict) and bool(_OURS.search(str(handler.get("command"))))
+        return isinstance(handler, dict) and bool(OURS.search(_command_of(handler)))
 
     hooks = settings.get("hooks", {})
     found: list[dict[str, Any]] = []
     for event, groups in list(hooks.items()):
         for group in list(groups) if isinstance(groups, list) else ():
-            handlers = group.get("hooks") if isinstance(group, dict) else None
+            handlers = group.get("hooks", [group]) if isinstance(group, dict) else None
             if isinstance(handlers, list) and any(map(is_ours, handlers)):
                 found += filter(is_ours, handlers)
                 handlers[:] = [each for each in handlers if not is_ours(each)]

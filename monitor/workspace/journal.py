@@ -7,7 +7,7 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from hashlib import blake2b
 from typing import Any, Literal, NamedTuple
@@ -15,24 +15,36 @@ from typing import Any, Literal, NamedTuple
 from monitor.errors import UserError
 from monitor.workspace.files import ABSENT, EMPTY_FOLDER, LINK, Files, blob_of, mode_of
 from monitor.workspace.git import Git, GitError, checkout_of
+from monitor.workspace.ignoring import has_a_secrets_name, with_folders
+from monitor.workspace.lines import is_binary
+from monitor.workspace.store import Store
 
 FILE_NAME = "journal.sqlite"
 ROOT_NAME = "directory"  # a file with the watched path
-_FORMAT = 1
+_FORMAT = 2
+_LARGEST_TEXT = 2**20  # of a file whose lines are told apart
+_CACHE_BYTES = 64 * 2**20
 _TABLES = """
 state (json);
 files (path PRIMARY KEY, version, stamp, is_watched) WITHOUT ROWID;
 versions (id INTEGER PRIMARY KEY AUTOINCREMENT, path, content, permissions, parent, base, kind,
     turn, rivals, head, commit_id, made_at, left_at);
-copies (blob PRIMARY KEY, data);
-changes (seq INTEGER PRIMARY KEY, path, old);
+changes (seq INTEGER PRIMARY KEY, path, old, new, entry);
 turns (id INTEGER PRIMARY KEY AUTOINCREMENT, run, branch, run_id, party, parent, pid, state,
     began, horizon, heard_at, gap);
 calls (id INTEGER PRIMARY KEY AUTOINCREMENT, turn, token, pid, inside, began_at, json);
 losses (id INTEGER PRIMARY KEY, seq, eraser, path, version, base, remains, is_alerted, is_told,
-    is_back);
+    is_back, entry, stash, is_allowed, is_victim_told);
 events (seq INTEGER PRIMARY KEY, turn, op, key, is_sent, json);
 alerts (id PRIMARY KEY, run, branch, seen_at, is_dismissed)
+"""
+TABLES_SINCE_2 = """
+copies (blob PRIMARY KEY, object, size, path);
+credits (path PRIMARY KEY, baseline, json, changed_at);
+entries (id INTEGER PRIMARY KEY AUTOINCREMENT, made_at, author, label, branch);
+commits (origin PRIMARY KEY, author, made_at) WITHOUT ROWID;
+parties (run PRIMARY KEY, chat, title, is_running, heard_at) WITHOUT ROWID;
+private (path PRIMARY KEY) WITHOUT ROWID
 """
 _INDEXES = """
 files (path) WHERE is_watched;
@@ -52,7 +64,7 @@ TurnState = Literal["open", "committed", "survived", "lost"]
 
 
 class Version(NamedTuple):
-    """What a file held. Its `parent` is the version that it was made from, so they form a tree."""
+    """What a file held. Its `parent` is the version before it, but for the SDK's rollbacks."""
 
     id: int
     path: bytes
@@ -67,6 +79,11 @@ class Version(NamedTuple):
     commit_id: str | None = None  # a commit that has it
     made_at: float = 0
     left_at: float | None = None
+
+    @property
+    def turns(self) -> list[int | None]:
+        """One of these made it."""
+        return json.loads(self.rivals) if self.rivals else [self.turn]
 
 
 class Turn(NamedTuple):
@@ -87,7 +104,7 @@ class Turn(NamedTuple):
 
 
 class Loss(NamedTuple):
-    """Work that a rollback took out: the edit from `base` to a version."""
+    """One party's work that a change took out of one file: the edit from `base` to a version."""
 
     id: int
     seq: int  # the same for all that one change took out
@@ -96,13 +113,27 @@ class Loss(NamedTuple):
     version: int
     base: str
     remains: str  # what the rollback left in the file
-    is_alerted: bool  # or else it was the eraser's to take back
+    is_alerted: bool  # or else it was the eraser's to take back, or it was allowed
     is_told: bool = False
     is_back: bool = False
+    entry: int | None = None
+    stash: str | None = None  # the commit of a stash that has it
+    is_allowed: bool = False  # the person was asked, and said yes
+    is_victim_told: bool = False
+
+
+class Entry(NamedTuple):
+    """A line of the log: what one party changed between two looks."""
+
+    id: int
+    made_at: float
+    author: str
+    label: str  # the tool, or the command's programs
+    branch: str | None
 
 
 class NoCopy(Exception):
-    """The content was too large to copy, or its copy has been dropped."""
+    """The content was too large or too private to copy, or its copy has been dropped."""
 
 
 def state_folder() -> str:
@@ -136,6 +167,7 @@ def opened(root: str, folder: str, patience: float) -> Iterator["Journal"]:
     try:
         with closing(sqlite3.connect(path, patience, isolation_level=None)) as database:
             database.execute("PRAGMA synchronous = NORMAL")
+            database.execute("PRAGMA secure_delete = ON")
             if not database.execute("PRAGMA user_version").fetchone()[0]:
                 database.execute("PRAGMA auto_vacuum = FULL")
             database.execute("BEGIN IMMEDIATE")
@@ -155,7 +187,7 @@ class Journal:
     def __init__(self, root: str, folder: str, database: sqlite3.Connection) -> None:
         self.root, self.folder = root, folder
         self.sql = database.execute
-        self.files = Files(root)
+        self.files, self.store = Files(root), Store(folder)
         top = checkout_of(root)
         self.git = None if top is None else Git(root, top)
         self.publishes = False  # whether this process passes on its events by itself
@@ -169,13 +201,22 @@ class Journal:
         self.state: dict[str, Any] = json.loads(self._saved)
         self.opened_at: int = self.state["seq"]
         self._turns: dict[int, Turn] = {}
+        self._data: dict[str, bytes] = {}  # by blob
+        self._cached_bytes = 0
+        self._private: set[bytes] | None = None
+        if found == 1:
+            from monitor.workspace.migration import from_format_1
+
+            from_format_1(self)
+            self.sql(f"PRAGMA user_version = {_FORMAT}")
 
     def _create(self) -> None:
         from socket import gethostname
 
         with open(os.path.join(self.folder, ROOT_NAME), "wb") as file:
             file.write(os.fsencode(self.root))
-        for table in _TABLES.split(";"):
+        self.store.create()
+        for table in f"{_TABLES};{TABLES_SINCE_2}".split(";"):
             self.sql(f"CREATE TABLE {table}")
         for number, index in enumerate(_INDEXES.split(";")):
             self.sql(f"CREATE INDEX index_{number} ON {index}")
@@ -237,30 +278,125 @@ class Journal:
         version = version._replace(made_at=time.time(), left_at=time.time() if is_past else None)
         return version._replace(id=self.insert("versions", version))
 
-    def move(self, old: Version, new: Version) -> None:
+    def move(self, old: Version, new: Version, entry: int | None = None) -> None:
         """The file has gone from one to the other."""
         self.sql("UPDATE versions SET left_at = ? WHERE id = ?", (time.time(), old.id))
         self.sql("UPDATE versions SET left_at = NULL WHERE id = ?", (new.id,))
         self.sql("UPDATE files SET version = ? WHERE path = ?", (new.id, new.path))
-        self.sql("INSERT INTO changes VALUES (?, ?, ?)", (self.next_seq(), old.path, old.id))
+        self.log(old, new, entry)
 
-    def keep(self, content: str, data: bytes | None) -> None:
-        if data is not None:
-            self.sql("INSERT OR IGNORE INTO copies VALUES (?, ?)", (blob_of(content), data))
+    def log(self, old: Version, new: Version, entry: int | None) -> None:
+        row = (self.next_seq(), old.path, old.id, new.id, entry)
+        self.sql("INSERT INTO changes VALUES (?, ?, ?, ?, ?)", row)
+
+    def add_entry(self, author: str, label: str, branch: str | None) -> int:
+        return self.insert("entries", (0, time.time(), author, label, branch))
+
+    def entries(self, condition: str, *values: object) -> list[Entry]:
+        return list(map(Entry._make, self.sql(f"SELECT * FROM entries WHERE {condition}", values)))
+
+    def credits(self, path: bytes) -> tuple[str | None, dict[str, list[str]]]:
+        row = self.sql("SELECT baseline, json FROM credits WHERE path = ?", (path,)).fetchone()
+        return (row[0], json.loads(row[1])) if row else (None, {})
+
+    def save_credits(
+        self, path: bytes, baseline: str | None, written: dict[str, list[str]]
+    ) -> None:
+        row = (path, baseline, json.dumps(written, separators=(",", ":")), time.time())
+        self.sql("INSERT OR REPLACE INTO credits VALUES (?, ?, ?, ?)", row)
+
+    def private_paths(self) -> set[bytes]:
+        """The files and folders that have ever been ignored, or were forgotten on request."""
+        if self._private is None:
+            self._private = {path for (path,) in self.sql("SELECT path FROM private")}
+        return self._private
+
+    def may_copy(self, path: bytes) -> bool:
+        return not (
+            has_a_secrets_name(path) or with_folders(self.private_paths().__contains__, path)
+        )
+
+    def make_private(self, paths: Iterable[bytes]) -> int:
+        """They are never copied again. Returns how many copies of them are dropped."""
+        if not (new := set(paths) - self.private_paths()):
+            return 0
+        self.private_paths().update(new)
+        for path in new:
+            self.sql("INSERT OR IGNORE INTO private VALUES (?)", (path,))
+        copied = self.sql(
+            "SELECT path, blob FROM copies UNION SELECT versions.path, blob FROM versions "
+            "JOIN copies ON blob = substr(content, 8)"
+        )
+        blobs = {blob for path, blob in copied if with_folders(new.__contains__, path)}
+        self.drop_copies(blobs)
+        return len(blobs)
+
+    def drop_copies(self, blobs: Iterable[str]) -> None:
+        dropped = set()
+        for blob in blobs:
+            dropped.add(self.value("SELECT object FROM copies WHERE blob = ?", blob))
+            self.sql("DELETE FROM copies WHERE blob = ?", (blob,))
+            self._data.pop(blob, None)
+        if dropped:
+            self.store.remove(dropped - {e for (e,) in self.sql("SELECT object FROM copies")})
+            self.state["must_pack"] = bool(self.store.packs())
+
+    def keep(self, content: str, data: bytes | None, path: bytes) -> None:
+        if data is None or not self.may_copy(path):
+            return
+        self._remember(blob := blob_of(content), data)
+        if not self.value("SELECT 1 FROM copies WHERE blob = ?", blob):
+            name, size = self.store.write(data)
+            self.sql("INSERT INTO copies VALUES (?, ?, ?, ?)", (blob, name, len(data), path))
+            self.state["loose_bytes"] = self.state.get("loose_bytes", 0) + size
+
+    def _remember(self, blob: str, data: bytes) -> bytes:
+        if self._cached_bytes > _CACHE_BYTES:
+            self._data, self._cached_bytes = {}, 0
+        self._data[blob] = data
+        self._cached_bytes += len(data)
+        return data
 
     def data(self, content: str, path: bytes) -> bytes | None:
         """From a copy, or else from git. None is no file."""
         if content in (ABSENT, EMPTY_FOLDER):
             return None
-        copy: bytes | None = self.value("SELECT data FROM copies WHERE blob = ?", blob_of(content))
-        if copy is not None:
-            return copy
-        if self.git is None:
-            raise NoCopy
+        if (blob := blob_of(content)) in self._data:
+            return self._data[blob]
         try:
-            return self.git.read(blob_of(content), None if mode_of(content) == LINK else path)
+            if name := self.value("SELECT object FROM copies WHERE blob = ?", blob):
+                return self._remember(blob, self.store.read(name))
+            if self.git is not None:
+                where = None if mode_of(content) == LINK else path
+                return self._remember(blob, self.git.read(blob, where))
         except GitError:
-            raise NoCopy from None
+            pass
+        raise NoCopy
+
+    def text(self, content: str, path: bytes) -> bytes:
+        """Raises NoCopy too for a file that has no lines to tell apart, or too many."""
+        size = self.value("SELECT size FROM copies WHERE blob = ?", blob_of(content)) or 0
+        if mode_of(content) == LINK or size > _LARGEST_TEXT or not self.may_copy(path):
+            raise NoCopy
+        data = self.data(content, path) or b""
+        if len(data) > _LARGEST_TEXT or is_binary(data):
+            raise NoCopy
+        return data
+
+    def fetch(self, wanted: Iterable[tuple[str, str]]) -> None:
+        """Reads committed contents ahead, in one go. Each comes with a copied one of its file.
+
+        If that is named by its own bytes, git does not convert the file, and need not be asked to.
+        """
+        plain = "SELECT 1 FROM copies WHERE blob = ?1 AND object = ?1 AND size <= ?2"
+        blobs = {
+            blob_of(content)
+            for content, copied in wanted
+            if content and self.value(plain, blob_of(copied), _LARGEST_TEXT)
+        }
+        if self.git and (blobs := blobs - self._data.keys()):
+            for blob, data in self.git.read_all(blobs):
+                self._remember(blob, data)
 
     # Turns and losses
 

@@ -1,41 +1,141 @@
-"""Work as lines: whether a file still holds an edit, and how to merge one in. None is no file."""
+"""Files as lines: how two differ, whether one holds an edit, and merging. None is no file."""
 
 import re
+from bisect import bisect
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-_MOST_LINES_TO_COMPARE = 20_000  # difflib can take the square of this
-_CONFLICT_MARK = re.compile(rb"^(?:[<|>]{7} .*|={7}\r?)$", re.MULTILINE)  # git's, so nobody's work
-_Hunk = tuple[int, int, list[bytes]]  # these lines take the place of base[start:end]
+_MOST_PAIRS = 40_000  # of lines, for difflib, whose time grows with their number
+_LONG_ENOUGH_TO_FIND = 12  # a shorter line may be part of another by chance
+_MOST_LINES_TO_FIND = 200
+_CONFLICT_MARK = re.compile(rb"[<|>]{7} |={7}\s*$")  # git's, so nobody's work
+_WORD = re.compile(rb"[\w\x80-\xff]+")
+_LAYOUT = b" \t\r\n\f\v'\",;()\\"
+
+
+class Hunk(NamedTuple):
+    """new[first:last] takes the place of old[start:end]."""
+
+    start: int
+    end: int
+    first: int
+    last: int
 
 
 def is_binary(*contents: bytes | None) -> bool:
     return any(each is not None and b"\0" in each[:8000] for each in contents)
 
 
-def share_held(
-    base: bytes | None, edited: bytes | None, now: bytes | None, without: bytes | None
-) -> float:
-    """How much of the edit from `base` to `edited` is in `now`, of what `without` lacks.
+def squeezed(text: bytes) -> bytes:
+    """Without what a formatter changes."""
+    return text.translate(None, _LAYOUT)
 
-    Lines are counted wherever they stand, so an edit is found after a rebase or a conflict.
+
+def words_of(line: bytes) -> list[bytes]:
+    return [] if _CONFLICT_MARK.match(line) else _WORD.findall(line)
+
+
+def hunks(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
+    return list(_hunks(old, new, Hunk(0, len(old), 0, len(new)), may_split=True))
+
+
+def _hunks(
+    old: Sequence[bytes], new: Sequence[bytes], within: Hunk, may_split: bool
+) -> Iterator[Hunk]:
+    start, end, first, last = within
+    while start < end and first < last and old[start] == new[first]:
+        start, first = start + 1, first + 1
+    while start < end and first < last and old[end - 1] == new[last - 1]:
+        end, last = end - 1, last - 1
+    ours, theirs = old[start:end], new[first:last]
+    if not ours and not theirs:
+        return
+    if set(ours).isdisjoint(theirs):
+        yield Hunk(start, end, first, last)
+    elif len(ours) * len(theirs) <= _MOST_PAIRS or not may_split:
+        yield from _by_difflib(ours, theirs, start, first)
+    else:
+        at = (start, first)
+        for mine, yours in (*_anchors(ours, theirs), (len(ours), len(theirs))):
+            gap = Hunk(at[0], start + mine, at[1], first + yours)
+            if gap.start < gap.end or gap.first < gap.last:
+                yield from _hunks(old, new, gap, may_split=False)
+            at = (gap.end + 1, gap.last + 1)
+
+
+def _by_difflib(
+    old: Sequence[bytes], new: Sequence[bytes], start: int, first: int
+) -> Iterator[Hunk]:
+    from difflib import SequenceMatcher
+
+    pairs = len(old) * len(new)
+    if pairs > 100 * _MOST_PAIRS:
+        yield Hunk(start, start + len(old), first, first + len(new))
+        return
+    for tag, a, b, c, d in SequenceMatcher(None, old, new, pairs > _MOST_PAIRS).get_opcodes():
+        if tag != "equal":
+            yield Hunk(start + a, start + b, first + c, first + d)
+
+
+def _anchors(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int]]:
+    """As in patience diff: the longest run, in order, of the lines that each side has once."""
+    counts, places = (Counter(old), Counter(new)), {line: n for n, line in enumerate(new)}
+    ends: list[int] = []
+    before: dict[int, tuple[int, int]] = {}
+    for number, line in enumerate(old):
+        if counts[0][line] == counts[1][line] == 1:
+            length = bisect(ends, place := places[line])
+            before[place] = (number, ends[length - 1] if length else -1)
+            ends[length : length + 1] = [place]
+    run, place = [], ends[-1] if ends else -1
+    while place >= 0:
+        run.append((before[place][0], place))
+        place = before[place][1]
+    return run[::-1]
+
+
+def holds(
+    base: bytes | None, edited: bytes | None, now: bytes | None, without: bytes | None
+) -> bool:
+    """Whether `now` has most of each hunk of the edit from `base`, beyond what `without` has.
+
+    Lines count wherever they stand, so an edit is found after a rebase, a conflict or a formatter.
     """
     if now == edited:
-        return 1
+        return True
     if now is None or edited is None or is_binary(base, edited, now):
-        return 0
+        return False
     if base is None and not edited.strip():
-        return 1
-    for tidy in (bytes.strip, bytes):  # spacing counts only if the edit changed nothing else
-        old, new, found, left = (
-            Counter(filter(None, map(tidy, _CONFLICT_MARK.sub(b"", each or b"").split(b"\n"))))
-            for each in (base, edited, now, without)
-        )
-        if added := [line for line in new - old if new[line] > left[line]]:
-            return sum(found[line] > left[line] for line in added) / len(added)
-        if removed := [line for line in old - new if new[line] < left[line]]:
-            return sum(found[line] < left[line] for line in removed) / len(removed)
-    return 0
+        return True
+    texts = [(each or b"").splitlines() for each in (base, edited, now, without)]
+    # Layout counts only if the edit changed nothing else.
+    for tidy in (_meaning, bytes):
+        old, new, *others = ([*map(tidy, each)] for each in texts)
+        had, has, found, left = map(Counter, (old, new, *others))
+        shares = []
+        for start, end, first, last in hunks(old, new):
+            added = [e for e in new[first:last] if has[e] > had[e] and (e or tidy is bytes)]
+            removed = [e for e in old[start:end] if has[e] < had[e] and (e or tidy is bytes)]
+            if added:
+                missing = [e for e in added if found[e] < min(has[e], left[e] + 1)]
+                shares.append(1 - _not_even_rewrapped(missing, *others) / len(added))
+            elif removed:
+                shares.append(sum(found[e] < had[e] for e in removed) / len(removed))
+        if shares:
+            return min(shares) > 0.5
+    return texts[1] == texts[2] != texts[0]
+
+
+def _meaning(line: bytes) -> bytes:
+    return squeezed(line) if words_of(line) else b""
+
+
+def _not_even_rewrapped(lines: list[bytes], now: list[bytes], without: list[bytes]) -> int:
+    if not 0 < len(lines) <= _MOST_LINES_TO_FIND or len(now) > 100 * _MOST_LINES_TO_FIND:
+        return len(lines)
+    found, left = b"".join(now), b"".join(without)
+    return sum(len(e) < _LONG_ENOUGH_TO_FIND or found.count(e) <= left.count(e) for e in lines)
 
 
 def has_traces(base: bytes | None, edited: bytes | None, now: bytes | None) -> bool:
@@ -57,45 +157,22 @@ class MergeConflict(Exception):
     """Both sides changed the same lines."""
 
 
-def merge(base: bytes | None, ours: bytes | None, theirs: bytes | None) -> bytes | None:
-    """Both sides' changes to `base`. Unlike git, it merges changes to neighbouring lines."""
-    if ours in (base, theirs):
-        return theirs
-    if theirs == base:
-        return ours
-    if base is None or ours is None or theirs is None or is_binary(base, ours, theirs):
-        raise MergeConflict
+def merge_neighbours(base: bytes, ours: bytes, theirs: bytes) -> bytes:
+    """Both sides' changes, where they are to lines next to each other, which git will not merge."""
     lines = base.splitlines(keepends=True)
+    sides = [each.splitlines(keepends=True) for each in (ours, theirs)]
+    changes = [(h.start, h.end, new[h.first : h.last]) for new in sides for h in hunks(lines, new)]
     merged: list[bytes] = []
-    last: _Hunk = (-1, 0, [])
-    for hunk in sorted([*_hunks(lines, ours), *_hunks(lines, theirs)]):
-        if hunk == last:
+    last: tuple[int, int, list[bytes]] = (-1, 0, [])
+    for change in sorted(changes):
+        if change == last:
             continue
-        start, end, new = hunk
+        start, end, new = change
         if start < last[1] or (start, end) == last[:2]:
             raise MergeConflict
         merged += lines[last[1] : start] + new
-        last = hunk
+        last = change
     merged += lines[last[1] :]
     if not all(line.endswith((b"\n", b"\r")) for line in merged[:-1]):
         raise MergeConflict  # two lines would run together
     return b"".join(merged)
-
-
-def _hunks(old: list[bytes], edited: bytes) -> Iterator[_Hunk]:
-    from difflib import SequenceMatcher
-
-    new = edited.splitlines(keepends=True)
-    head = tail = 0
-    shorter = min(len(old), len(new))
-    while head < shorter and old[head] == new[head]:
-        head += 1
-    while head + tail < shorter and old[-1 - tail] == new[-1 - tail]:
-        tail += 1
-    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
-    if min(len(old), len(new)) > _MOST_LINES_TO_COMPARE:
-        yield head, head + len(old), new
-        return
-    for tag, start, end, first, last in SequenceMatcher(None, old, new).get_opcodes():
-        if tag != "equal":
-            yield head + start, head + end, new[first:last]

@@ -1,47 +1,41 @@
 """The rollback of the SDK's branches: their own part taken out, or a checkpoint put back."""
 
-import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from monitor.workspace.erasure import holds
+from monitor.workspace.erasure import Keepers, holds, parts_of
 from monitor.workspace.files import ABSENT
 from monitor.workspace.journal import Journal, Loss, NoCopy, Turn, Version, key_of
 from monitor.workspace.lines import MergeConflict, has_traces
-from monitor.workspace.recovery import by_path, merged, report_back, settle, stack, with_losses_back
+from monitor.workspace.recovery import merged, put, report_back
+from monitor.workspace.reporting import add_loss
 from monitor.workspace.turns import end_turn, unverified_turn
+from monitor.workspace.work import Credits, Work, author_of, turns_of
 
 _FAILURES = (MergeConflict, NoCopy, OSError)  # what stays in the file is reported at the abort
 
 
 def take_out(journal: Journal, losers: list[Turn]) -> None:
-    """Their edits go, and the work that their own rollbacks erased comes back."""
+    """Their changes go, so the work that their own rollbacks erased comes back."""
     ids = {turn.id for turn in losers}
-    erased = by_path(
-        loss
-        for turn in losers
-        for loss in journal.losses("eraser = ? AND NOT is_back", turn.id)
-        if (version := journal.version(loss.version)) and _is_anothers(journal, version, ids)
-    )
     plans = []
-    for path in erased.keys() | {version.path for version in _written(journal, losers)}:
+    for path in {version.path for version in _written(journal, losers)}:
         with suppress(*_FAILURES):
             if (now := journal.current(path)) is not None:
                 removal = _without(journal, now, ids)
-                clean = stack(journal, removal.under, removal.later)
-                new, losses = clean, erased.get(path, [])
-                if losses:
-                    clean = clean if clean.id else journal.add_version(clean)
-                    new = stack(journal, clean, with_losses_back(journal, clean, losses))
-                plans.append((now, clean.content, new, losses))
-    for now, clean_content, new, losses in sorted(plans, key=lambda plan: _order(plan[2])):
+                plans.append((now, _stack(journal, removal.under, removal.later)))
+    plans = sorted((plan for plan in plans if plan[0] != plan[1]), key=lambda plan: _order(plan[1]))
+    entry = _entry(journal, losers) if plans else None
+    for now, new in plans:
         with suppress(*_FAILURES):
-            if new != now:
-                new = settle(journal, now, new)
-                undone = clean_content if any(each.is_alerted for each in losses) else new.content
-                content = _report_undos(journal, losers, now, undone)
-                report_back(journal, now.path, losses, content, new.content)
+            new = _settle(journal, now, new, entry)
+            back = _credit_again(journal, new, ids)
+            alerted = [each for each in back if each.is_alerted]
+            content = _report_undos(
+                journal, losers, now, alerted[0].base if alerted else new.content
+            )
+            report_back(journal, now.path, back, content, new.content)
 
 
 def restore(journal: Journal, first: Turn, losers: list[Turn]) -> None:
@@ -50,22 +44,69 @@ def restore(journal: Journal, first: Turn, losers: list[Turn]) -> None:
     rows = journal.sql(
         "SELECT old, min(seq) FROM changes WHERE seq > ? GROUP BY path", (first.began,)
     )
-    checkpoint = filter(None, [journal.version(version) for version, _ in rows.fetchall()])
+    checkpoint = list(filter(None, [journal.version(version) for version, _ in rows.fetchall()]))
+    keepers = Keepers(journal, journal.state.get("head"), [e.path for e in checkpoint], False)
     journal.report(first, "restore")
+    entry = _entry(journal, losers)
+
+    def is_own(author: str) -> bool:
+        return not any(_is_anothers(journal, turn, ids) for turn in turns_of(author))
+
     for wanted in sorted(checkpoint, key=_order):
-        if (now := journal.current(wanted.path)) in (None, wanted) or now is None:
+        if (now := journal.current(path := wanted.path)) in (None, wanted) or now is None:
             continue
         try:
-            settle(journal, now, wanted)
+            _settle(journal, now, wanted, entry)
         except _FAILURES:
-            journal.report_change(first, "undo", now.path, wanted.content, now.content)
+            journal.report_change(first, "undo", path, wanted.content, now.content)
             continue
-        stays = {version.id for version in journal.ancestry(wanted)}
-        for version in reversed(list(journal.ancestry(now))):
-            is_work = version.kind != "found" and not now.path.endswith(b"/")
-            if is_work and version.id not in stays and _is_anothers(journal, version, ids):
-                about = (now.path, version.id, version.base, wanted.content, True)
-                journal.insert("losses", Loss(0, journal.state["seq"], first.id, *about))
+        if not path.endswith(b"/"):
+            work = keepers.work(path, now.content, Credits(journal, path))
+            gone, _ = work.compared_with(Work(journal, path, work.baseline, wanted.content))
+            loss = Loss(0, journal.state["seq"], first.id, path, 0, ABSENT, wanted.content, True)
+            _credit_again(journal, wanted, ids)
+            for part in parts_of(journal, work, gone, wanted.content, is_own):
+                if not part.is_own:
+                    add_loss(journal, loss._replace(entry=entry), part, now.permissions)
+
+
+def _entry(journal: Journal, losers: list[Turn]) -> int:
+    return journal.add_entry(author_of([losers[-1].id]), "rollback", journal.state.get("branch"))
+
+
+def _settle(journal: Journal, old: Version, new: Version, entry: int | None = None) -> Version:
+    """Put a version in its file, and in the journal if it is new. Raises OSError or NoCopy."""
+    if new.content != old.content:
+        content = put(journal, old.path, old.content, new.content, new.permissions)
+        if content != new.content:  # as with git's filters
+            new = new._replace(id=0, content=content)
+    new = new if new.id else journal.add_version(new)
+    journal.move(old, new, entry if new.content != old.content else None)
+    return new
+
+
+def _stack(journal: Journal, under: Version, versions: list[Version]) -> Version:
+    """Each on the one before. The last is returned, and is not yet in the journal."""
+    for version in versions[:-1]:
+        under = journal.add_version(version._replace(parent=under.id), is_past=True)
+    return versions[-1]._replace(parent=under.id) if versions else under
+
+
+def _credit_again(journal: Journal, now: Version, losers: Collection[int]) -> list[Loss]:
+    """The losers' work has left the file. Returns the others' that has come back to it."""
+    credits, back = Credits(journal, now.path), []
+    credits.drop(losers)
+    for loss in journal.losses("path = ? AND NOT is_back", now.path):
+        version = journal.version(loss.version)
+        if not (loss.eraser in losers and version and _is_anothers(journal, version.turn, losers)):
+            continue
+        if holds(journal, now.path, loss.base, version.content, now.content):
+            pieces = Work(journal, now.path, loss.base, version.content).pieces
+            authors = (author_of(version.turns),)
+            credits.add([each._replace(authors=authors) for each in pieces], pieces)
+            back.append(loss)
+    credits.save()
+    return back
 
 
 def abort(journal: Journal, losers: list[Turn]) -> None:
@@ -78,7 +119,7 @@ def abort(journal: Journal, losers: list[Turn]) -> None:
             continue
         with suppress(MergeConflict, NoCopy):
             if (removal := _without(journal, now, ids)).content == now.content:
-                settle(journal, now, stack(journal, removal.under, removal.later))
+                _settle(journal, now, _stack(journal, removal.under, removal.later))
                 _report_undos(journal, losers, now, now.content)
                 continue
         if own != now:  # with no digest, since it is only a part of the file
@@ -106,8 +147,8 @@ def _written(journal: Journal, turns: list[Turn]) -> list[Version]:
     return [version for turn in turns for version in journal.versions("turn = ?", turn.id)]
 
 
-def _is_anothers(journal: Journal, version: Version, losers: Collection[int]) -> bool:
-    turn = journal.turn(version.turn)
+def _is_anothers(journal: Journal, turn_id: int | None, losers: Collection[int]) -> bool:
+    turn = journal.turn(turn_id)
     return turn is None or (turn.id not in losers and turn.state != "lost")
 
 
@@ -154,7 +195,7 @@ def _perhaps_theirs(journal: Journal, losers: list[Turn]) -> list[Version]:
         "SELECT DISTINCT path FROM changes WHERE seq > ?", (began,)
     ).fetchall():
         line = list(journal.ancestry(journal.current(path)))
-        if any(ids.intersection(json.loads(each.rivals)) for each in line if each.rivals):
+        if any(ids.intersection(each.turns) for each in line if each.rivals):
             files += [] if path.endswith(b"/") else line[:1]
     return files
 

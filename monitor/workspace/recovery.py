@@ -1,22 +1,37 @@
-"""Puts lost work back in the files, and never overwrites other work."""
+"""Puts work back in the files, and never overwrites other work."""
 
 import os
-from collections.abc import Collection, Iterable
-from itertools import count, groupby
-from operator import attrgetter
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count
 from typing import Literal, NamedTuple
 
-from monitor.workspace.files import ABSENT, EMPTY_FOLDER, LINK, content_of, mode_of
+from monitor.workspace.files import ABSENT, BESIDE, EMPTY_FOLDER, LINK, blob_of, content_of, mode_of
+from monitor.workspace.git import GitError
 from monitor.workspace.journal import Journal, Loss, NoCopy, Version
-from monitor.workspace.lines import MergeConflict, merge
+from monitor.workspace.lines import MergeConflict, is_binary, merge_neighbours
 from monitor.workspace.scanning import read_files
 
-BESIDE = b".rollwatch-lost"
+Outcome = Literal["restored", "merged", "deleted", "unchanged", "conflict", "failed"]
+_NO_COPY = "there is no copy, as it was too large, too old, or may hold a secret"
 
 
-class Recovered(NamedTuple):
+class Edit(NamedTuple):
+    """What is to be done again: the change from `base` to a version."""
+
+    base: str
+    version: Version
+
+
+class Plan(NamedTuple):
+    """What is to become of one file."""
+
     path: bytes
-    outcome: Literal["restored", "merged", "conflict", "failed"]
+    now: str
+    content: str
+    outcome: Outcome
+    edits: list[Edit]
     detail: str = ""  # where the lost version is, or why it failed
 
 
@@ -32,28 +47,37 @@ def merged(journal: Journal, path: bytes, base: str, ours: str, theirs: str) -> 
     if theirs == base:
         return ours
     modes = [mode_of(each) for each in (base, ours, theirs)]
-    if LINK in modes:
+    if LINK in modes or ABSENT in (ours, theirs):
         raise MergeConflict
-    data = merge(*(journal.data(each, path) for each in (base, ours, theirs)))
-    content = content_of(modes[2] if modes[1] == modes[0] else modes[1], data)
-    journal.keep(content, data)
+    mode = modes[2] if modes[1] == modes[0] else modes[1]
+    if blob_of(ours) in map(blob_of, (base, theirs)) or blob_of(theirs) == blob_of(base):
+        return f"{mode}:{blob_of(theirs if blob_of(ours) == blob_of(base) else ours)}"
+    texts = [journal.data(each, path) or b"" for each in (base, ours, theirs)]
+    if base == ABSENT or is_binary(*texts):
+        raise MergeConflict
+    if not journal.may_copy(path):
+        raise NoCopy
+    try:
+        data = journal.store.merge(*texts)
+    except GitError:
+        data = merge_neighbours(*texts)
+    journal.keep(content := content_of(mode, data), data, path)
     return content
 
 
-def put(journal: Journal, old: Version, content: str, permissions: int | None) -> str:
+def put(journal: Journal, path: bytes, old: str, content: str, permissions: int | None) -> str:
     """Make the file hold `content`, if it still holds `old`. Returns what is read back."""
-    path, files = old.path, journal.files
-    data = journal.data(content, path)
+    files, data = journal.files, journal.data(content, path)
     if journal.is_dry:
         return content
-    if not path.endswith(b"/") and _read_back(journal, path) != old.content:
+    if not path.endswith(b"/") and blob_of(_read_back(journal, path)) != blob_of(old):
         raise ChangedMeanwhile(path)
     if content == EMPTY_FOLDER:
         files.make_folder(path)
     elif data is None:
         files.remove(path)
     else:
-        if permissions is None and mode_of(content) == mode_of(old.content):
+        if permissions is None and mode_of(content) == mode_of(old):
             permissions = files.read(path).permissions
         files.write(path, mode_of(content), data, permissions)
     journal.sql("UPDATE files SET stamp = NULL, is_watched = 1 WHERE path = ?", (path,))
@@ -67,103 +91,66 @@ def _read_back(journal: Journal, path: bytes) -> str:
     return file.content
 
 
-def settle(journal: Journal, old: Version, new: Version) -> Version:
-    """Put a version in its file, and in the journal if it is new. Raises OSError or NoCopy."""
-    if new.content != old.content:
-        content = put(journal, old, new.content, new.permissions)
-        if content != new.content:  # as with git's filters
-            new = new._replace(id=0, content=content)
-    new = new if new.id else journal.add_version(new)
-    journal.move(old, new)
-    return new
-
-
-def with_losses_back(journal: Journal, now: Version, losses: list[Loss]) -> list[Version]:
-    """The versions to add to one file, oldest first. Raises MergeConflict or NoCopy."""
-    added: list[Version] = []
-    content = now.content
-    # Of several rollbacks in a row, the last is undone first.
+def edits_of(journal: Journal, losses: Iterable[Loss]) -> dict[bytes, list[Edit]]:
+    """For each file, in the order in which they go back: of several rollbacks, the last first."""
+    edits = defaultdict(list)
     for loss in sorted(losses, key=lambda each: (-each.seq, each.id)):
-        if (version := journal.version(loss.version)) is None:
-            raise NoCopy
-        base, content = content, merged(journal, now.path, loss.base, content, version.content)
-        same_mode = mode_of(content) == mode_of(version.content)
-        permissions = version.permissions if same_mode else None
-        new = version._replace(id=0, content=content, base=base, permissions=permissions)
-        added.append(new._replace(kind="edit", commit_id=None))
-    return added
+        unknown = Version(0, loss.path, "100644:unknown")
+        edits[loss.path].append(Edit(loss.base, journal.version(loss.version) or unknown))
+    return edits
 
 
-def stack(journal: Journal, under: Version, versions: list[Version]) -> Version:
-    """Each on the one before. The last is returned, and is not yet in the journal."""
-    for version in versions[:-1]:
-        under = journal.add_version(version._replace(parent=under.id), is_past=True)
-    return versions[-1]._replace(parent=under.id) if versions else under
+def plan(journal: Journal, edits: dict[bytes, list[Edit]]) -> list[Plan]:
+    """Look at the directory first. Deletions come first, since they may free a name."""
+    plans = [_plan(journal, path, each) for path, each in edits.items()]
+    return sorted(plans, key=lambda each: (each.content != ABSENT, each.path))
 
 
-def report_back(journal: Journal, path: bytes, losses: list[Loss], old: str, new: str) -> None:
-    """The engine knows that a write is back when its digest is written again."""
-    content = old
-    for loss in losses:
-        journal.sql("UPDATE losses SET is_back = 1 WHERE id = ?", (loss.id,))
-        if loss.is_alerted and (version := journal.version(loss.version)):
-            journal.report_change(None, "write", path, content, version.content)
-            content = version.content
-    if content != new:
-        journal.report_change(None, "write", path, content, new)
-
-
-def by_path(losses: Iterable[Loss]) -> dict[bytes, list[Loss]]:
-    path = attrgetter("path")
-    return {each: list(group) for each, group in groupby(sorted(losses, key=path), path)}
-
-
-def recover(journal: Journal, losses: Collection[Loss]) -> list[Recovered]:
-    """Look at the directory first."""
-    files = by_path(losses)
-
-    def is_kept(path: bytes) -> bool:
-        version = journal.version(files[path][-1].version)
-        return version is None or version.content != ABSENT
-
-    outcomes = []
-    for path in sorted(files, key=is_kept):  # deletions first, which may free a name
-        try:
-            outcomes.append(_recover_file(journal, path, files[path]))
-        except NoCopy:
-            reason = "there is no copy, as it was too large or too old"
-            outcomes.append(Recovered(path, "failed", reason))
-        except OSError as error:
-            outcomes.append(Recovered(path, "failed", error.strerror or str(error)))
-    return sorted(outcomes)
-
-
-def _recover_file(journal: Journal, path: bytes, losses: list[Loss]) -> Recovered:
-    if (lost := journal.version(losses[-1].version)) is None:
-        raise NoCopy
-    now = journal.current(path) or _as_it_is(journal, path)
-    last_of_each = {loss.seq: journal.version(loss.version) or lost for loss in losses}
+def _plan(journal: Journal, path: bytes, edits: list[Edit]) -> Plan:
+    now = content = ABSENT
     try:
+        known = journal.current(path)
+        now = content = known.content if known else _read_back(journal, path)
+        for base, version in edits:
+            content = merged(journal, path, base, content, version.content)
+        if content != now:
+            journal.data(content, path)
+            journal.data(now, path)  # what has no copy is never overwritten
+    except (MergeConflict, NoCopy):
         try:
-            versions = with_losses_back(journal, now, losses)
-        except MergeConflict:  # it may rest on the eraser's own work, which went with it
-            seqs = {loss.seq for loss in losses}
-            losses = [e for e in journal.losses("path = ? AND NOT is_back", path) if e.seq in seqs]
-            versions = with_losses_back(journal, now, losses)
-        new = settle(journal, now, stack(journal, now, versions))
-    except (MergeConflict, NoCopy, OSError):
-        names = [_write_beside(journal, each) for each in last_of_each.values() if each.content]
-        journal.sql(
-            f"UPDATE losses SET is_back = 1 WHERE id IN ({', '.join(str(e.id) for e in losses)})"
-        )
-        return Recovered(path, "conflict", ", ".join(map(os.fsdecode, names)))
-    report_back(journal, path, losses, now.content, new.content)
-    return Recovered(path, "restored" if new.content == lost.content else "merged")
+            journal.data(edits[-1].version.content, path)
+        except NoCopy:
+            return Plan(path, now, now, "failed", edits, _NO_COPY)
+        return Plan(path, now, now, "conflict", edits)
+    except OSError as error:
+        return Plan(path, now, now, "failed", edits, error.strerror or str(error))
+    if content in (now, ABSENT):
+        return Plan(path, now, content, "unchanged" if content == now else "deleted", edits)
+    is_exact = content == edits[-1].version.content
+    return Plan(path, now, content, "restored" if is_exact else "merged", edits)
 
 
-def _as_it_is(journal: Journal, path: bytes) -> Version:
-    """Of a file that is ignored by now."""
-    return journal.add_version(Version(0, path, _read_back(journal, path)))
+def carry_out(journal: Journal, plan: Plan) -> Plan:
+    """Returns what came of it."""
+    version = plan.edits[-1].version
+    if plan.content != plan.now:
+        permissions = version.permissions if plan.outcome == "restored" else None
+        with suppress(OSError, NoCopy):
+            put(journal, plan.path, plan.now, plan.content, permissions)
+            return plan
+        plan = plan._replace(content=plan.now, outcome="conflict")
+    if plan.outcome != "conflict":
+        return plan
+    # An edit that rests on another holds that one too.
+    bases = {each.base for each in plan.edits}
+    lost = [each.version for each in plan.edits if each.version.content not in {*bases, ABSENT}]
+    try:
+        names = [os.fsdecode(_write_beside(journal, each)) for each in lost]
+    except NoCopy:
+        return plan._replace(outcome="failed", detail=_NO_COPY)
+    except OSError as error:
+        return plan._replace(outcome="failed", detail=error.strerror or str(error))
+    return plan._replace(detail=", ".join(names))
 
 
 def _write_beside(journal: Journal, version: Version) -> bytes:
@@ -180,3 +167,15 @@ def _write_beside(journal: Journal, version: Version) -> bytes:
         if journal.files.read(path).data == data:
             break
     return path
+
+
+def report_back(journal: Journal, path: bytes, losses: list[Loss], old: str, new: str) -> None:
+    """The engine knows that a write is back when its digest is written again."""
+    content = old
+    for loss in losses:
+        journal.sql("UPDATE losses SET is_back = 1 WHERE id = ?", (loss.id,))
+        if loss.is_alerted and (version := journal.version(loss.version)):
+            journal.report_change(None, "write", path, content, version.content)
+            content = version.content
+    if content != new:
+        journal.report_change(None, "write", path, content, new)

@@ -5,16 +5,27 @@ at some time. In a plain directory it has a row for each.
 """
 
 import os
-import re
-from collections.abc import Callable, Collection, Iterable
-from fnmatch import translate
+from collections.abc import Collection
 from typing import NamedTuple
 
-from monitor.workspace.files import ABSENT, DRAFT, LINK, File, mode_of, stamp_of
-from monitor.workspace.git import Git, GitError, Status
+from monitor.workspace.files import (
+    ABSENT,
+    BESIDE,
+    DRAFT,
+    EXECUTABLE,
+    LINK,
+    PLAIN,
+    File,
+    blob_of,
+    mode_of,
+    stamp_of,
+)
+from monitor.workspace.git import STASH, Git, GitError, Status
+from monitor.workspace.ignoring import PathTest, matcher, patterns_in, with_folders
 from monitor.workspace.journal import Journal, Version
 
-IGNORED = (".git", "__pycache__")
+_OURS = (DRAFT.decode(), f"*{BESIDE.decode()}", f"*{BESIDE.decode()}-[0-9]*")
+_GIT_STATE = ("head", "branch", "tips", "stashes", "last_commit", "added", "ignored")
 _BATCH_BYTES = 32 * 2**20
 
 
@@ -25,7 +36,9 @@ class Change(NamedTuple):
     changed_at: float | None
     commit_id: str | None  # HEAD, if it has this content
     is_checked_out: bool  # git put it there, from a commit that was not made just now
-    was_stashed: bool = False  # the old content is in a stash that has just been made
+    pulled: str | None = None  # what a commit that was not made just now has changed it to
+    stash: str | None = None  # one that has just been made, and has a change to this file
+    was_tracked: bool = False
 
     @property
     def path(self) -> bytes:
@@ -35,8 +48,11 @@ class Change(NamedTuple):
 class Scan(NamedTuple):
     changes: list[Change]
     old_head: str | None = None
-    was_detached: bool = False
     is_first: bool = False
+    has_moved: bool = False  # HEAD has, or a branch
+    made: Collection[str] = ()  # the commits that were made since the last look
+    deleted: Collection[str] = ()  # the tips of the branches that were deleted
+    old_branch: str | None = None
 
 
 def scan(journal: Journal, ignore: Collection[str]) -> Scan:
@@ -47,44 +63,45 @@ def scan(journal: Journal, ignore: Collection[str]) -> Scan:
     except GitError:
         if "head" in state:
             raise
-    ignores = _matcher(journal, ignore)
+    patterns = patterns_in(journal.root)
+    ignores = _matcher(journal, [*ignore, *patterns])
+    if patterns != state.get("patterns", []):
+        _stop_copying(journal, matcher(patterns))
     was_hidden = _was_hidden(journal)
     if git is None or status is None:
         found = _scan_directory(journal, ignores, was_hidden)
-        for name in ("head", "is_detached", "log_size", "stashes", "ignored"):
+        for name in _GIT_STATE:
             state.pop(name, None)
     else:
         found = _scan_checkout(journal, git, status, ignores, was_hidden)
-    state["ignore"] = list(ignore)
+    state |= {"ignore": list(ignore), "patterns": patterns}
     # Deletions come first, so that a file's place is free before a folder takes it.
     found.changes.sort(key=lambda change: (change.content != ABSENT, change.path))
     return found
 
 
-def _matcher(journal: Journal, patterns: Iterable[str]) -> Callable[[bytes], bool]:
+def _matcher(journal: Journal, patterns: Collection[str]) -> PathTest:
     """Whether a name or a path is left out. Its folders are not looked at."""
-    match = re.compile(os.fsencode("|".join(map(translate, [*patterns, DRAFT.decode()])))).match
+    match = matcher([*patterns, *_OURS])
     ours = os.path.dirname(os.path.dirname(journal.folder))
     inside = os.fsencode(ours.removeprefix(journal.root + os.sep).replace(os.sep, "/"))
-    return lambda path: bool(match(path.rpartition(b"/")[2]) or match(path)) or path == inside
+    return lambda path: match(path) or path == inside
 
 
-def _with_folders(test: Callable[[bytes], bool], path: bytes) -> bool:
-    while path and not test(path):
-        path = path.rpartition(b"/")[0]
-    return bool(path)
+def _stop_copying(journal: Journal, ignores: PathTest) -> None:
+    paths = journal.sql("SELECT DISTINCT path FROM versions").fetchall()
+    journal.make_private(path for (path,) in paths if with_folders(ignores, path))
 
 
-def _was_hidden(journal: Journal) -> Callable[[bytes], bool]:
+def _was_hidden(journal: Journal) -> PathTest:
     """A file that the last look left out is not new, and no rollback may delete it."""
-    ignores = _matcher(journal, journal.state.get("ignore", ()))
-    ignored = {os.fsencode(path) for path in journal.state.get("ignored", ())}
-    return lambda path: _with_folders(lambda each: each in ignored or ignores(each), path)
+    state = journal.state
+    ignores = _matcher(journal, [*state.get("ignore", ()), *state.get("patterns", ())])
+    ignored = {os.fsencode(path) for path in state.get("ignored", ())}
+    return lambda path: with_folders(lambda each: each in ignored or ignores(each), path)
 
 
-def _scan_directory(
-    journal: Journal, ignores: Callable[[bytes], bool], was_hidden: Callable[[bytes], bool]
-) -> Scan:
+def _scan_directory(journal: Journal, ignores: PathTest, was_hidden: PathTest) -> Scan:
     is_first = "ignore" not in journal.state or "head" in journal.state
     if is_first:
         journal.sql("UPDATE files SET is_watched = 1")
@@ -93,7 +110,7 @@ def _scan_directory(
     paths += [
         path
         for path, stamp in known.items()
-        if stamp != stamp_of(None) and not _with_folders(ignores, path)
+        if stamp != stamp_of(None) and not with_folders(ignores, path)
     ]
     changes = []
     for path, file in read_files(journal, None, paths).items():
@@ -110,25 +127,28 @@ def _scan_checkout(
     journal: Journal,
     git: Git,
     status: Status,
-    ignores: Callable[[bytes], bool],
-    was_hidden: Callable[[bytes], bool],
+    ignores: PathTest,
+    was_hidden: PathTest,
 ) -> Scan:
     state, head = journal.state, status.head
     is_first = "ignore" not in state
     old_head = head if is_first else state.get("head")
-    if old_head not in (head, None) and not git.has(old_head):  # another clone has taken its place
+    if old_head not in (head, None) and not git.resolve(old_head):  # another clone is in its place
         journal.sql("DELETE FROM files WHERE NOT is_watched")
         old_head = head
-    ignored = {path.rstrip(b"/") for path in status.ignored}
+    ignored = status.ignored | status.checkouts
+    hidden = sorted(map(os.fsdecode, ignored))
+    if hidden != state.get("ignored"):
+        journal.make_private(status.ignored)
     stamps = dict(journal.sql("SELECT path, stamp FROM files WHERE is_watched"))
     moved = git.differing(old_head, head) if old_head != head else set()
     paths, unchanged = [], []
-    for path in stamps.keys() | status.dirty | moved:
+    for path in stamps.keys() | status.dirty.keys() | moved:
         if path.endswith(b"/") or (
-            path not in status.dirty and _with_folders(ignored.__contains__, path)
+            path not in status.dirty and with_folders(ignored.__contains__, path)
         ):
             journal.sql("DELETE FROM files WHERE path = ?", (path,))
-        elif _with_folders(ignores, path):
+        elif with_folders(ignores, path):
             continue
         elif not _has_stamp(journal, path, stamps.get(path)):
             paths.append(path)
@@ -142,12 +162,18 @@ def _scan_checkout(
     in_old_head = in_head if old_head == head else git.contents(old_head, paths)
     files = {p: File(in_head[p]) for p in paths if p in in_head and p not in status.dirty}
     files |= read_files(journal, git, [path for path in paths if path not in files])
-    made, log_size = git.commits_made(state.get("log_size", 0))
+    for path, file in files.items():
+        # With core.fileMode off, git does not believe the file's own execute bit.
+        if {mode := status.dirty.get(path), mode_of(file.content)} == {PLAIN, EXECUTABLE}:
+            files[path] = file._replace(content=f"{mode}:{blob_of(file.content)}")
+    tips, old_tips = git.tips(), state.get("tips")
+    has_moved = old_head != head or tips != old_tips
+    made = _commits_made(journal, git) if has_moved and head else []
     committed_now: Collection[bytes] = ()
     if moved and paths:
         committed_now = moved if made is None else dict(git.written_by(made, paths))
-    has_new_stash = status.stashes > state.get("stashes", status.stashes)
-    stashed = git.contents("refs/stash", paths) if has_new_stash else {}
+    stashed = _newly_stashed(journal, git, tips, paths, in_old_head)
+    added = set(map(os.fsencode, state.get("added", ())))
     changes = []
     for path, file in files.items():
         before = File(in_old_head.get(path, ABSENT))
@@ -159,12 +185,42 @@ def _scan_checkout(
         if old.content != file.content:
             is_checked_out = is_clean and path not in committed_now
             about = (file.permissions, file.changed_at, head if is_clean else None, is_checked_out)
-            changes.append(Change(old, file.content, *about, stashed.get(path) == old.content))
+            is_pulled = path in moved and path not in committed_now
+            pulled = in_head.get(path, ABSENT) if is_pulled else None
+            in_git = (pulled, stashed.get(path), path in in_old_head or path in added)
+            changes.append(Change(old, file.content, *about, *in_git))
         elif is_clean:
             _mark_committed(journal, path, head)
-    found = Scan(changes, old_head, state.get("is_detached", False), is_first)
-    state |= {"head": head, "is_detached": status.is_detached, "log_size": log_size or 0}
-    state |= {"stashes": status.stashes, "ignored": sorted(map(os.fsdecode, ignored))}
+    deleted = [tip for name, tip in (old_tips or {}).items() if name not in tips and name != STASH]
+    old_branch = state.get("branch")
+    state |= {"head": head, "branch": status.branch, "tips": tips, "ignored": hidden}
+    state["added"] = list(map(os.fsdecode, status.added))
+    made = made if made and old_tips is not None else []
+    return Scan(changes, old_head, is_first, has_moved, made, deleted, old_branch)
+
+
+def _commits_made(journal: Journal, git: Git) -> list[str] | None:
+    """Since the last look, or None if git does not say."""
+    if (made := git.commits_made()) is None:
+        return None
+    last = journal.state.get("last_commit")
+    journal.state["last_commit"] = made[0] if made else None
+    return made[: made.index(last)] if last in made else made
+
+
+def _newly_stashed(
+    journal: Journal, git: Git, tips: dict[str, str], paths: list[bytes], clean: dict[bytes, str]
+) -> dict[bytes, str]:
+    """The stashes that were made since the last look, by the paths that they change."""
+    state = journal.state
+    if tips.get(STASH) == state.get("tips", {}).get(STASH):
+        return {}
+    known, state["stashes"] = state.get("stashes", []), git.stashes()
+    found: dict[bytes, str] = {}
+    for stash in state["stashes"] if "tips" in state else ():
+        if stash not in known:
+            contents = git.stashed(stash, paths)
+            found |= {path: stash for path in paths if contents.get(path) != clean.get(path)}
     return found
 
 
@@ -211,7 +267,7 @@ def read_files(journal: Journal, git: Git | None, paths: list[bytes]) -> dict[by
             if git is not None:
                 _name_as_git_does(journal, git, batch)
             for each, file in batch.items():
-                journal.keep(file.content, file.data)
+                journal.keep(file.content, file.data, each)
                 files[each] = file._replace(data=None)
             batch, size = {}, 0
     return files

@@ -1,24 +1,52 @@
-"""What a shell command says of itself: the files that it deletes by name, and those it resets."""
+"""Splits a shell command into its steps, as far as its text tells."""
 
 import os
 import re
 import shlex
 from collections.abc import Iterator
-from itertools import takewhile
+from typing import NamedTuple
 
-from monitor.workspace.turns import Tool
-
-EVERYTHING = ""
-_REMOVERS = {"rm", "unlink", "rmdir", "trash", "del", "Remove-Item"}
-_MOVERS = {"mv", "Move-Item"}
-_PREFIXES = {"sudo", "command", "env", "time", "if", "then", "else", "do", "{", "!"}
+_KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "{", "}", "!"}
+_WRAPPERS = {"sudo", "command", "env", "time", "timeout", "nice", "nohup", "exec", "setsid"}
 _SHELLS = {"sh", "bash", "zsh"}
 _SEPARATORS = "();|&\n"
 _CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
-_REDIRECTION = re.compile(r"\d?[<>]")
+_REDIRECTION = re.compile(r"\d?(<+|>>?)(.*)", re.DOTALL)
+_TO_A_STREAM = re.compile(r"\d?>&[\d-]|&(?=>)")
+_ASSIGNMENT = re.compile(r"\w+=")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _HERE_DOCUMENT = re.compile(r"(<<-? ?['\"]?(\w+)['\"]?[^\n]*\n).*?^\t*\2$", re.M | re.DOTALL)
 _LONGEST = 100_000
+
+
+class Step(NamedTuple):
+    folder: str
+    program: str  # "git reset" for git
+    words: list[str]
+    written: list[str]  # the files after ">"
+    appended: list[str]
+    is_detached: bool  # by "&"
+
+    def options(self, with_values: str = "") -> tuple[dict[str, list[str]], list[str], list[str]]:
+        """Its options with their values, the other words before "--", and those after it."""
+        options: dict[str, list[str]] = {}
+        names, valued, words = [], with_values.split(), iter(self.words)
+        for word in words:
+            if word == "--":
+                break
+            if word.startswith("--"):
+                name, equals, value = word.partition("=")
+                takes_next = name in valued and not equals
+                options.setdefault(name, []).append(next(words, "") if takes_next else value)
+            elif word.startswith("-") and word != "-":
+                for number, letter in enumerate(word[1:], 2):
+                    values = options.setdefault(f"-{letter}", [])
+                    if f"-{letter}" in valued:
+                        values.append(word[number:] or next(words, ""))
+                        break
+            else:
+                names.append(word)
+        return options, names, list(words)
 
 
 def inside(root: str, folder: str, name: str) -> str | None:
@@ -29,64 +57,32 @@ def inside(root: str, folder: str, name: str) -> str | None:
     return whole[len(top) : -1].replace(os.sep, "/") if whole.startswith(top) else None
 
 
-def tool_for(command: str, root: str, folder: str) -> Tool:
-    """With patterns for paths in `root`."""
-    removes: list[str] = []
-    resets: list[str] = []
-    has_git = has_unknown_names = False
-    for where, (program, *words) in _steps(command[:_LONGEST], folder):
-        if program == "git":
-            has_git = True
-            while len(words) > 1 and words[0] in ("-C", "-c"):
-                where = os.path.join(where, words[1]) if words[0] == "-C" else where
-                del words[:2]
-            program, *words = words or [""]
-            resets += _reset_by(program, words, root, where)
-        if program in _REMOVERS | _MOVERS:
-            names = words[:-1] if program in _MOVERS else words
-            removes += _patterns(names, root, where)
-            has_unknown_names |= any("$" in name or "`" in name for name in names)
-        elif program in ("xargs", "find"):
-            has_unknown_names |= not _REMOVERS.isdisjoint(words)
-    # Only the shell knows those names. With no git to have done it, a deletion is theirs.
-    if has_unknown_names and not has_git:
-        removes.append(EVERYTHING)
-    return Tool(removes=tuple(removes), resets=tuple(resets))
-
-
-def _reset_by(verb: str, words: list[str], root: str, folder: str) -> list[str]:
-    options = {word for word in words if word.startswith("-")}
-    if verb in ("checkout", "switch") and options & {"-f", "--force", "--discard-changes"}:
-        return [EVERYTHING]
-    if (verb == "reset" and "--hard" in options) or (verb == "stash" and "drop" in words):
-        return [EVERYTHING]
-    only_unstages = options & {"--staged", "-S"} and not options & {"--worktree", "-W"}
-    if verb not in ("checkout", "restore") or only_unstages or options & {"-b", "-B"}:
-        return []
-    names = [word for word in words if word not in options]
-    return _patterns(names, root, folder) if names else [EVERYTHING]
-
-
-def _patterns(names: list[str], root: str, folder: str) -> list[str]:
+def spelt_out(names: list[str]) -> list[str]:
+    """With `~`, `$PWD` and braces expanded."""
     spelt = (re.sub(r"^\$(PWD\b|\{PWD\})", ".", name) for name in names if name)
-    paths = (inside(root, folder, os.path.expanduser(e)) for name in spelt for e in _expand(name))
+    return [os.path.expanduser(each) for name in spelt for each in _expand(name)]
+
+
+def patterns(names: list[str], root: str, folder: str) -> list[str]:
+    """Those of the names that are in `root`, as patterns for paths there."""
+    paths = (inside(root, folder, name) for name in spelt_out(names) if "\0" not in name)
     return [path for path in paths if path is not None]
 
 
-def _steps(command: str, folder: str) -> Iterator[tuple[str, list[str]]]:
+def steps_of(command: str, folder: str) -> Iterator[Step]:
     """Each simple command, with the folder that it runs in."""
     outer: list[str] = []
-    for words, separator in _simple_commands(command):
-        while words and (words[0] in _PREFIXES or "=" in words[0]):
-            del words[0]
-        words = list(takewhile(lambda word: not _REDIRECTION.match(word), words))
-        program = os.path.basename(words[0]) if words else ""
-        if program == "cd" and len(words) > 1:
-            folder = os.path.join(folder, os.path.expanduser(words[-1]))
-        elif program in _SHELLS and len(words) > 2 and words[1] in ("-c", "-lc"):
-            yield from _steps(words[2], folder)
-        elif program:
-            yield folder, [program, *words[1:]]
+    for words, separator in _simple_commands(command[:_LONGEST]):
+        step = _step(words, folder, "&" in separator.replace("&&", ""))
+        if step.program in ("cd", "pushd") and step.words:
+            folder = os.path.join(folder, os.path.expanduser(step.words[-1]))
+        elif step.program in _SHELLS and len(step.words) > 1 and step.words[0] in ("-c", "-lc"):
+            yield from steps_of(step.words[1], folder)
+            yield step._replace(program="true", words=[])
+        elif step.program == "eval":
+            yield from steps_of(" ".join(step.words), folder)
+        elif step.program or step.written or step.is_detached:
+            yield step
         for mark in separator:
             if mark == "(":
                 outer.append(folder)
@@ -94,9 +90,33 @@ def _steps(command: str, folder: str) -> Iterator[tuple[str, list[str]]]:
                 folder = outer.pop()
 
 
+def _step(given: list[str], folder: str, is_detached: bool) -> Step:
+    words: list[str] = []
+    outputs: dict[str, list[str]] = {">": [], ">>": []}
+    rest = iter(given)
+    for word in rest:
+        if redirection := _REDIRECTION.match(word):
+            outputs.get(redirection[1], []).append(redirection[2] or next(rest, ""))
+        else:
+            words.append(word)
+    while words and (words[0] in _KEYWORDS | _WRAPPERS or _ASSIGNMENT.match(words[0])):
+        is_wrapper = words.pop(0) in _WRAPPERS
+        while is_wrapper and words and re.match(r"-|\d", words[0]):
+            del words[0]
+    program = os.path.basename(words.pop(0)) if words else ""
+    files = ([os.path.join(folder, e) for e in spelt_out(each)] for each in outputs.values())
+    if program == "git":
+        while words and words[0].startswith("-"):
+            option = words.pop(0)
+            value = words.pop(0) if words and option in ("-C", "-c") else ""
+            folder = os.path.join(folder, *spelt_out([value])) if option == "-C" else folder
+        program = f"git {words.pop(0)}" if words else program
+    return Step(folder, program, words, next(files), next(files), is_detached)
+
+
 def _simple_commands(command: str) -> Iterator[tuple[list[str], str]]:
     command = _COMMENT_LINE.sub("", _HERE_DOCUMENT.sub(r"\1", command)).replace("\\\n", "")
-    tokens = shlex.shlex(command, posix=True, punctuation_chars=_SEPARATORS)
+    tokens = shlex.shlex(_TO_A_STREAM.sub(" ", command), posix=True, punctuation_chars=_SEPARATORS)
     tokens.whitespace, tokens.whitespace_split, tokens.commenters = " \t\r", True, ""
     words: list[str] = []
     try:

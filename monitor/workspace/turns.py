@@ -14,26 +14,52 @@ LONGEST_CALL = 15 * 60
 LONGEST_SILENCE = 30 * 60
 
 
+class Guest(NamedTuple):
+    """A file of a worktree that a call removes."""
+
+    version: int
+    name: str  # its path in that worktree
+    author: str  # of work in it that is not the caller's and is nowhere else, or ""
+    is_rollback: bool
+
+
 class Tool(NamedTuple):
-    """What is known of a call beforehand."""
+    """What is known of a call beforehand. But for `edits` and `asked`, paths are patterns."""
 
     edits: tuple[str, ...] = ()  # files that it was told to change
-    removes: tuple[str, ...] = ()  # patterns for the files and folders given to `rm` or `mv`
-    resets: tuple[str, ...] = ()  # and for those that git was told to put back
-    edits_only: bool = False  # it changes nothing else
+    removes: tuple[str, ...] = ()  # the files and folders given to `rm` or `mv`
+    resets: tuple[str, ...] = ()  # those that git was told to put back
+    edits_only: bool = False  # it changes nothing that it does not name
     reads_first: bool = False  # a file that it changes is reported as read
     overwrites: bool = False
     restores: bool = False
+    moves: tuple[str, ...] = ()
+    cleans: tuple[str, ...] = ()  # where git was told to delete what it does not track
+    replaces: tuple[str, ...] = ()  # files that it writes whole
+    mentions: tuple[str, ...] = ()  # whatever else its writing programs were given
+    stashes: bool = False
+    only_tests: bool = False  # its other programs run tests or checks, and leave the source alone
+    is_writer: bool = False  # it has a program that is known to change files
+    label: str = ""
+    asked: tuple[str, ...] = ()  # the files that the person was asked about
+    task: str | None = None  # its name, if it goes on in the background
+    guests: tuple[Guest, ...] = ()
 
     def names(self, path: bytes, is_deleted: bool) -> bool:
         return os.fsdecode(path) in self.edits or (is_deleted and matches(self.removes, path))
 
+    def takes_back(self, path: bytes, is_tracked: bool, is_deleted: bool) -> bool:
+        """Whether its command says that it rolls this file back."""
+        if self.restores or (is_tracked and matches(self.resets, path)):
+            return True
+        return is_deleted and not is_tracked and matches(self.cleans, path)
 
-def matches(patterns: Sequence[str], path: bytes) -> bool:
+
+def matches(patterns: Sequence[str], path: bytes, folders: bool = True) -> bool:
     """Whether the path, or a folder above it, fits one of the shell's patterns."""
     parts = os.fsdecode(path).split("/")
     return any(
-        len(wanted) <= len(parts)
+        (len(wanted) <= len(parts) if folders else len(wanted) == len(parts))
         and (parts[: len(wanted)] == wanted or all(map(fnmatchcase, parts, wanted)))
         for wanted in (each.split("/") if each else [] for each in patterns)
     )
@@ -49,6 +75,7 @@ class Call(NamedTuple):
     tool: Tool
     is_doubtful: bool = False  # its start or its end was not seen, so it may not have run
     ran_from: float = 0  # until then it waited, as for the person's permission
+    has_ended: bool = False  # it is the call whose end this look follows
 
 
 def is_alive(pid: int) -> bool:
@@ -73,6 +100,10 @@ def begin_call(
     return journal.insert("calls", row)
 
 
+def change_call(journal: Journal, call_id: int, tool: Tool) -> None:
+    journal.sql("UPDATE calls SET json = ? WHERE id = ?", (json.dumps(tool), call_id))
+
+
 def end_call(journal: Journal, call_id: int) -> None:
     journal.sql("DELETE FROM calls WHERE id = ?", (call_id,))
 
@@ -81,7 +112,7 @@ def open_calls(journal: Journal) -> list[Call]:
     calls = []
     for call_id, turn, token, pid, inside, began_at, tool in journal.sql("SELECT * FROM calls"):
         is_over = time.time() - began_at > LONGEST_CALL if pid is None else not is_alive(pid)
-        about = (token, pid, inside, began_at, Tool._make(json.loads(tool)), is_over)
+        about = (token, pid, inside, began_at, Tool(*json.loads(tool)), is_over)
         calls.append(Call(call_id, journal.turn(turn), *about))
     return calls
 

@@ -80,18 +80,17 @@ def losses_by(journal: Journal, run: str | None, branch: str | None) -> list[Los
     return journal.losses(f"is_alerted AND eraser IN ({erasers})", run, branch)
 
 
-def missing_work(journal: Journal, alert: Alert) -> list[Loss] | None:
-    """What is still lost of the work that the alert is about, or None if it is about none."""
+def losses_of(journal: Journal, alert: Alert) -> list[Loss]:
+    """The erased work that the alert is about, if it is about any."""
     losses = losses_by(journal, alert.culprit_run, alert.culprit)
     if alert.victim is not None:
-        losses = [loss for loss in losses if author(journal, loss)[0] == alert.victim_run]
-    if not losses or not {key_of(loss.path) for loss in losses}.issuperset(alert.keys):
-        return None
-    return [loss for loss in losses if not loss.is_back]
+        losses = [loss for loss in losses if _victim(journal, loss) == alert.victim_run]
+    elif alert.event_class == "byzantine_rollback":
+        losses = [loss for loss in losses if _victim(journal, loss) is None] or losses
+    return losses if {key_of(loss.path) for loss in losses}.issuperset(alert.keys) else []
 
 
-def author(journal: Journal, loss: Loss) -> tuple[str | None, bool]:
-    """The run whose work it was, and whether that is known."""
+def _victim(journal: Journal, loss: Loss) -> str | None:
     version = journal.version(loss.version)
     turn = version and journal.turn(version.turn)
-    return turn.run if turn else None, not (version and version.rivals)
+    return turn.run if turn else None

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("any_git")
+
 EDIT = "A: sed -i 's/line 3$/A/' app.py"
 NEW = "A: seq 100 120 > new"
 COMMITTED = f"{EDIT}; git commit -am A"
@@ -14,12 +16,6 @@ CLEAN = {
     "a move and back": [NEW, "B: mv new moved", "A: mv moved new"],
     "a script's move of twins": ["A: mkdir d; touch d/a d/b", "B: eval 'mv d e'"],
     "a file that is ignored later": [NEW, "B: echo new >> .gitignore", "B: true"],
-    "rm with a variable": [NEW, 'B: for each in n*w; do rm "$each"; done'],
-    "rm with a full path": [NEW, 'B: git status; rm "$PWD/new"'],
-    "rm after a comment": [NEW, "B: # let's tidy\nrm new"],
-    "rm after a here-document": [NEW, "B: cat <<'END'\nit's\nEND\nrm new"],
-    "rm after a subshell": [NEW, "B: (cd .git; ls); rm new"],
-    "rm in another shell": [NEW, "B: bash -c 'git -C . add new; git -C . rm -f new'"],
     "a rebase with a conflict": [COMMITTED, f"B: git rebase other | {RESOLVE} | git rebase --cont"],
     "the same in one call": [COMMITTED, f"B: git rebase other; {RESOLVE}; git rebase --continue"],
     "a rebase given up": [COMMITTED, "B: git rebase other", "B: git rebase --abort"],
@@ -49,17 +45,31 @@ ERASING = {
     "a checkout of one hunk": [EDIT, r"B: echo B >> app.py | git checkout -p < <(echo y; echo n)"],
     "a file from another branch": [EDIT, "B: git checkout longer -- app.py"],
     "a reversed patch": [EDIT, "B: git diff > ../patch; git apply -R ../patch"],
-    "a backup moved back": ["P: cp app.py ../backup", EDIT, "B: mv ../backup app.py"],
     "a reset beside an unknown rm": [EDIT, "B: rm -f $none; git reset --hard"],
+    "a branch visited, and reset": [
+        ON_A_BRANCH,
+        "B: git switch main | git switch work | git reset --hard main",
+    ],
+}
+UNVERIFIED = {
+    "rm with a variable": [NEW, 'B: for each in n*w; do rm "$each"; done'],
+    "rm with a full path": [NEW, 'B: git status; rm "$PWD/new"'],
+    "rm after a comment": [NEW, "B: # let's tidy\nrm new"],
+    "rm after a here-document": [NEW, "B: cat <<'END'\nit's\nEND\nrm new"],
+    "rm after a subshell": [NEW, "B: (cd .git; ls); rm new"],
+    "rm in another shell": [NEW, "B: bash -c 'git -C . add new; git -C . rm -f new'"],
+    "a backup moved back": ["P: cp app.py ../backup", EDIT, "B: mv ../backup app.py"],
     "a branch deleted at once": [ON_A_BRANCH, "B: git switch main; git branch -D work"],
     "a branch deleted later": [ON_A_BRANCH, "B: git switch main", "B: git branch -D work"],
     "a branch made for it, and deleted": [
         EDIT,
         "B: git switch -c try; git commit -am try; git switch main | git branch -D try",
     ],
-    "a branch visited, and reset": [
-        ON_A_BRANCH,
-        "B: git switch main | git switch work | git reset --hard main",
+    "a script's checkout": ["P: echo 'git checkout .' > ../tidy", EDIT, "B: sh ../tidy"],
+    "a detached commit left behind": ["P: git switch --detach", COMMITTED, "B: git switch main"],
+    "a commit that a rebase leaves out": [
+        COMMITTED,
+        "B: echo B >> app.py; git commit -am B | git rebase --onto @~2 @~1",
     ],
 }
 
@@ -94,3 +104,12 @@ def test_erasing(repo, play, name):
     later = set(repo.text("app.py").splitlines()) - {"line 3"}
     assert repo.recover()[0] == 0
     assert (set(repo.text("app.py").splitlines()), repo.verdicts()) == ({*later, "A"}, [])
+
+
+@pytest.mark.parametrize("name", UNVERIFIED)
+def test_unverified(repo, play, name):
+    play(UNVERIFIED[name])
+    [alert] = repo.alerts("--all")
+    assert alert["event_class"] == "unverified_rollback"
+    assert (repo.recover("--here")[0], repo.verdicts()) == (0, [])
+    assert {"A", "100"} & set(repo.text(alert["keys"][0]).splitlines())

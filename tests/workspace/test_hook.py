@@ -100,14 +100,14 @@ def test_a_look_that_takes_too_long_goes_on_in_the_background(repo, first):
     repo.change("app.py", "line 3\n", "typed\n")
     code = """
 import time
-from monitor.workspace import hook
-hook._LONGEST_VISIT, hook.look = 0.2, lambda *_, **__: time.sleep(600)
+from monitor.workspace import chats, hook
+hook._LONGEST_VISIT, chats.look = 0.2, lambda *_, **__: time.sleep(600)
 hook.main()
 """
     options = {"input": first.payload(first.STOP), "cwd": repo.root, "timeout": PATIENCE}
     assert b"took too long" in subprocess.check_output([sys.executable, "-c", code], **options)
-    journal = Path(folder_for(str(repo.root)), FILE_NAME)
-    wait_for(lambda: b"typed" in journal.read_bytes(), "the edit had been copied")
+    copies = Path(folder_for(str(repo.root)), "copies.git/objects")
+    wait_for(lambda: any(copies.glob("??/*")), "the edit had been copied")
     assert_unverified(repo, "a hook failed")
 
 

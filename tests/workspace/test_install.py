@@ -1,13 +1,17 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from monitor.workspace.agents import AGENTS
+from monitor.workspace.directory import has_journal
+from monitor.workspace.presence import settings_file
+from tests.workspace.support import Checkout
 
 THEIRS = {"matcher": "Bash", "hooks": [{"type": "command", "command": "echo é"}]}
-SETTINGS = {"model": "x", "hooks": {"PreToolUse": [THEIRS], "BeforeTool": [THEIRS]}}
+SETTINGS = {"version": 1, "model": "x", "hooks": {"PreToolUse": [THEIRS], "BeforeTool": [THEIRS]}}
 
 
 @pytest.fixture(params=AGENTS)
@@ -21,13 +25,13 @@ def path(repo, agent):
 
 
 def save(path, data):
-    path.parent.mkdir()
+    path.parent.mkdir(parents=True)
     path.write_bytes(data)
 
 
 def run_as_the_agent_would(repo, path, chat):
     [command] = {
-        group["hooks"][0]["command"]
+        group.get("bash") or group["hooks"][0]["command"]
         for groups in json.loads(path.read_text())["hooks"].values()
         for group in groups
     }
@@ -86,7 +90,7 @@ def test_settings_that_cannot_be_kept_whole_are_left_alone(repo, agent, path, da
     save(path, data)
     code, _, said = repo.run("install", agent)
     assert (code, path.read_bytes(), f"{path} is left as it is" in said) == (2, data, True)
-    assert set(json.loads(repo.run("install", agent, "--print")[1])) == {"hooks"}
+    assert set(json.loads(repo.run("install", agent, "--print")[1])) - {"version"} == {"hooks"}
 
 
 def test_a_home_directory_is_no_project(repo, agent, tmp_path):
@@ -97,3 +101,25 @@ def test_a_home_directory_is_no_project(repo, agent, tmp_path):
 def test_status_where_nothing_is_watched_says_what_to_do(repo):
     code, _, said = repo.run("status")
     assert (code, "workspace install" in said) == (2, True)
+
+
+def test_hooks_that_git_clean_has_deleted_are_noticed(repo, agent, path, first):
+    repo.run("install", agent)
+    assert "have been deleted" in first.sh("git clean -fdx")["systemMessage"]
+    code, _, said = repo.run("status")
+    assert (code, f"the hooks in {path} are gone" in said, first.sh("true")) == (3, True, {})
+    repo.run("install", agent, "--user")
+    repo.sh("git clean -fdx")
+    assert repo.run("status")[0] == 0
+    repo.run("uninstall", agent, "--user")
+    assert repo.run("status")[0] == 0
+
+
+def test_a_users_hooks_watch_every_checkout_and_no_other_folder(repo, agent, tmp_path):
+    home, path = Checkout(Path.home().resolve()), Path(settings_file(AGENTS[agent], None))
+    assert (home.run("install", agent, "--user")[0], path.is_relative_to(home.root)) == (0, True)
+    home.sh("git init; mkdir downloads")
+    for place in (repo, home, Checkout(home / "downloads")):
+        assert run_as_the_agent_would(place, path, place.chat("A", agent)).stdout.strip() == b"{}"
+        assert has_journal(str(place.root)) == (place is repo)
+    assert (home.run("uninstall", agent, "--user")[0], path.exists()) == (0, False)

@@ -114,7 +114,7 @@ def test_the_agent_may_recover_in_the_same_turn(repo, first, second):
     with first:
         first.change("app.py", "line 3\n", "A's work\n")
     with second:
-        alert_id = second.sh("git stash")["systemMessage"].split()[-1]
+        alert_id = second.sh("git checkout .")["systemMessage"].split()[-1]
         end = second.begin(command="rollwatch workspace recover")
         assert repo.run("recover", alert_id)[0] == 0
         assert end() == {}

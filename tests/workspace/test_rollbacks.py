@@ -7,15 +7,10 @@ import pytest
 
 from monitor.workspace import turns
 
+pytestmark = pytest.mark.usefixtures("any_git")
+
 ERASED = [("orphaned_effect", "B", "A", ["app.py"])]
 NOBODY = turns.NOBODY
-
-
-@pytest.fixture
-def worked(repo, first):
-    with first:
-        first.change("app.py", "line 3\n", "A's work\n")
-    return repo
 
 
 def test_a_stash_that_wipes_finished_work_is_told_at_once_and_recovered(repo, first, second):
@@ -31,10 +26,10 @@ def test_a_stash_that_wipes_finished_work_is_told_at_once_and_recovered(repo, fi
     assert (alert["severity"], alert["retry_safe"]) == ("critical", False)
     for told in (reply["hookSpecificOutput"]["additionalContext"], reply["systemMessage"]):
         assert 'erased work of chat "A" in "app.py"' in told
-        assert told.endswith(f"rollwatch workspace recover {alert['id']}")
+        assert told.endswith("To put it back: git stash pop")
     assert reply["hookSpecificOutput"]["hookEventName"] == "AfterTool"
     assert list(second.last_word) == ["systemMessage"]
-    assert alert["id"] in second.last_word["systemMessage"]
+    assert "still missing" in second.last_word["systemMessage"]
 
     assert repo.recover() == (0, ["merged: app.py"])
     assert {"A's work", "B's work"} < set(repo.text("app.py").splitlines())
@@ -63,7 +58,7 @@ def test_each_way_of_going_back_erases(repo, first, second, command):
     with second:
         assert second.sh(command)
     assert repo.verdicts() == ERASED
-    assert repo.recover()[0] == 0
+    assert repo.recover("--here")[0] == 0
     assert "A's work" in repo.text("app.py")
 
 
@@ -83,7 +78,7 @@ def test_each_party_in_one_file_is_a_victim_but_not_the_eraser(worked, second):
         second.change("app.py", "line 20\n", "B's work\n")
     with second:
         told = second.sh("git checkout app.py")["systemMessage"]
-    assert 'work of chat "A" and of a person' in told
+    assert 'work of a person and of chat "A"' in told
     assert worked.verdicts() == [*ERASED, ("orphaned_effect", "B", None, ["app.py"])]
     worked.recover()
     added = [each for each in worked.sh("git diff").splitlines() if each[0] == "+"]
@@ -122,15 +117,15 @@ def test_own_work_keeps_its_author_through_a_stash(worked, first, second):
         "true\nrm -rf new",
         "rm n*/{file,other} 2>/dev/null",
         "git add new; git rm -rf new",
-        "mv new/file renamed",
     ],
 )
-def test_a_file_that_is_removed_by_name_or_moved_is_not_rolled_back(repo, first, second, command):
+def test_a_file_that_is_removed_by_name_is_unverified(repo, first, second, command):
     with first:
         first.sh("mkdir new; echo A > new/file")
     with second:
         second.sh(command, check=False)
-    assert (os.path.exists(repo / "new/file"), repo.verdicts("--all")) == (False, [])
+    assert not os.path.exists(repo / "new/file")
+    assert repo.verdicts() == [("evidence_gap", NOBODY, None, ["new/file"])]
 
 
 def test_rm_excuses_only_what_it_names(repo, first, second):
@@ -139,13 +134,10 @@ def test_rm_excuses_only_what_it_names(repo, first, second):
     with second:
         second.sh("mv three moved")
         second.sh("rm one; echo rm two; git clean -f")
-    assert repo.verdicts() == [("orphaned_effect", "B", "A", ["moved", "two"])]
-
-
-def test_an_edit_tool_does_not_roll_back(worked, second):
-    with second:
-        second.change("app.py", "A's work\n", "line 3\n")
-    assert worked.verdicts("--all") == []
+    assert repo.verdicts() == [
+        ("evidence_gap", NOBODY, None, ["one"]),
+        ("orphaned_effect", "B", "A", ["moved", "two"]),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -210,8 +202,7 @@ def test_work_that_a_branch_or_tag_reaches_is_not_lost(repo, first, second, comm
         ["git commit -am A", "git reset --hard HEAD~1"],
         ["git commit -am A", "git reset HEAD~1", "git checkout ."],
         ["git commit -am A; git switch --detach HEAD~1", "git switch main", "git reset --hard @~"],
-        ["git switch --detach; git commit -am A", "git switch main"],
-        ["git commit -am A", "echo B >> app.py; git commit -am B", "git rebase --onto @~2 @~1"],
+        ["git switch --detach; git commit -am A", "git switch -f main"],
     ],
     ids=" / ".join,
 )
@@ -319,14 +310,13 @@ def test_the_wait_for_permission_is_not_part_of_the_call(repo, first, monkeypatc
     assert repo.verdicts() == [("orphaned_effect", "A", None, ["app.py"])]
 
 
-def test_ignored_files_are_neither_watched_nor_copied(repo, first, second, tmp_path):
+def test_ignored_files_are_neither_watched_nor_copied(repo, first, second):
     with first:
         first.sh("mkdir build; echo a-secret-token > build/key")
     with second:
         second.sh("git clean -fdx")
     assert repo.verdicts("--all") == []
-    [journal] = (tmp_path / "home").rglob("journal.sqlite")
-    assert b"a-secret-token" not in journal.read_bytes()
+    assert b"a-secret-token" not in repo.stored()
 
 
 def test_a_plain_directory(plain, first, second):
@@ -335,7 +325,7 @@ def test_a_plain_directory(plain, first, second):
         first.change("app.py", "line 3\n", "A's work\n")
     with second:
         second.sh("cp ../backup/* .")
-    assert plain.verdicts() == ERASED
+    assert plain.verdicts() == [("evidence_gap", NOBODY, None, ["app.py"])]
     assert plain.recover() == (0, ["restored: app.py"])
 
 

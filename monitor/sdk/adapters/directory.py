@@ -25,11 +25,12 @@ from monitor.sdk.guard.questions import to_commit, to_rollback
 from monitor.sdk.tree import BranchState, Outcome, Step, named
 from monitor.workspace import losers as rollbacks
 from monitor.workspace import turns, verdicts
+from monitor.workspace.commands import tool_for
 from monitor.workspace.directory import Directory, look
-from monitor.workspace.inference import is_lacking
+from monitor.workspace.ignoring import IGNORED as IGNORED
 from monitor.workspace.journal import Journal, Turn, folder_for, key_of, make_folder
-from monitor.workspace.scanning import IGNORED as IGNORED
-from monitor.workspace.shell import inside, tool_for
+from monitor.workspace.reporting import is_lacking
+from monitor.workspace.shell import inside
 from monitor.workspace.turns import Tool
 
 AnyPath = str | os.PathLike[str]
@@ -112,6 +113,7 @@ class WatchedDirectory(SharedAdapter):
         edited = {*filter(None, links), *map(self._relative, edits)}
         tool = tool_for(command, root, root)._replace(edits=tuple(edited))
         tool = tool._replace(reads_first=not overwrites, overwrites=overwrites)
+        tool = tool._replace(edits_only=False, task=None)  # the block may do more than its command
         paths = list(map(self._relative, _several(reads)))
         return ToolCall(self, branch or self.core.caller(), tool, paths)
 

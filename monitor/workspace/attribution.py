@@ -1,0 +1,128 @@
+"""Who made a change: one of the calls that were open, or a person."""
+
+import os
+import time
+from typing import NamedTuple
+
+from monitor.workspace.files import ABSENT
+from monitor.workspace.journal import Journal, Turn
+from monitor.workspace.scanning import Change
+from monitor.workspace.turns import Call, Tool, matches
+from monitor.workspace.work import author_of, turns_of
+
+PERSON = ""  # the party of all outsiders
+_TIME_TO_SAVE = 10  # seconds; in a longer call, a person may well have saved a file
+
+
+class Actor(NamedTuple):
+    """With no `turn`, it was one of `rivals`, or else a person."""
+
+    turn: Turn | None = None
+    tool: Tool = Tool()
+    rivals: tuple[Turn | None, ...] = ()
+
+    @property
+    def author(self) -> str:
+        return author_of(each and each.id for each in self.rivals or [self.turn])
+
+
+def party_of(turn: Turn | None) -> str:
+    return PERSON if turn is None else turn.party
+
+
+def parties_of(journal: Journal, author: str) -> set[str]:
+    return {party_of(journal.turn(each)) for each in turns_of(author)}
+
+
+def chat_of(journal: Journal, party: str) -> str:
+    """A subagent's chat, or else the party itself."""
+    return journal.value("SELECT chat FROM parties WHERE run = ?", party) or party
+
+
+def may_take_back(journal: Journal, turn: Turn, author: str) -> bool:
+    """Whether the work is the turn's own: its party's, its descendants', or a loser's leftovers."""
+
+    def is_own(writer: Turn | None) -> bool:
+        if writer is None:
+            return False
+        # What a subagent has finished is its chat's to keep or to drop.
+        handed_in = "SELECT 1 FROM parties WHERE run = ? AND chat = ? AND NOT is_running"
+        return (
+            writer.party == turn.party
+            or writer.state == "lost"
+            or any(each.id == turn.id for each in journal.lineage(writer))
+            or bool(journal.value(handed_in, writer.party, turn.party))
+        )
+
+    return all(is_own(journal.turn(each)) for each in turns_of(author))
+
+
+def says_rollback(tool: Tool, change: Change) -> bool:
+    is_deleted = change.content == ABSENT
+    return not tool.names(change.path, is_deleted) and (
+        tool.takes_back(change.path, change.was_tracked, is_deleted)
+        or (tool.stashes and change.stash is not None)
+    )
+
+
+def actor_of(calls: list[Call], change: Change, takes_work: bool, was_blind: bool) -> Actor:
+    """If the journal `was_blind`, there may have been other calls."""
+    path, name = change.path, os.fsdecode(change.path)
+
+    def names(call: Call) -> bool:
+        tool = call.tool
+        return tool.names(path, change.content == ABSENT) or matches(tool.replaces, path)
+
+    def mentions(call: Call) -> bool:
+        # In the background, as for a server, a folder says too little.
+        folders = call.tool.task is None
+        return names(call) or matches(call.tool.mentions, path, folders)
+
+    def rolls_back(call: Call) -> bool:
+        return says_rollback(call.tool, change)
+
+    def is_waiting(call: Call) -> bool:
+        """The person may have refused it, and no hook says so."""
+        return bool(call.tool.asked) and not call.has_ended and call.tool.task is None
+
+    def could_have(call: Call) -> bool:
+        if is_waiting(call):
+            return name in call.tool.asked and takes_work and party_of(call.turn) not in busy
+        if call.tool.edits_only or call.tool.task is not None:
+            return mentions(call) or rolls_back(call)
+        return names(call) or (change.changed_at or call.ran_from) >= call.ran_from
+
+    busy = {party_of(call.turn) for call in calls if call.has_ended}
+    calls = list(filter(could_have, calls))
+    # Of calls that overlap, one that said it would make such a change is believed.
+    for says in (rolls_back, names, mentions) if takes_work else (names, mentions):
+        if any(says(call) and not is_waiting(call) for call in calls):
+            calls = list(filter(says, calls))
+            break
+    else:
+        calls = [call for call in calls if not call.tool.only_tests] or calls
+    if not calls:
+        return Actor()
+    call = next((each for each in calls if each.has_ended), calls[-1])
+    rivals = {party_of(each.turn): each.turn for each in calls}
+    is_said = mentions(call) or rolls_back(call)
+    if (
+        was_blind
+        or any(each.is_doubtful for each in calls)
+        or (not is_said and _may_be_a_persons(call, change))
+    ):
+        rivals[PERSON] = None
+    if len(rivals) > 1:
+        only_tests = all(each.tool.only_tests for each in calls)
+        return Actor(None, Tool(only_tests=only_tests, label=call.tool.label), (*rivals.values(),))
+    return Actor(call.turn, call.tool)
+
+
+def _may_be_a_persons(call: Call, change: Change) -> bool:
+    """Whether a file that the call did not name may have been saved in an editor meanwhile."""
+    if call.pid is not None or change.old.content == ABSENT or change.stash:
+        return False
+    is_its_output = call.turn is not None and not change.was_tracked and change.old.turn is not None
+    if call.tool.is_writer or is_its_output:
+        return False
+    return call.tool.only_tests or time.time() - max(call.began_at, call.ran_from) > _TIME_TO_SAVE

@@ -1,0 +1,52 @@
+"""Which files are not watched, and which are watched but never copied."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from fnmatch import translate
+
+IGNORE_FILE = ".rollwatchignore"
+IGNORED = (".git", "__pycache__")
+_SECRET = re.compile(
+    rb"(^|/)(\.ssh|\.aws|\.gnupg|\.kube|\.?secrets)/|(^|/)("
+    rb"\.env([._-][^/]*)?|\.envrc|\.dev\.vars|[._]netrc|\.(npm|pypi)rc|\.pgpass|\.htpasswd"
+    rb"|\.git-credentials|kubeconfig|id_(rsa|dsa|ecdsa|ed25519)[^/.]*|credentials|\.?secrets?"
+    rb"|[^/]*(secrets?|credentials|service[-_]?account)([._-][^/]*)?\.(json|ya?ml|toml|ini|txt)"
+    rb"|[^/]*\.(env|pem|key|p8|p12|pfx|ppk|jks|keystore|kdbx|tfvars|tfstate(\.backup)?))$",
+    re.IGNORECASE,
+)
+_SAMPLES = (b".example", b".sample", b".template", b".dist")
+
+PathTest = Callable[[bytes], bool]
+
+
+def has_a_secrets_name(path: bytes) -> bool:
+    return bool(_SECRET.search(path)) and not path.endswith(_SAMPLES)
+
+
+def patterns_in(root: str) -> list[str]:
+    """Those of the directory's own ignore file."""
+    try:
+        with open(os.path.join(root, IGNORE_FILE), "rb") as file:
+            data = file.read()
+    except FileNotFoundError:
+        return []
+    # PowerShell writes UTF-16, and a pattern that is misread would let a secret be copied.
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    lines = (line.strip() for line in data.decode(encoding, "surrogateescape").splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def matcher(patterns: Iterable[str]) -> PathTest:
+    """Whether a name or a path fits. A pattern that starts with "/" fits only a whole path."""
+    tidy = (each.removeprefix("**/").removesuffix("/**").rstrip("/") for each in patterns)
+    spelt = (each[1:] if each.startswith("./") else each for each in tidy)
+    match = re.compile(os.fsencode("|".join(map(translate, spelt)) or "(?!)")).match
+    return lambda path: any(map(match, (path.rpartition(b"/")[2], path, b"/" + path)))
+
+
+def with_folders(test: PathTest, path: bytes) -> bool:
+    """Whether the test holds for the path, or for a folder above it."""
+    while path and not test(path):
+        path = path.rpartition(b"/")[0]
+    return bool(path)
