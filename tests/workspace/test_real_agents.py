@@ -47,8 +47,7 @@ class Agent:
 
     def save(self, name, text):
         (path := self.home / name).parent.mkdir(exist_ok=True)
-        if not path.exists():
-            path.write_text(text)
+        path.write_text(text)
 
 
 class Claude(Agent):
@@ -132,9 +131,10 @@ class Gemini(Agent):
             "security": {"auth": {"selectedType": "gemini-api-key"}},
             "tools": {"useRipgrep": False},  # which it would download
         }
-        self.save("offline.json", json.dumps(offline))
+        path = self.home / ".gemini/settings.json"
+        hooks = json.loads(path.read_text()) if path.exists() else {}
+        self.save(path, json.dumps(hooks | offline))
         return {
-            "GEMINI_CLI_SYSTEM_DEFAULTS_PATH": str(self.home / "offline.json"),
             "GOOGLE_GEMINI_BASE_URL": MODEL,
             "GEMINI_API_KEY": "dummy",
             "GEMINI_CLI_TRUST_WORKSPACE": "true",

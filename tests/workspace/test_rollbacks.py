@@ -79,7 +79,7 @@ def test_each_party_in_one_file_is_a_victim_but_not_the_eraser(worked, second):
     with second:
         told = second.sh("git checkout app.py")["systemMessage"]
     assert 'work of a person and of chat "A"' in told
-    assert worked.verdicts() == [*ERASED, ("orphaned_effect", "B", None, ["app.py"])]
+    assert worked.verdicts() == [("orphaned_effect", "B", None, ["app.py"]), *ERASED]
     worked.recover()
     added = [each for each in worked.sh("git diff").splitlines() if each[0] == "+"]
     assert (added[1:], worked.verdicts()) == (["+A's work", "+typed"], [])
