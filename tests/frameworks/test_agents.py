@@ -149,7 +149,13 @@ def test_google_adk(tmp_path):
     }
 
 
-@pytest.mark.parametrize("python", [None, sys.executable], ids=["as ADK pins it", "latest"])
+@pytest.mark.parametrize(
+    "python",
+    [
+        pytest.param(None, id="as ADK pins it", marks=pytest.mark.chaos),
+        pytest.param(sys.executable, id="latest"),
+    ],
+)
 def test_tenacity(tmp_path, python):
     assert run_variants(tmp_path, "tenacity_shop", python=python)[1] == {
         "pays_once": CLEAN,

@@ -13,7 +13,7 @@ from tenacity import retry, stop_after_attempt
 
 BROKER = os.environ["BROKER"]
 app = Celery("shop", broker=BROKER, backend=BROKER)
-app.conf.task_default_queue = os.environ["QUEUE"]
+app.conf.worker_lost_wait = 0.1
 RETRYING = {"autoretry_for": (ConnectionError,), "default_retry_delay": 0, "max_retries": 2}
 
 
@@ -27,10 +27,10 @@ def checkout(task, order, plan, key=False):
     return "paid"
 
 
-@app.task(name="crashing", acks_late=True, reject_on_worker_lost=True)
-def crashing(order, key):
-    charge(key=key, name=order)
-    if redis.Redis.from_url(BROKER).incr(f"{os.environ['QUEUE']}:{order}") == 1:
+@app.task(bind=True, name="crashing", acks_late=True, reject_on_worker_lost=True)
+def crashing(task, order):
+    charge(name=order)
+    if redis.Redis.from_url(BROKER).incr(f"crashes:{task.request.id}") == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     return "paid"
 
@@ -106,11 +106,10 @@ def eager_inside_a_loop():
 
 @variant
 def redelivered():
-    return done(crashing.delay(shop.order, False))
+    return done(crashing.delay(shop.order))
 
 
 if __name__ == "__main__":
-    os.environ["QUEUE"] = app.conf.task_default_queue = f"{os.environ['QUEUE']}-{os.getpid()}"
     alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
     pool = ["--pool=prefork", "--concurrency=2", "--max-tasks-per-child=3"]
     command = [sys.executable, "-m", "celery", "-A", "celery_shop", "worker", *alone, *pool]

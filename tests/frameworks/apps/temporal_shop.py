@@ -10,8 +10,7 @@ from temporalio.client import WorkflowFailureError
 async def check_out(*plan, in_processes=False, **job):
     client, name = await connect(), f"{shop.order}-{os.getpid()}"
     job |= {"order": shop.order, "plan": plan}
-    options = activity_options(in_processes)
-    with options["activity_executor"]:
+    with activity_options(in_processes) as options:
         async with workflow_worker(client, name, **options):
             try:
                 return await client.execute_workflow(Checkout.run, job, id=name, task_queue=name)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 
 from temporalio import activity, workflow
@@ -23,9 +24,9 @@ def _attempt(order, plan, key):
     for step in plan[activity.info().attempt - 1].split():
         if step == "fail":
             raise ConnectionError("the receipt could not be saved")
-        if step == "freeze":
-            print("frozen", flush=True)
-            os.kill(os.getpid(), signal.SIGSTOP)
+        if step == "stall":
+            print("stalled", flush=True)
+            activity.wait_for_worker_shutdown_sync()
         else:
             charge(key=key, name=order)
     return "paid"
@@ -70,29 +71,33 @@ def workflow_worker(client, queue, **options):
     return Worker(client, task_queue=queue, workflows=[Checkout], max_cached_workflows=0, **options)
 
 
+@contextmanager
 def activity_options(in_processes=False):
+    """A worker runs one activity at a time, so the retry of one that stalls goes to another."""
     options = {"activities": [pay, pay_blocking], "max_concurrent_activities": 1}
     if not in_processes:
-        return options | {"activity_executor": ThreadPoolExecutor(1)}
+        with ThreadPoolExecutor(1) as threads:
+            yield options | {"activity_executor": threads}
+        return
     spawning = multiprocessing.get_context("spawn")
-    return options | {
-        "activity_executor": ProcessPoolExecutor(1, spawning),
-        "shared_state_manager": SharedStateManager.create_from_multiprocessing(spawning.Manager()),
-    }
+    with ProcessPoolExecutor(1, spawning) as processes, spawning.Manager() as manager:
+        shared = SharedStateManager.create_from_multiprocessing(manager)
+        yield options | {"activity_executor": processes, "shared_state_manager": shared}
 
 
 async def serve(queue):
     stopped = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
-    async with Worker(await connect(), task_queue=queue, **activity_options()):
-        print("serving", flush=True)
-        await stopped.wait()
+    with activity_options() as options:
+        async with Worker(await connect(), task_queue=queue, **options):
+            print("serving", flush=True)
+            await stopped.wait()
 
 
 async def check_out(queue, order, key):
     client, job = await connect(), {"order": order, "key": key == "key", "queue": queue}
     async with workflow_worker(client, order):
-        job |= {"plan": ["pay freeze", "pay"], "timeout": 5}
+        job |= {"plan": ["pay stall", "pay"], "activity": "pay_blocking", "timeout": 5}
         print(await client.execute_workflow(Checkout.run, job, id=order, task_queue=order))
 
 

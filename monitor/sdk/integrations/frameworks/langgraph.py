@@ -27,15 +27,17 @@ def attach(module: ModuleType) -> None:
 
     @around_stream(graph_class, "stream")
     def stream(graph: Any, input: Any, config: Any = None, **_: Any) -> Scope | None:
-        if call := _call(graph, config):
-            call.notice_rewind()
-        return call and _turn(call, input)
+        if (call := _call(graph, config)) is None:
+            return None
+        call.notice_rewind()
+        return _turn(call, input)
 
     @around_stream(graph_class, "astream")
     async def astream(graph: Any, input: Any, config: Any = None, **_: Any) -> Scope | None:
-        if call := _call(graph, config):
-            await call.anotice_rewind()
-        return call and _turn(call, input)
+        if (call := _call(graph, config)) is None:
+            return None
+        await call.anotice_rewind()
+        return _turn(call, input)
 
     @around(graph_class, "bulk_update_state")
     def update(graph: Any, config: Any, *_: Any, **__: Any) -> Observation:

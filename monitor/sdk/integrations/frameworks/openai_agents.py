@@ -23,8 +23,7 @@ NAME, SESSIONS = "openai-agents", "openai-agents-sessions"
 
 
 def attach(module: ModuleType) -> None:
-    from agents.run_internal import session_persistence, tool_execution
-
+    sessions, tools = module.run_internal.session_persistence, module.run_internal.tool_execution
     tripwires = (
         module.InputGuardrailTripwireTriggered,
         module.OutputGuardrailTripwireTriggered,
@@ -49,7 +48,7 @@ def attach(module: ModuleType) -> None:
                 scope.result = given["streamed_result"]
                 yield
 
-    @around(tool_execution, "_invoke_function_tool_with_metadata")
+    @around(tools, "_invoke_function_tool_with_metadata")
     def invoke(*, function_tool: Any, context: Any, arguments: Any, **_: Any) -> Observation:
         if current_branch() is not None:
             with suppress(ValueError):
@@ -71,14 +70,14 @@ def attach(module: ModuleType) -> None:
             scope.has_failed = True
         yield
 
-    @around(session_persistence, "_session_add_items")
+    @around(sessions, "_session_add_items")
     def add_items(session: Any, items: Any, **_: Any) -> Observation:
         if current_branch() is not None:
             yield
             for item in items:
                 report(SESSIONS, "write", _key(session, item), item)
 
-    @around(session_persistence, "_session_pop_item")
+    @around(sessions, "_session_pop_item")
     def pop_item(session: Any, **_: Any) -> Observation:
         if current_branch() is not None and (item := (yield)) is not None:
             report(SESSIONS, "undo", _key(session, item), ABSENT)

@@ -10,17 +10,14 @@ NAME = "pydantic-ai"
 
 
 def attach(module: ModuleType) -> None:
-    from pydantic_ai.capabilities import CombinedCapability
-    from pydantic_ai.tool_manager import ToolManager
-
-    @around(CombinedCapability, "wrap_run")
+    @around(module.capabilities.CombinedCapability, "wrap_run")
     def run(capability: Any, ctx: Any, **_: Any) -> Observation:
         if capability is ctx.root_capability and not is_replayed():
             with TurnScope(NAME, begin_turn(NAME, ctx.conversation_id)):
                 yield
 
     # Inside all of the hooks, any of which may run the tool again, or not at all.
-    @around(ToolManager, "_raw_execute")
+    @around(module.tool_manager.ToolManager, "_raw_execute")
     def execute(manager: Any, validated: Any, **_: Any) -> Observation:
         if current_branch() is not None:
             call, pauses = validated.call, (module.ApprovalRequired, module.CallDeferred)

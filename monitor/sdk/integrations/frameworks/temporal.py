@@ -1,5 +1,6 @@
 """Temporal's activities. An interceptor would add its frame to the failures in the history."""
 
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -8,7 +9,7 @@ from monitor.sdk.integrations.frameworks.scopes import TurnScope, begin_attempt,
 
 
 def attach(module: ModuleType) -> None:
-    from temporalio import activity, workflow
+    activity, workflow = sys.modules["temporalio.activity"], sys.modules["temporalio.workflow"]
 
     replay_checks.append(workflow.in_workflow)
 
