@@ -122,7 +122,7 @@ def _judge_row_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         proof.add(finding.at, read, reader)
         proof.cause, proof.effect = saw.id, finding.at
         undo = space.steps.get(saw.retracted_by)
-        if undo is not None and undo.id > finding.at:
+        if undo is not None and (undo.id > finding.at or not saw.revived_by):
             proof.step(undo)
 
     detail = "scanned" if read.key is None else "read"

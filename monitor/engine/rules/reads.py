@@ -259,7 +259,7 @@ def _verdict(space: Space, finding: Finding, rule: Rule, winner: Branch | None =
         # The undo is no part of the proof, but it is why the rollback looked clean.
         undo = space.steps.get(saw.retracted_by)
         is_its_own = undo and within(space.branch(saw.branch), undo.branch)
-        if undo and is_its_own and (undo.id > finding.at or read.since) and saw.digest is not None:
+        if undo and is_its_own and undo.id > finding.at and saw.digest is not None:
             proof.step(undo)
         elif saw.digest is not None:
             # Or a survivor wrote over it. Without that, the excerpt would show a leftover.
