@@ -275,6 +275,8 @@ class Paging:
             pairs = zip(taken, covers, strict=True)
             alerts = [replace(each.alert, retry=cover.advice) for each, cover in pairs]
             page = flood_page(alerts, self._links, now)
+            # It has called none of them safe, so there is nothing to take back later.
+            covers = [replace(c, retry="unknown") if c.advice == "safe" else c for c in covers]
         else:
             plan = self._plan(taken[0], covers[0].advice, now)
             page = incident_page(taken[0].alert, plan, self._links, now)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
+from monitor.engine.rules.deeds import REPEATED_EFFECT
 from monitor.engine.rules.spread import SPREAD_RULES
 from monitor.engine.state.rows import LOST, Step
 from monitor.engine.verdicts.alerting import incident_id
@@ -106,7 +107,8 @@ class Scene:
         flow = self.flows.get(alert.namespace)
         if flow is None or alert.action != "compensate" or not is_traceable(alert):
             return False
-        return any(flow.calls(alert.culprit_run, key) for key in alert.keys)
+        least = 2 if alert.rule == REPEATED_EFFECT.name else 1  # the first can be hours earlier
+        return any(len(flow.calls(alert.culprit_run, key)) >= least for key in alert.keys)
 
     def trace(self, incident: str, alerts: Sequence[Alert], max_items: int = MAX_ITEMS) -> Trace:
         ids = frozenset(alert.id for alert in alerts)

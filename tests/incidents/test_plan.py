@@ -123,6 +123,10 @@ def test_a_repeat_is_to_be_compensated_and_forbids_a_retry_even_then():
     undo = history(f"{extra.run}/{extra.branch} undo {extra.key}", name, 50)
     [after] = plans_now(alerts_of(events), events + undo)
     assert (after.repaired, after.retry) == (True, "never")
+    [partly] = plans_now(
+        alerts_of(events), [each for each in events if each.branch != extra.branch]
+    )
+    assert "do not show 1 of its alerts" in checklist(partly)
 
 
 def test_safe_needs_a_whole_fresh_trace_of_every_alert():

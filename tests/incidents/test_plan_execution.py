@@ -4,7 +4,10 @@ from collections import Counter
 
 import pytest
 
+from monitor.demo.fleet import run_fleet
 from monitor.incidents.plan_json import plan_to_dict
+from monitor.model.event import Event
+from monitor.present.plan import checklist
 from tests.engine.histories import alerts_of
 from tests.incidents.jobs import Trial
 from tests.incidents.plans import plans_now, plans_of
@@ -84,3 +87,25 @@ def test_each_part_of_the_plan_is_needed(part):
         return trial.world.state != trial.right.state
 
     assert any(map(ends_wrong, range(150)))
+
+
+def test_the_demos_incidents_end_repaired_by_events_that_a_person_could_type():
+    outcomes = list(run_fleet())
+    events = [event for outcome in outcomes for event in outcome.events]
+    alerts = alerts_of(events)
+    for plan in map(plan_to_dict, plans_now(alerts, events)):
+        for task in plan["compensate"]:
+            events.append(
+                Event(task["namespace"], "undo", task["run"], task["branch"], key=task["key"])
+            )
+        for task in plan["repair"]:
+            events.append(
+                Event(task["namespace"], "write", key=task["key"], digest=task["put_back"])
+            )
+        for task in plan["run_again"]:
+            retry = (events[0].namespace, task["run"], "again")
+            events.append(Event(retry[0], "fork", *retry[1:], retry_of=task["branch"]))
+            events.append(Event(retry[0], "commit", *retry[1:]))
+    plans = plans_now(alerts, events)
+    assert len(plans) >= 4 and all(plan.repaired for plan in plans), list(map(checklist, plans))
+    assert {alert.id for alert in alerts_of(events)} <= {alert.id for alert in alerts}

@@ -4,6 +4,7 @@ import json
 import subprocess
 import uuid
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
@@ -19,7 +20,7 @@ from monitor.transport.topics import ensure_topics
 from tests.relay.alerts import hard_alerts, make_alert, make_change
 from tests.relay.harness import write_config
 from tests.support.servers import free_port
-from tests.support.waiting import PATIENCE, wait_for
+from tests.support.waiting import PATIENCE
 
 
 def records(settings, topic, count):
@@ -86,31 +87,13 @@ def test_a_mistake_gets_its_cause(tmp_path, table, cause):
 
 
 @pytest.mark.chaos
-def test_a_real_kafka_connect_sink_reads_it(tmp_path, pipeline_env):
-    topic, out = f"siem-{uuid.uuid4()}", tmp_path / "sink.txt"
-    receiver(tmp_path, pipeline_env, topic=topic).send([alert := make_alert()])
-    files = {
-        "worker": {
-            "bootstrap.servers": pipeline_env["ROLLWATCH_KAFKA"],
-            "listeners": f"http://127.0.0.1:{free_port()}",
-            "key.converter": "org.apache.kafka.connect.storage.StringConverter",
-            "value.converter": "org.apache.kafka.connect.json.JsonConverter",
-            "value.converter.schemas.enable": "false",
-            "offset.storage.file.filename": tmp_path / "offsets",
-            "plugin.discovery": "service_load",
-        },
-        "sink": {"name": topic, "connector.class": "FileStreamSink", "topics": topic, "file": out},
-    }
-    for name, table in files.items():
-        (tmp_path / name).write_text("".join(f"{key}={value}\n" for key, value in table.items()))
-    parts = (f"org.apache.kafka:connect-{part}:{KAFKA_VERSION}" for part in ("runtime", "file"))
-    jars = maven_jars(f"connect-{KAFKA_VERSION}", *parts)
-    java = ["java", "-cp", f"{jars}/*", "org.apache.kafka.connect.cli.ConnectStandalone", *files]
-    with open(tmp_path / "log", "w") as log:
-        connect = subprocess.Popen(java, cwd=tmp_path, stdout=log, stderr=log)
-    try:
-        # The sink prints a Java map, so it has parsed the JSON and not just copied it.
-        wait_for(lambda: out.exists() and f"uid={alert.id}" in out.read_text(), "the sink's line")
-    finally:
-        connect.kill()
-        connect.wait()
+def test_kafka_connects_own_converter_reads_it(tmp_path, topics):
+    topic = f"siem-{uuid.uuid4()}"
+    receiver(tmp_path, topics.env, topic=topic).send([alert := make_alert()])
+    [record] = records(topics.settings, topic, 1)
+    parts = ("connect-json", "kafka-clients")
+    artifacts = (f"org.apache.kafka:{part}:{KAFKA_VERSION}" for part in parts)
+    jars = maven_jars(f"connect-json-{KAFKA_VERSION}", *artifacts)
+    java = ["java", "-cp", f"{jars}/*", Path(__file__).with_name("LikeASink.java")]
+    printed = subprocess.run(java, input=record.value(), capture_output=True, check=True).stdout
+    assert f"uid={alert.id}" in printed.decode()  # a Java map, and not the JSON's text

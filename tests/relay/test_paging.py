@@ -297,3 +297,9 @@ def test_a_page_gives_the_plan_and_the_same_news_from_a_server_does_not_page_aga
     desk.restart()
     [news] = worse_news(plan, alerts, NOW)
     assert desk.step(NOW, news) == []
+
+
+def test_a_flood_is_not_paged_again_when_its_spread_turns_out_to_need_repair():
+    desk = Desk(max_pages=1)
+    desk.step(0, *(at(0, "contaminated_read", incident=name) for name in "abc"))
+    assert desk.step(600, unrouted=[at(1, "spread_forbids_retry", incident="a")]) == []
