@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -233,7 +235,11 @@ def test_taking_a_losers_job_is_caught(fleet, plain, put, take, who):
 
 @pytest.mark.parametrize(
     ("put", "take"),
-    [("RPUSH jobs j", "BLPOP jobs 0"), ("XADD jobs * k j", "XREAD BLOCK 0 STREAMS jobs $")],
+    [
+        ("RPUSH jobs j", "BLPOP jobs 0"),
+        ("ZADD jobs 1 j", "BZPOPMIN jobs 0"),
+        ("XADD jobs * k j", "XREAD BLOCK 0 STREAMS jobs $"),
+    ],
 )
 def test_a_job_is_traced_though_its_writer_lost_before_the_taker_told(fleet, plain, put, take):
     loser, taker = fleet.branch("loser"), fleet.branch()
@@ -247,6 +253,42 @@ def test_a_job_is_traced_though_its_writer_lost_before_the_taker_told(fleet, pla
         assert taken.result()[0]
     with pytest.raises(RollbackContaminationError, match="loser"):
         taker.commit()
+
+
+@pytest.mark.parametrize("take", ["BLPOP jobs 0.02", "BLMOVE jobs done LEFT RIGHT 0.02"])
+def test_blocked_consumers_do_each_committed_job_once_and_no_other(fleet, plain, take):
+    wanted, done, producing = [], [], threading.Event()
+
+    def produce(number):
+        chance, first = random.Random(number), fleet.branch()
+        for job in range(number * 100, number * 100 + 40):
+            branch = first.run.branch()
+            branch.wrap(first.outside)("RPUSH", "jobs", job)
+            branch.commit() if chance.random() < 0.7 else branch.rollback()
+            wanted.extend([] if branch.lost else [str(job)])
+
+    def consume(number):
+        chance, first = random.Random(number), fleet.branch()
+        while producing.is_set() or plain.exists("jobs"):
+            branch = first.run.branch()
+            reply = branch.wrap(do)(first.outside, take)[0]
+            try:
+                branch.commit(wait=60) if chance.random() < 0.8 else branch.rollback()
+            except RollbackContaminationError:
+                branch.rollback()
+            if reply and not branch.lost:
+                done.append(reply if isinstance(reply, str) else reply[1])
+
+    producing.set()
+    with ThreadPoolExecutor(5) as pool:
+        consumers = [pool.submit(consume, number) for number in range(3)]
+        list(pool.map(produce, range(2)))
+        producing.clear()
+        for each in consumers:
+            each.result()
+    assert sorted(done) == sorted(wanted)
+    assert sorted(plain.lrange("done", 0, -1)) == (sorted(wanted) if "done" in take else [])
+    assert set(fleet.verdicts()) <= {"evidence_gap"}  # for a job that went before its rollback
 
 
 def test_consumers_of_a_queue_are_independent_and_a_loser_puts_its_job_back(fleet, plain):

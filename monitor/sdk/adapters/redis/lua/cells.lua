@@ -136,6 +136,19 @@ local function recall_cell(key, name)
   }
 end
 
+local GONE_MS = 10000
+
+local function gone_key(key, entry)
+  return P .. 'ended:entry:' .. key.name .. ':' .. entry
+end
+
+-- A blocking command tells only afterwards what it was given, and by then the entry has gone.
+local function remember_gone(cell, entry)
+  local gone = gone_key(cell.key, entry)
+  call('RPUSH', gone, pack({cell.name, cell.versions}))
+  call('PEXPIRE', gone, GONE_MS)
+end
+
 local function has_had_unknown_acts(key)
   key.unknown_acts = key.unknown_acts or call('EXISTS', P .. 'ended:unknown:' .. key.name)
   return key.unknown_acts == 1
@@ -156,6 +169,7 @@ local function open_cell(key, name, was)
     cell.digest = told
   else
     -- Streams are trimmed all the time. Anything else is not ours to undo, nor to call a write.
+    if cell.kind == 'z' and not cell.value then remember_gone(cell, name) end
     emit(nil, cell.kind == 'x' and 'write' or 'inspect', key.name, name, cell.digest)
     store(cell, nil)
   end

@@ -53,14 +53,6 @@ local function note_pop(branch, cell)
   note_write(branch, cell, {}, false)
 end
 
-local function note_popped_members(branch, key, kind, taken, first)
-  for at = first, #taken, kind == 'z' and 2 or 1 do
-    local value = kind == 'z' and score_text(taken[at + 1]) or 'member'
-    note_pop(branch, open_cell(key, kind .. taken[at], value))
-  end
-  note_expiry(branch, key)
-end
-
 -- What a pop returned, as a list. An outsider that finds nothing will only ask again.
 local function popped(branch, key, reply)
   local taken = type(reply) == 'string' and {reply} or not has_failed(reply) and reply or {}

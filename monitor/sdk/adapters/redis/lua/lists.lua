@@ -8,7 +8,6 @@
 
 local MOST_CELLS = 7000  -- Redis serves nobody else while the script goes through them
 local MOST_STRAYS = 200  -- how far from an end a plain client's pushes are looked through
-local GONE_MS = 10000
 local OTHER_END, END_INDEX = {L = 'R', R = 'L'}, {L = 0, R = -1}
 
 local first_seq, names_given = seq, 0
@@ -73,15 +72,12 @@ local function entry_cell(key, name, position, value)
   return cell
 end
 
-local function gone_key(key, entry)
-  return P .. 'ended:entry:' .. key.name .. ':' .. entry
-end
-
--- A blocking command tells only afterwards what it was given, and by then the entry has gone.
-local function remember_gone(cell, entry)
-  local gone = gone_key(cell.key, entry)
-  call('RPUSH', gone, pack({cell.name, cell.versions}))
-  call('PEXPIRE', gone, GONE_MS)
+-- The cell of an entry that is in the list, as it was before its push.
+local function rename_entry(key, index, name)
+  local _, position = remove_entry(key, index)
+  call('ZADD', key.order, position, name)
+  key.list.length = key.list.length + 1
+  return entry_cell(key, name, position)
 end
 
 local function note_taken_unseen(key, name)
@@ -120,14 +116,14 @@ local function realign(key, length)
   for _ = 1, strays do add_entry(key, side) end
 end
 
--- Call it before a command changes the list, or else give the `growth` that the command caused.
--- The second result then says that the positions are still as they were before that command.
-local function open_list(key, growth)
+-- Call it before a command changes the list, or else give a test of whether that command is all
+-- that has changed it. If so, the second result says that the positions are as they were before.
+local function open_list(key, explains)
   if key.list then return key.list end
   local length, known = try(0, 'LLEN', key.name), key.head.list
   key.list = known or {L = 1, R = length, low = 1, high = length, length = length, pushed_at = 'R'}
   key.head.list, key.is_changed = key.list, true
-  if known and known.length > 0 and growth == length - known.length then return known, true end
+  if known and explains and explains(known, length - known.length) then return known, true end
   if known then realign(key, length) end
   return key.list
 end

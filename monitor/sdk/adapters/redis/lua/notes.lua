@@ -45,18 +45,23 @@ function notes.has_no_keys(branch, words)
   note_left(branch, words[1], 'k')
 end
 
--- Notes the read of an entry that has gone since a blocking command got it. `value` is a list's.
-local function note_gone_read(branch, key, entry, value)
-  local gone = gone_key(key, entry)
-  local packed = value and call('LPOP', gone) or call('LINDEX', gone, 0)
+-- The cell of an entry that has gone since a blocking command got it, if its writer has not
+-- survived. The second result says that the writer has lost, so that nothing can bring it back.
+local function gone_cell(key, packed, value)
   if not packed then return end
   local name, versions = unpack(unpacked(packed))
-  local cell = holding(recall_cell(key, name), value or entry)
-  local is_undecided_still = cell.versions
+  local cell, writer = recall_cell(key, name), record_of(versions[#versions].writer)
+  if not cell.versions and (not writer or writer.state == 'survived') then return end
+  local has_lost = not cell.versions and writer.state == 'lost'
   cell.versions = cell.versions or versions
-  note_read(branch, cell, VALUE)
-  if is_undecided_still then note_write(branch, cell, {}, false) end
-  return true
+  return holding(cell, value), has_lost
+end
+
+-- Returns whether the entry was known.
+local function note_gone_pop(branch, key, entry, value)
+  local cell, has_lost = gone_cell(key, call('LPOP', gone_key(key, entry)), value)
+  if has_lost then note_read(branch, cell, VALUE) elseif cell then note_pop(branch, cell) end
+  return cell
 end
 
 -- A pop that empties a key takes its expiry too, which a rollback must bring back. Words: a key.
@@ -74,10 +79,12 @@ local function popped_key(branch, name)
 end
 
 local function note_late_pops(branch, key, side, values, growth)
-  local list, is_behind = open_list(key, growth)
+  local list, is_behind = open_list(key, function(known, found)
+    return found == growth and known.ends[side] == digest_of(values[1])
+  end)
   for at = 1, #values do
     local value = values[is_behind and at or #values + 1 - at]
-    if is_behind or not note_gone_read(branch, key, digest_of(value), value) then
+    if is_behind or not note_gone_pop(branch, key, digest_of(value), value) then
       if not is_behind then add_entry(key, side) end
       note_pop(branch, removed_entry(key, index_of_end(list, side), value))
     end
@@ -96,21 +103,33 @@ function notes.moved_entry(branch, words)
   local source, key = popped_key(branch, words[2]), open_key(words[3])
   local side, value = words[5], words[6]
   local is_behind = note_late_pops(branch, source, words[4], {value}, source == key and 0 or -1)
-  if source ~= key then is_behind = select(2, open_list(key, 1)) end
-  if not is_behind then  -- the entry has a position already, unless it has gone again
-    local index = index_of_end(key.list, side)
-    local is_at_end = try(false, 'LINDEX', key.name, END_INDEX[side]) == value
-    if not is_at_end or open_cell(key, (entry_at(key, index))).versions then
-      return note_unknown(branch, key)
-    end
-    remove_entry(key, index)
+  if source ~= key then
+    is_behind = select(2, open_list(key, function(_, found)
+      return found == 1 and try(false, 'LINDEX', key.name, END_INDEX[side]) == value
+    end))
   end
-  note_push(branch, key, side, value)
+  if is_behind then return note_push(branch, key, side, value) end
+  -- The entry has a position already, perhaps behind those of other consumers.
+  local rank = side == 'L' and 1 or -1
+  local equal = try({}, 'LPOS', key.name, value, 'RANK', rank, 'COUNT', 0, 'MAXLEN', MOST_STRAYS)
+  for _, index in ipairs(equal) do
+    if not recall_cell(key, (entry_at(key, index))).versions then
+      return note_write(branch, rename_entry(key, index, new_entry_name()), {}, value)
+    end
+  end
+  note_unknown(branch, key)
 end
 
 -- Words: a key, and then each member with its score.
 function notes.popped_scores(branch, words)
-  note_popped_members(branch, popped_key(branch, words[2]), 'z', words, 3)
+  local key = popped_key(branch, words[2])
+  for at = 3, #words, 2 do
+    local name, score = 'z' .. words[at], score_text(words[at + 1])
+    if not note_gone_pop(branch, key, name, score) then
+      note_pop(branch, open_cell(key, name, score))
+    end
+  end
+  note_expiry(branch, key)
 end
 
 -- Words: a key, and the ids.
@@ -120,10 +139,9 @@ function notes.read_stream(branch, words)
   for at = 3, #words do
     local cell = open_cell(key, 'x' .. words[at])
     if not cell.value then
-      note_gone_read(branch, key, words[at])
-    elseif cell.versions then
-      note_read(branch, cell, VALUE)
+      cell = gone_cell(key, call('LINDEX', gone_key(key, words[at]), 0), words[at])
     end
+    if cell and cell.versions then note_read(branch, cell, VALUE) end
   end
 end
 

@@ -12,11 +12,7 @@ local function upgrade_pushes(key, name, pushes)
     if writer then call('SREM', P .. 'wrote:' .. writer.id, pack({key.name, name})) end
     note_writer(writer, key, entry)
     if writer and index then
-      local _, position = remove_entry(key, index)
-      call('ZADD', key.order, position, entry)
-      key.list.length = key.list.length + 1
-      local version = {value = push.value, told = name:sub(2)}
-      add_version(writer, entry_cell(key, entry, position), version)
+      add_version(writer, rename_entry(key, index, entry), {value = push.value, told = name:sub(2)})
     end
   end
 end

@@ -210,8 +210,12 @@ end
 
 function commands.pop_members(branch, words)
   local key = read_key(branch, words[2])
-  local taken = popped(branch, key, run(words))
-  note_popped_members(branch, key, CELL_KINDS[words[1]:sub(1, 1)], taken, 1)
+  local taken, kind = popped(branch, key, run(words)), CELL_KINDS[words[1]:sub(1, 1)]
+  for at = 1, #taken, kind == 'z' and 2 or 1 do
+    local value = kind == 'z' and score_text(taken[at + 1]) or 'member'
+    note_pop(branch, open_cell(key, kind .. taken[at], value))
+  end
+  note_expiry(branch, key)
   return last_reply
 end
 
