@@ -59,7 +59,7 @@ class Core:
         self.alerts: deque[Alert] = deque(maxlen=KEPT_ALERTS)
         self.runs: WeakValueDictionary[str, RunState] = WeakValueDictionary()
         self.travelled: dict[BranchName, bool] = {}  # whether each is in another process now
-        self.companions: dict[type, Any] = {}  # what adapters share; `wind_up` closes each
+        self.companions: dict[object, Any] = {}  # what adapters share; `wind_up` closes each
         self.effect_channels: dict[str, Channel] = {}  # held, so heartbeats go on between calls
         self._channels: WeakValueDictionary[str, Channel] = WeakValueDictionary()
         _cores.add(self)
@@ -153,9 +153,13 @@ class Core:
                 branch.counts[channel] += 1
             event = self.reporter.report(channel, branch, op, fields)
             place = self.reporter.clock
-            for each in (event,) if channel.sees_all else self.view.translate(event, branch, True):
-                self.engine.feed(each)
+            for due in ((event, branch),) if channel.hold is None else channel.hold(event, branch):
+                self.judge(channel, *due)
             return place
+
+    def judge(self, channel: Channel, event: Event, branch: BranchState | None) -> None:
+        for each in (event,) if channel.sees_all else self.view.translate(event, branch, True):
+            self.engine.feed(each)
 
     def _remind_of_loss(self, channel: Channel, branch: BranchState) -> None:
         """An engine that has forgotten a loser would take its write for a new branch's."""

@@ -34,6 +34,8 @@ class Channel:
     stamp: "Callable[[BranchState | None, Op, dict[str, Any]], None] | None" = None
     open: "WeakSet[BranchState]" = field(default_factory=WeakSet)
     on_fork: "Callable[[BranchState], None] | None" = None  # takes the checkpoint that a fork marks
+    # It may put off the judging of an event in this process, and returns those that are due.
+    hold: "Callable[[Any, BranchState | None], Sequence[tuple[Any, Any]]] | None" = None
 
 
 class Step(NamedTuple):

@@ -83,6 +83,10 @@ class Stream:
                 self._has_sent = True
                 flush_at_exit(self)  # the application may have set its handler since
 
+    def describe_with(self, describe: Callable[[str], dict[str, str] | None]) -> None:
+        """It may give other labels for a namespace's presence, each time that one is sent."""
+        self._presence.describe = describe
+
     def hurry(self, timeout: float) -> None:
         """Wait for Kafka to take what has been sent so far, unless it is known to be in trouble."""
         with self._changed:

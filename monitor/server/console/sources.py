@@ -48,13 +48,25 @@ def _namespace(entry: NamespaceEntry) -> Html:
     )
 
 
-def _source(source: SourceEntry) -> Html:
+def _source(source: SourceEntry) -> Content:
+    """`rollwatch run` sends the policy that it suggests in labels."""
+    policy = "\n".join(text for label, text in source.labels.items() if _is_policy(label))
+    hint = "Failed or repeated attempts touched these, which cannot page until they are declared:"
+    suggestion = [tag("p.muted", hint), tag("pre", ([e, Html("\n")] for e in policy.split("\n")))]
+    return [_kicker(source), suggestion if policy else None]
+
+
+def _is_policy(label: str) -> bool:
+    return label.startswith("undeclared.")
+
+
+def _kicker(source: SourceEntry) -> Html:
     tone, words = _STATUSES[source.status]
     return tag(
         "p.kicker",
         tag(f"span.badge.{tone}", words),
         name(source.name) if source.name else tag("span", "Unnamed producers"),
-        (name(f"{label}={text}") for label, text in source.labels.items()),
+        (name(f"{label}={text}") for label, text in source.labels.items() if not _is_policy(label)),
         tag("span.muted", source.clock) if source.clock else None,
         tag("span.when", "heard ", moment(source.last_heard)),
     )

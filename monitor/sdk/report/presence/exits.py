@@ -57,7 +57,7 @@ def flush_at_exit(stream: Departing) -> None:
         _finalize_child(pid := os.getpid())
         # A child drops its finalizers once it has imported the main module.
         multiprocessing.register_after_fork(stream, lambda _: _finalize_child(pid))
-    _catch_sigterm()
+    catch_sigterm()
 
 
 def _at_exit() -> None:
@@ -77,7 +77,7 @@ def _finalize_child(pid: int) -> None:
     """The children of `multiprocessing` leave through os._exit, which skips atexit."""
     if pid == os.getpid() and sys.modules["multiprocessing.process"].parent_process():
         sys.modules["multiprocessing.util"].Finalize(None, _at_exit, exitpriority=0)
-        _catch_sigterm()
+        catch_sigterm()
         _watch_over_main_thread()
 
 
@@ -85,7 +85,7 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _catch_sigterm() -> None:
+def catch_sigterm() -> None:
     previous = signal.getsignal(signal.SIGTERM)
     # On Windows, nothing can catch the end of a process.
     if os.name == "posix" and _is_main_thread() and not isinstance(previous, _Sigterm):

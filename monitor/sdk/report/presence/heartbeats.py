@@ -34,6 +34,7 @@ class Presence:
         self.acked: int | None = None  # when Kafka acknowledged the last presence
         self.digest_key = digest_key  # a fingerprint of it
         self.labels = labels
+        self.describe: Callable[[str], dict[str, str] | None] = lambda namespace: None
         self._visits: dict[str, _Visit] = {}
         self._unannounced: dict[str, None] = {}
         self._beat_at = self._progress_at = 0.0
@@ -133,7 +134,7 @@ class Presence:
             source=self.source,
             status=status,
             digest=None if is_brief else self.digest_key,
-            labels=None if is_brief else self.labels,
+            labels=None if is_brief else self.describe(namespace) or self.labels,
             ts=time.time() - (self.clock.now() - seq) / 1e6,
             acked=self.acked,
         )
