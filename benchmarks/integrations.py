@@ -1,0 +1,265 @@
+"""What `rollwatch run` adds to a client's call, beside what OpenTelemetry's instrumentation adds.
+
+    deploy/local/with-services python -m benchmarks.integrations [ROUNDS]
+
+One process switches between the bare library and the two wrappers, in short turns, so that all meet
+the same load. Times are this process's CPU time. Neither exports anything: OpenTelemetry batches
+its spans and drops them, and rollwatch judges its events in the process.
+"""
+
+import asyncio
+import os
+import resource
+import smtplib
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import AsyncExitStack, contextmanager, nullcontext
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+from statistics import median
+
+from benchmarks.report import print_row, start_table
+from monitor.local.kafka_jars import cache_folder
+from tests.support.servers import free_port
+from tests.support.waiting import wait_for
+
+CALLS_A_RUN, RUNS_A_TURN = 10, 3
+OPENTELEMETRY = "0.66b2"
+INSTRUMENTORS = {
+    "httpx": ("httpx", "HTTPXClientInstrumentor"),
+    "requests": ("requests", "RequestsInstrumentor"),
+    "aiohttp": ("aiohttp_client", "AioHttpClientInstrumentor"),
+    "redis": ("redis", "RedisInstrumentor"),
+}
+SERVERS = """
+import sys, aiohttp.web as web
+from aiosmtpd.controller import Controller
+from aiosmtpd.handlers import Sink
+async def answer(request):
+    await request.read()
+    return web.json_response({})
+Controller(Sink(), "127.0.0.1", int(sys.argv[2]), server_hostname="localhost").start()
+app = web.Application()
+app.router.add_post("/{path}", answer)
+web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), print=print)
+"""
+
+
+def load_opentelemetry():
+    """Its instrumentations pin another SDK than the frameworks do, so they live in the cache."""
+    home = cache_folder() / f"opentelemetry-{OPENTELEMETRY}"
+    if not (home / "complete").exists():
+        names = [name.replace("_", "-") for name, _ in INSTRUMENTORS.values()]
+        wanted = [f"opentelemetry-instrumentation-{name}=={OPENTELEMETRY}" for name in names]
+        install = [sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--target", home]
+        subprocess.run([*install, "opentelemetry-sdk", *wanted], check=True)
+        (home / "complete").touch()
+    sys.path.insert(0, str(home))
+    from opentelemetry.sdk.trace import TracerProvider, export
+
+    class Nowhere(export.SpanExporter):
+        def export(self, spans):
+            return export.SpanExportResult.SUCCESS
+
+    provider = TracerProvider()
+    provider.add_span_processor(export.BatchSpanProcessor(Nowhere()))
+    return provider
+
+
+class Switch:
+    """Puts rollwatch's wrappers, or OpenTelemetry's, on the libraries for a block."""
+
+    def __init__(self, provider):
+        import aiohttp
+        import httpx
+        import mcp
+        import redis
+        import urllib3
+
+        import monitor
+
+        classes = [httpx.HTTPTransport, urllib3.HTTPConnectionPool, redis.Redis, smtplib.SMTP]
+        classes += [aiohttp.ClientRequest, aiohttp.ClientResponse, mcp.ClientSession]
+        classes += [redis.client.Pipeline]
+        bare = {(kind, name): value for kind in classes for name, value in vars(kind).items()}
+        self.watch, self._provider = monitor.instrument(), provider
+        self._ours = {
+            at: vars(at[0])[at[1]] for at, old in bare.items() if vars(at[0])[at[1]] is not old
+        }
+        self._bare = {at: bare[at] for at in self._ours}
+        self._put(self._bare)
+
+    def _put(self, methods):
+        for (kind, name), method in methods.items():
+            setattr(kind, name, method)
+
+    @contextmanager
+    def to(self, mode, library):
+        if mode == "OpenTelemetry":
+            module, name = INSTRUMENTORS[library]
+            wrapper = getattr(import_module(f"opentelemetry.instrumentation.{module}"), name)()
+            wrapper.instrument(tracer_provider=self._provider)
+        self._put(self._ours if mode == "rollwatch" else {})
+        yield
+        if mode == "OpenTelemetry":
+            wrapper.uninstrument()
+        self._put(self._bare)
+
+    @contextmanager
+    def run(self):
+        branch = self.watch.run().branch()
+        branch.is_discovered = True
+        with branch:
+            yield
+        branch.commit()
+
+
+async def compare(switch, rounds, library, title, connect, is_in_run=True):
+    """`connect(stack)` makes the call. Each turn asks, as a wrapper may sit on a client."""
+    modes = ["bare", "rollwatch", *(["OpenTelemetry"] if library in INSTRUMENTORS else [])]
+    times, numbers = {mode: [] for mode in modes}, count()
+    for _ in range(rounds):
+        for mode in modes:
+            with switch.to(mode, library):
+                async with AsyncExitStack() as stack:
+                    call = await connect(stack)
+                    for runs in (1, RUNS_A_TURN):  # the first is to warm up
+                        start = time.process_time()
+                        for _ in range(runs):
+                            is_watched = mode == "rollwatch" and is_in_run
+                            with switch.run() if is_watched else nullcontext():
+                                for _ in range(CALLS_A_RUN):
+                                    if hasattr(reply := call(next(numbers)), "__await__"):
+                                        await reply
+                    spent = time.process_time() - start
+            times[mode].append(spent / RUNS_A_TURN / CALLS_A_RUN * 1e6)
+    ours, *theirs = (
+        median(a - b for a, b in zip(times[mode], times["bare"], strict=True)) for mode in modes[1:]
+    )
+    beside = [f"+{theirs[0]:.0f}", f"{ours / theirs[0]:.2f}"] if theirs else ["", ""]
+    print_row(f"{library}: {title}", f"{median(times['bare']):.0f}", f"{ours:+.0f}", *beside)
+
+
+async def calls(switch, rounds, http_port, smtp_port):
+    import aiohttp
+    import httpx
+    import mcp
+    import redis
+    import requests
+    from mcp.server import MCPServer
+
+    for path, title in (("search", "a POST that is not declared"), ("charges", "an effect")):
+        url = f"http://127.0.0.1:{http_port}/{path}"
+
+        async def with_httpx(stack, url=url):
+            client = stack.enter_context(httpx.Client(verify=False))
+            return lambda number: client.post(url, json={"order": number, "usd": 40})
+
+        async def with_requests(stack, url=url):
+            client = stack.enter_context(requests.Session())
+            return lambda number: client.post(url, json={"order": number, "usd": 40})
+
+        async def with_aiohttp(stack, url=url):
+            client = await stack.enter_async_context(aiohttp.ClientSession())
+
+            async def post(number):
+                await (await client.post(url, json={"order": number, "usd": 40})).read()
+
+            return post
+
+        await compare(switch, rounds, "httpx", title, with_httpx)
+        await compare(switch, rounds, "requests", title, with_requests)
+        await compare(switch, rounds, "aiohttp", title, with_aiohttp)
+
+    db = redis.Redis.from_url(os.environ["ROLLWATCH_REDIS"])
+    db.hset("bench:hash", mapping={number: number for number in range(100)})
+    commands = {
+        "GET outside a run": lambda number: db.get(f"bench:{number % 500}"),
+        "SET": lambda number: db.set(f"bench:{number % 500}", number),
+        "GET": lambda number: db.get(f"bench:{number % 500}"),
+        "RPUSH": lambda number: db.rpush("bench:list", number),
+        "HGETALL of 100 fields": lambda _: db.hgetall("bench:hash"),
+        "a pipeline of 10 SETs": lambda number: _pipeline(db, number),
+    }
+    for title, command in commands.items():
+
+        async def with_redis(stack, command=command):
+            return command
+
+        await compare(switch, rounds, "redis", title, with_redis, "outside" not in title)
+    db.delete(*db.keys("bench:*"))
+
+    async def with_smtp(stack):
+        client = stack.enter_context(smtplib.SMTP("127.0.0.1", smtp_port, "localhost"))
+        return lambda n: client.sendmail("a@example.com", "b@example.com", f"Subject: {n}\n\nHi")
+
+    await compare(switch, rounds, "smtplib", "a mail", with_smtp)
+
+    async def charge(order: int) -> int:
+        return order
+
+    server = MCPServer("shop", log_level="ERROR")
+    server.add_tool(charge, annotations=mcp.types.ToolAnnotations(idempotent_hint=False))
+
+    async def with_mcp(stack):
+        client = await stack.enter_async_context(mcp.Client(server))
+        return lambda number: client.call_tool("charge", {"order": number})
+
+    await compare(switch, rounds, "mcp", "an effect, with the server in the process", with_mcp)
+
+
+def _pipeline(db, number):
+    pipeline = db.pipeline()
+    for each in range(10):
+        pipeline.set(f"bench:{(10 * number + each) % 500}", number)
+    return pipeline.execute()
+
+
+def start_up(rounds, http_port):
+    def cost(*command):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1000
+
+    url = f"http://127.0.0.1:{http_port}/charges"
+    programs = {
+        "An empty program": "pass",
+        "One that imports requests and redis": "import requests, redis",
+        "One that also makes its first effect": f"import requests, redis; requests.post({url!r})",
+    }
+    start_table("Start-up and exit, in ms of CPU", "", "bare", "under `run`")
+    for title, source in programs.items():
+        bare = [sys.executable, "-c", source]
+        watched = [sys.executable, "-m", "monitor", "run", "--", *bare]
+        pairs = [(cost(*bare), cost(*watched)) for _ in range(rounds)]
+        added = median(after - before for before, after in pairs)
+        print_row(title, f"{median(before for before, _ in pairs):.0f}", f"+{added:.0f}")
+
+
+def main(rounds=30):
+    os.environ.pop("ROLLWATCH_KAFKA", None)
+    print(f"Measured from a load of {os.getloadavg()[0]:.1f}.")
+    ports = free_port(), free_port()
+    serve = [sys.executable, "-u", "-c", SERVERS, *map(str, ports)]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(serve, stdout=subprocess.PIPE) as servers,
+    ):
+        try:
+            wait_for(servers.stdout.readline, "the servers")
+            (config := Path(folder, "policy.toml")).write_text('[[effect]]\ncall = "* */charges"')
+            os.environ["ROLLWATCH_CONFIG"] = str(config)
+            start_up(max(rounds // 6, 1), ports[0])
+            switch = Switch(load_opentelemetry())
+            start_table("A call, in µs of CPU", "", "bare", "rollwatch", "OpenTelemetry", "ratio")
+            asyncio.run(calls(switch, rounds, *ports))
+        finally:
+            servers.terminate()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
