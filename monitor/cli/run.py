@@ -50,8 +50,8 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
         from monitor.sdk.report.secret import digest_secret
 
         digest_secret(settings.digest_key, settings.kafka)
-    if args.setting_kafka:
-        environ[variable("kafka")] = args.setting_kafka
+    if settings.kafka:
+        environ[variable("kafka")] = settings.kafka
     if settings.config:
         environ[variable("config")] = os.path.abspath(settings.config)
     if args.record:

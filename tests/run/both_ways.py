@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from tests.support.waiting import PATIENCE
 
 ROOT = Path(__file__).parents[2]
 LAUNCHER = [sys.executable, "-P", "-m", "monitor"]  # not a `monitor` in the application's folder
+PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 MARK = "rollwatch:"
+_OURS = re.compile(rf"(?m)^{MARK} Paste.*\n(?:  .*\n)*|^{MARK}.*\n")
 
 
 @dataclass
@@ -67,16 +70,15 @@ def run_once(folder, application, *arguments, policy="", env=None, watched=True,
     launcher = [*LAUNCHER, "run", "--record", record, "--config", config, "--"] if watched else []
     done = subprocess.run(
         [*launcher, *command_for(folder, application, *arguments)],
-        env=os.environ | {"PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(folder)} | (env or {}),
+        env=os.environ | {"PYTHONPATH": PATH, "XDG_STATE_HOME": str(folder)} | (env or {}),
         cwd=folder,
         input="",
         capture_output=True,
         text=True,
         timeout=2 * PATIENCE,
     )
-    lines = done.stderr.splitlines(keepends=True)
-    said = "".join(line[len(MARK) :].removeprefix(" ") for line in lines if line.startswith(MARK))
-    own_lines = "".join(line for line in lines if not line.startswith(MARK))
+    said = re.sub(rf"(?m)^{MARK} ?", "", "".join(_OURS.findall(done.stderr)))
+    own_lines = _OURS.sub("", done.stderr)
     assert faults or not ("events are missing" in said or "is not watched" in said), said
     return Outcome(done.returncode, done.stdout, own_lines, said, record, config)
 

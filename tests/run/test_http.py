@@ -29,7 +29,8 @@ def by_run(outcome):
     """A run that is named by the test has its rules under that name."""
     found = {}
     for alert in outcome.alerts():
-        found.setdefault(alert["culprit_run"].partition("-")[0], []).append(alert["rule"])
+        if alert["event_class"] != "hazard":
+            found.setdefault(alert["culprit_run"].partition("-")[0], []).append(alert["rule"])
     return {run: sorted(rules) for run, rules in found.items()}
 
 
@@ -210,3 +211,32 @@ def test_the_spelling_of_a_request_is_no_part_of_its_deed(one, other):
     assert _arguments(*one) == _arguments(*other)
     assert _arguments("a=1", "", json.dumps({"a": 3})) != _arguments("a=2", "", b'{"a": 3}')
     assert _arguments("", "", iter([b""])) is UNREADABLE
+
+
+def test_a_verdict_that_waits_is_told_while_the_process_is_idle(tmp_path, bank):
+    app = """
+        import monitor, threading
+        from tests.run.shop import pay
+        told = threading.Event()
+        monitor.instrument(on_alert=lambda alert: told.set())
+        pay("requests", **{"X-Fault": "lose_reply"})
+        print(told.wait(60))
+    """
+    env = {"BANK": bank.url, "ROLLWATCH_EFFECT_WAIT": "0.2"}
+    outcome = run_once(tmp_path, app, policy=POLICY, env=env)
+    assert outcome.stdout == "True\n" and outcome.said.count("unconfirmed_effect") == 1
+
+
+def test_a_pool_that_a_run_forked_does_not_act_as_that_run(tmp_path, bank):
+    app = """
+        import multiprocessing
+        from tests.run.shop import attempt, pay
+        with attempt("first", fails=False):
+            pay("requests")
+            pool = multiprocessing.get_context("fork").Pool(1)
+        print([pool.apply(pay, ["requests"]) for _ in range(2)])
+        pool.close(), pool.join()
+    """
+    outcome = both_ways(tmp_path, app, policy=POLICY, env={"BANK": bank.url})
+    assert outcome.verdict() == "clean" and "2 of lone calls" in outcome.said
+    assert "Alerts: none" in outcome.said

@@ -121,3 +121,18 @@ def test_what_goes_through_an_adapter_is_reported_once(tmp_path, env):
     """
     outcome = run_once(tmp_path, app, policy=ATOMIC, env=env)
     assert {event["namespace"] for event in outcome.events} == {"shop"}
+
+
+def test_a_hedge_warns_and_an_explicit_abort_pages_with_no_policy(tmp_path, env):
+    app = """
+        import os, monitor, redis
+        db, at = redis.from_url(os.environ["REDIS"]), os.environ["PREFIX"].__add__
+        watch = monitor.instrument()
+        watch.best_of(lambda: db.set(at("a"), 1), lambda: db.get(at("a")) and 2, score=int)
+        with watch.run("explicit").branch() as branch:
+            db.set(at("b"), 1)
+        branch.abort()
+    """
+    outcome = run_once(tmp_path, app, env=env)
+    assert by_run(outcome) == {"best_of": ["undeclared_read"], "explicit": ["incomplete_undo"]}
+    assert "Alerts: 1 damage, 1 unverified" in outcome.said

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from types import ModuleType
 from typing import Self
 
 from monitor.sdk.instrument.patterns import call_pattern
-from monitor.sdk.instrument.process import current_branch
+from monitor.sdk.instrument.process import current_branch, show_on_the_sources_page
 from monitor.sdk.instrument.seen import Undeclared, seen
 from monitor.sdk.instrument.shield import shielded
 
@@ -79,20 +80,19 @@ def start_call(
 def _start(
     call: str,
     arguments: Callable[[], object],
-    idempotency_key: Callable[[], object],
+    once: Callable[[], object],
     is_declared: bool,
     is_harmless: bool,
 ) -> Call | None:
-    declaration = _declared().declaration_of(call)
+    show_on_the_sources_page()
+    declaration = _later("declared").declaration_of(call)
     if declaration is None and not is_declared:
         return None if is_harmless else _Undeclared(("effect", call_pattern(call), ""))
-    from monitor.sdk.instrument.deeds import begin_effect
-
-    return begin_effect(call, declaration, arguments(), idempotency_key())
+    effect: Call | None = _later("deeds").begin_effect(call, declaration, arguments(), once())
+    return effect
 
 
 @cache
-def _declared() -> ModuleType:
-    from monitor.sdk.instrument import declared
-
-    return declared
+def _later(name: str) -> ModuleType:
+    """These import the settings and the SDK, which would slow the application's start."""
+    return import_module(f"{__package__}.{name}")

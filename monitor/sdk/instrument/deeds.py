@@ -1,9 +1,11 @@
 """Reports a declared call as an effect: which deed it is, and whose."""
 
+import asyncio
 import os
 import time
 from collections import OrderedDict, deque
 from collections.abc import Mapping
+from contextlib import nullcontext
 from secrets import token_hex
 from typing import Any, NamedTuple
 
@@ -60,6 +62,8 @@ def begin_effect(
         return None
     watch = the_watch()
     core, branch = watch._core, watch.current
+    if branch is not None and branch.state == "survived":
+        branch = None  # a task that a run started, and that has outlived it
     if declaration and declaration.compensates and branch is not None:
         with core.lock:
             made = _Memory.of(core).refundable.get(branch.run.name, ())
@@ -130,7 +134,7 @@ class _Effect(Call):
                 _remember(memory.refundable, branch.run.name, made)
             # Until Kafka has heard of this process, a death in the call would leave no trace.
             is_first, memory.has_called = not memory.has_called, True
-        with branch or self._own:  # type: ignore[union-attr]
+        with self._own or nullcontext():
             effect.begin(guard=False, wait=is_first and not _is_on_a_loop())
         if core.reporter.stream is not None:
             core.reporter.stream.hurry(0)
@@ -176,6 +180,4 @@ def _remember(latest: OrderedDict[str, Any], name: str, value: object) -> None:
 
 
 def _is_on_a_loop() -> bool:
-    import asyncio
-
     return asyncio._get_running_loop() is not None

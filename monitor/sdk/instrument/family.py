@@ -95,9 +95,10 @@ def found_or_join() -> Family:
     return family
 
 
-def say(text: str) -> None:
-    """Every line is marked as ours, so that it can be told from the application's."""
-    marked = "\n".join(f"rollwatch: {line}".rstrip() for line in text.splitlines())
+def say(text: str, to_paste: str = "") -> None:
+    """Our lines are marked, to tell them from the application's. Those to paste are indented."""
+    lines = [f"rollwatch: {line}".rstrip() for line in text.splitlines()]
+    marked = "\n".join([*lines, *(f"  {line}" for line in to_paste.splitlines())])
     if family is None:
         _write(marked)
     else:

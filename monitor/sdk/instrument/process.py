@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import threading
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -9,10 +10,9 @@ from monitor.errors import UserError
 from monitor.sdk.instrument import family
 from monitor.sdk.instrument.imports import attach_on_import
 from monitor.sdk.instrument.seen import seen
-from monitor.sdk.instrument.shield import shielded
+from monitor.sdk.instrument.shield import Observation, around, shielded
 
 if TYPE_CHECKING:
-    from monitor.model.alert import Alert
     from monitor.sdk.branches import Branch
     from monitor.sdk.watch import Watch
     from monitor.settings import Settings
@@ -36,7 +36,9 @@ def instrument(**options: Any) -> "Watch":
         if watch is None:
             _make(options)
         elif options:
-            _add_outlets(watch, **options)
+            from monitor.sdk.instrument.outlets import add_outlets
+
+            add_outlets(watch, **options)
         if options.get("record") is not None:
             os.environ.setdefault(family.RECORD, os.path.abspath(options["record"]))
     return the_watch()
@@ -52,6 +54,8 @@ def start() -> None:
     atexit.register(_end)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_in_child)
+    if os.environ.get("ROLLWATCH_KAFKA"):
+        around(threading.Thread, "start", awaited=False)(_before_a_thread)
     attach_on_import()
 
 
@@ -88,47 +92,28 @@ def the_watch() -> "Watch":
             raise
 
 
+def show_on_the_sources_page() -> None:
+    """At its first call or run, so that a process which gives no events is listed too."""
+    if watch is None and _failure is None and settings().kafka:
+        the_watch()
+
+
 def _make(options: dict[str, Any]) -> "Watch":
     global watch, _settings
-    from monitor.sdk.instrument.logs import keep_logs_apart
-    from monitor.sdk.watch import Watch
+    from monitor.sdk.instrument.outlets import make_watch
 
-    keep_logs_apart()
     _settings = options.get("settings") or settings()
-    outlets = {name: options.get(name) for name in ("record", "on_event", "on_alert")}
-    chosen: dict[str, Any] = {"observe": True} | options
-    chosen |= {"settings": _settings, "on_event": seen.count_event}
-    chosen |= {"record": os.environ.get(family.RECORD), "on_alert": _announce}
-    made = Watch(**chosen)
-    _add_outlets(made, **outlets)
-    watch = made
-    return made
+    watch = make_watch(_settings, options)
+    return watch
 
 
-def _add_outlets(
-    to: "Watch", record: Any = None, on_event: Any = None, on_alert: Any = None, **others: Any
-) -> None:
-    from monitor.sdk.report.reporter import Recording
+def _before_a_thread(*_: object) -> Observation:
+    """The first event may come from that thread, and only the main one can see to SIGTERM."""
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        from monitor.sdk.report.presence.exits import catch_sigterm
 
-    core, shared = to._core, os.environ.get(family.RECORD)
-    if record is not None and os.path.abspath(record) != shared:
-        core.reporter.outlets.append(Recording(record))
-    if on_event is not None:
-        core.reporter.outlets.append(on_event)
-    if on_alert is not None:
-        earlier = core.on_alert
-        core.on_alert = lambda alert: (earlier(alert), on_alert(alert))
-    if others:
-        family.say_once(
-            f"this process has its Watch already, so {', '.join(others)} came too late."
-        )
-
-
-def _announce(alert: "Alert") -> None:
-    from monitor.present.terminal import format_alert
-
-    seen.alerts[alert.event_class] += 1
-    family.say(format_alert(alert))
+        catch_sigterm()
+    yield
 
 
 def _in_child() -> None:
@@ -136,6 +121,9 @@ def _in_child() -> None:
     global _making, _has_ended
     _making, _has_ended = threading.RLock(), False
     seen.start_afresh()
+    # A pool's worker serves many runs, and not only the one that happened to start it.
+    while watch and (inherited := watch.current) and inherited.is_discovered:
+        watch._core.leave(inherited)
     os._exit = _end_and_exit
 
 
@@ -159,11 +147,11 @@ def _end() -> None:
         has_news = seen.runs or seen.events or seen.faults or seen.undeclared
         if not has_news or ours.leave_note(seen.as_note()):
             return
-    from monitor.sdk.instrument.summary import summary
+    from monitor.sdk.instrument.summary import policy_to_paste, summary
 
     for note in ours.take_notes() if ours.is_first else ():
         if "say" in note:
             ours.say(note["say"])
         else:
             seen.add_note(note)
-    family.say(summary(seen))
+    family.say(summary(seen), policy_to_paste(seen))

@@ -1,6 +1,7 @@
 """What this process has seen, for the summary."""
 
 import threading
+import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ class Seen:
 
     def start_afresh(self) -> None:
         """In the child of a fork, whose parent tells of what came before."""
+        self.since = time.time()
         self.runs: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
         self.alerts: Counter[str] = Counter()
@@ -28,9 +30,6 @@ class Seen:
         self._touched: dict[BranchState, dict[Undeclared, bool]] = {}  # whether each is listed
         self._sweep_at = _FIRST_SWEEP
         self._lock = threading.RLock()
-
-    def count_event(self, _: object) -> None:
-        self.events += 1
 
     def touch(self, branch: "BranchState", what: Undeclared) -> None:
         """It is listed only if the branch turns out to have lost, or to be a retry."""

@@ -46,10 +46,11 @@ def around(owner: Any, name: str, *, awaited: bool | None = None) -> Callable[[O
     It may return before that, to ignore the call. `awaited` is for what returns a coroutine
     without being an `async def`.
     """
-    from inspect import iscoroutinefunction
-
     original = getattr(owner, name)
-    is_awaited = iscoroutinefunction(original) if awaited is None else awaited
+    if (is_awaited := awaited) is None:
+        from inspect import iscoroutinefunction
+
+        is_awaited = iscoroutinefunction(original)
 
     def install(observer: Observer) -> Observer:
         wrapper = (_awaiting if is_awaited else _calling)(original, observer)

@@ -1,20 +1,20 @@
 """What `rollwatch run` says at exit."""
 
 import json
+from itertools import islice
 
 from monitor.model.text import printable
 from monitor.sdk.instrument.seen import Seen, Undeclared
 
 _MOST_SHOWN = 20
+_MOST_IN_LABELS, _LONGEST_LABEL = 5, 100  # the worker keeps no more of a source's labels
 _CLASSES = {"byzantine_rollback": "damage", "unverified_rollback": "unverified"}
 
 
 def summary(seen: Seen) -> str:
     seen.sweep()
-    attached = ", ".join(f"{name} {version}".strip() for name, version in seen.attached.items())
-    runs = ", ".join(f"{count:,} of {name}" for name, count in seen.runs.most_common())
     alerts = ", ".join(f"{seen.alerts[c]:,} {w}" for c, w in _CLASSES.items() if seen.alerts[c])
-    lines = [f"Attached: {attached or 'nothing'}.", f"Runs: {runs or 'none'}."]
+    lines = [f"Attached: {_attached(seen)}.", f"Runs: {_runs(seen)}."]
     if seen.events:
         lines.append(f"Events: {seen.events:,}. Alerts: {alerts or 'none'}.")
     else:
@@ -24,12 +24,35 @@ def summary(seen: Seen) -> str:
     if seen.undeclared:
         lines.append("Failed or repeated attempts touched these, which cannot page until declared.")
         lines.append("Paste those that matter into the policy:")
-        for what, count in seen.undeclared.most_common(_MOST_SHOWN):
-            lines.append(f"  # {count:,} {'attempt' if count == 1 else 'attempts'}")
-            lines += (f"  {line}" for line in policy_lines(what))
-        if (more := len(seen.undeclared) - _MOST_SHOWN) > 0:
-            lines.append(f"  # and {more:,} more")
     return "\n".join(lines)
+
+
+def policy_to_paste(seen: Seen) -> str:
+    lines = []
+    for what, count in seen.undeclared.most_common(_MOST_SHOWN):
+        lines += [f"# {count:,} {'attempt' if count == 1 else 'attempts'}", *policy_lines(what)]
+    if (more := len(seen.undeclared) - _MOST_SHOWN) > 0:
+        lines.append(f"# and {more:,} more")
+    return "\n".join(lines)
+
+
+def as_labels(seen: Seen) -> dict[str, str]:
+    """The same for the sources page, which gets it with the process's heartbeats."""
+    seen.sweep()
+    labels = {"attached": ", ".join(list(seen.attached)) or "nothing", "runs": _runs(seen)}
+    labels["events"] = f"{seen.events:,}" if seen.events else "none, so nothing is verified"
+    tables = ("\n".join(policy_lines(what)) for what, _ in seen.undeclared.copy().most_common())
+    whole = islice((each for each in tables if len(each) <= _LONGEST_LABEL), _MOST_IN_LABELS)
+    return labels | {f"undeclared.{number}": each for number, each in enumerate(whole, 1)}
+
+
+def _attached(seen: Seen) -> str:
+    return ", ".join(" ".join(each).strip() for each in seen.attached.items()) or "nothing"
+
+
+def _runs(seen: Seen) -> str:
+    counts = seen.runs.copy().most_common()
+    return ", ".join(f"{count:,} of {name}" for name, count in counts) or "none"
 
 
 def _why(seen: Seen) -> str:

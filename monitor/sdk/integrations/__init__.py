@@ -17,6 +17,6 @@ INTEGRATIONS = (
     Integration("requests", "requests", "requests", ("2.28", "3")),
     Integration("aiohttp", "aiohttp", "aiohttp", ("3.9", "4")),
     Integration("smtplib", "smtplib", "smtplib", None),
-    Integration("redis", "redis", "redis", ("5", "9")),
+    Integration("redis", "redis", "redis", ("5.2", "9")),
     Integration("mcp", "mcp.client.session", "mcp", ("1.10", "3")),
 )

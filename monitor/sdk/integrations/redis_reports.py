@@ -2,13 +2,14 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from secrets import token_hex
 from typing import Any
 
 from monitor.model.event import ABSENT as NOTHING
 from monitor.sdk.branches import Branch
+from monitor.sdk.instrument.backlog import StoreBacklog
 from monitor.sdk.instrument.patterns import key_pattern
 from monitor.sdk.instrument.seen import seen
 from monitor.sdk.integrations.redis_acts import PRESENT, Act
@@ -61,11 +62,12 @@ class Database:
     """A field, a member or an entry is a cell of its own, named `key#digest`."""
 
     def __init__(self, watch: Watch, name: str) -> None:
-        self._core, self._name = watch._core, name
+        self._core = watch._core
         self._channel = watch.namespace(name).channel
         self._digests = self._core.digests
         self._keys: OrderedDict[str, _Key] = OrderedDict()
-        self._is_atomic = lru_cache(4096)(self._core.settings.policy.is_atomic)
+        self._is_atomic = lru_cache(4096)(partial(self._core.settings.policy.is_atomic, name))
+        StoreBacklog(self._core, self._channel, self._is_atomic)
 
     def report(self, branch: Branch | None, act: Act, key: str) -> None:
         key = self._digests.key(key)
@@ -74,7 +76,7 @@ class Database:
                 known = self._keys.get(key)
             else:
                 known = self._known(key)
-                if branch is not None and not self._is_atomic(self._name, key):
+                if branch is not None and not self._is_atomic(key):
                     # The address in a namespace's name differs from one deployment to the next.
                     seen.touch(branch, ("atomic", "redis/*", key_pattern(key)))
             getattr(self, f"_{act.kind}")(branch, act, key, known)
@@ -94,7 +96,7 @@ class Database:
 
     def _list(self, branch: Branch | None, act: Act, key: str, known: _Key | None) -> None:
         """Of an undeclared key, only the cells that this process has a doubt about are reported."""
-        is_atomic = self._is_atomic(self._name, key)
+        is_atomic = self._is_atomic(key)
         if known is not None:
             known.prune()
         if not (is_atomic or (known and known.cells)):
@@ -204,7 +206,7 @@ class Database:
 
     def _digest(self, value: object) -> str | None:
         if type(value) is NoValue:
-            return self._digests.of(value)
+            return NOTHING if value is ABSENT else None
         data = _bytes(value)
         # A counter that was made and taken back holds 0, which Redis's commands take for nothing.
         return NOTHING if data == b"0" else self._digests.of(data)

@@ -1,0 +1,111 @@
+"""Makes the `Watch` of a watched process, and sees that what it finds is told."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from typing import Any
+
+from monitor.model.alert import Alert, BranchName
+from monitor.model.event import Event
+from monitor.sdk.core import EFFECTS, Core
+from monitor.sdk.instrument import family
+from monitor.sdk.instrument.backlog import EffectsBacklog
+from monitor.sdk.instrument.seen import seen
+from monitor.sdk.instrument.shield import shielded
+from monitor.sdk.instrument.summary import as_labels
+from monitor.sdk.report.reporter import Recording
+from monitor.sdk.watch import Watch
+from monitor.settings import Settings
+
+_GREETING_WAIT = 2.0
+
+
+def make_watch(settings: Settings, options: dict[str, Any]) -> Watch:
+    _keep_logs_apart()
+    outlets = {name: options.get(name) for name in ("record", "on_event", "on_alert")}
+    chosen: dict[str, Any] = {"observe": True} | options | dict.fromkeys(outlets)
+    chosen |= {"settings": settings, "record": os.environ.get(family.RECORD)}
+    watch = Watch(**chosen)
+    core = watch._core
+    voice = _Voice(core)
+    core.on_alert = voice.announce
+    core.reporter.outlets.append(voice.note)
+    add_outlets(watch, **outlets)
+    if core.reporter.stream is not None:
+        core.reporter.stream.describe_with(_describe)
+        # With no events to send, a short process would end before Kafka had heard of it.
+        atexit.register(lambda: seen.events or watch.flush(_GREETING_WAIT))
+    EffectsBacklog(core, watch.namespace(EFFECTS).channel)
+    return watch
+
+
+def add_outlets(
+    watch: Watch, record: Any = None, on_event: Any = None, on_alert: Any = None, **others: Any
+) -> None:
+    core, shared = watch._core, os.environ.get(family.RECORD)
+    if record is not None and os.path.abspath(record) != shared:
+        core.reporter.outlets.append(Recording(record))
+    if on_event is not None:
+        core.reporter.outlets.append(on_event)
+    if on_alert is not None:
+        earlier = core.on_alert
+        core.on_alert = lambda alert: (earlier(alert), on_alert(alert))
+    if others:
+        family.say_once(f"this process has its Watch, so {', '.join(others)} came too late.")
+
+
+@shielded
+def _describe(namespace: str) -> dict[str, str] | None:
+    return as_labels(seen) if namespace == EFFECTS else None
+
+
+class _Voice:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._alarm: threading.Timer | None = None
+        self._due = 0.0
+
+    def announce(self, alert: Alert) -> None:
+        from monitor.present.terminal import format_alert
+
+        culprit = self._core.find(BranchName(alert.culprit_run or "", alert.culprit or ""))
+        if culprit is None or not culprit.is_open or culprit.born >= seen.since:
+            seen.alerts[alert.event_class] += 1  # else it is the parent's, from before a fork
+            family.say(format_alert(alert))
+
+    def note(self, event: Event) -> None:
+        seen.events += 1
+        if event.namespace == EFFECTS and (event.op == "abort" or event.retry_of):
+            self._due = time.monotonic() + self._core.settings.timing.effect_wait
+            if self._alarm is None or not self._alarm.is_alive():
+                self._set_alarm()
+
+    def _set_alarm(self) -> None:
+        """A verdict on an effect waits, and in an idle process no event would end the wait."""
+        wait = min(max(self._due - time.monotonic(), 0) + 0.1, threading.TIMEOUT_MAX)
+        self._alarm = threading.Timer(wait, self._wake)
+        self._alarm.daemon = True
+        self._alarm.start()
+
+    @shielded
+    def _wake(self) -> None:
+        with self._core.lock:
+            is_last, self._alarm = time.monotonic() >= self._due, None
+            self._core.engine.upkeep()
+            if not is_last:
+                self._set_alarm()
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        family.say(self.format(record))
+
+
+def _keep_logs_apart() -> None:
+    """The SDK's log lines go to stderr, and not through the application's handlers."""
+    log = logging.getLogger("rollwatch")
+    if not log.handlers:
+        log.addHandler(_Stderr(logging.WARNING))
+        log.propagate = False
