@@ -30,6 +30,7 @@ def fill(rows, note="NULL"):
     [
         ("SELECT 1", fill(10_001), "more of stock than one notice can tell"),
         ("SELECT 1", fill(40, "repeat('x', 1000000)"), "more of stock than one notice can tell"),
+        ("SELECT 1", f"{SELL} AND qty IN ({'10,' * 250_000}0)", "too long to follow"),
         ("SET log_min_messages = info", SELL, "in the server's log"),
         (
             "GRANT UPDATE ON stock TO clerk; SET ROLE clerk",
@@ -50,6 +51,7 @@ def fill(rows, note="NULL"):
         ("DROP FUNCTION rollwatch.may_show", SELL, "SQLSTATE 42883"),
         ("ALTER TABLE stock RENAME sku TO code", "UPDATE stock SET qty = 1", "the key of stock"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_withheld_rows(agent, url, setup, statement, reason):
     seen = agent(play, "psycopg", url, f"L: {setup}\nL: {statement}\nL: abort!")

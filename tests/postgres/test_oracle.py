@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
+from itertools import dropwhile
 from random import Random
 
 import pytest
@@ -24,6 +25,7 @@ from tests.support.processes import Worker, run_rollwatch
 from tests.support.waiting import PATIENCE
 
 DAMAGE = "byzantine_rollback"
+PARTIES = ("culprit", "victim")
 
 
 class Fleet:
@@ -103,7 +105,10 @@ INSERT INTO stock VALUES ('a', 10), ('b', 10), ('c', 10);
 
 
 def race(driver, url, number, branches):
-    """The ignored column lists who has an amount in the row, so each read knows whose it saw."""
+    """The ignored column lists who has an amount in the row, so each read knows whose it saw.
+
+    Returns, for each reader, those names from the first loser's on.
+    """
     random, client, seen = Random(number), Client(driver, url), {}
     change = "UPDATE stock SET qty = qty + %s, updated_at = {}(updated_at, %s) WHERE sku = %s"
     for index in range(branches):
@@ -122,7 +127,10 @@ def race(driver, url, number, branches):
                 client(change.format("array_remove"), -amount, name, sku)
         branch.abort() if fate == "L" else branch.commit()
     client.close()
-    return {reader: [each for each in names if each[0] == "L"] for reader, names in seen.items()}
+    return {
+        reader: list(dropwhile(lambda name: name[0] != "L", names))
+        for reader, names in seen.items()
+    }
 
 
 @pytest.mark.parametrize("branches", [300, pytest.param(4000, marks=pytest.mark.chaos)])
@@ -138,12 +146,15 @@ def test_races_on_counters_whose_values_repeat(server, shop, env, tmp_path, bran
         for seen in (each.result(10 * PATIENCE) for each in races):
             saw |= seen.result
             fleet.events += seen.events
-    misled = {r: losers for r, losers in saw.items() if sum(int(e[-1] + "1") for e in losers)}
+    misled = [
+        names for names in saw.values() if sum(int(e[-1] + "1") for e in names if e[0] == "L")
+    ]
     for alerts in (fleet.checked, fleet.live):
         print(len(saw), len(misled), Counter(each["rule"] for each in alerts))
         pages = [each for each in alerts if each["event_class"] == DAMAGE]
         assert [each for each in pages if each["culprit"] not in saw.get(each["victim"], ())] == []
-        blamed = {each["culprit"] for each in alerts if each["event_class"] != "hazard"}
-        assert [losers for losers in misled.values() if blamed.isdisjoint(losers)] == []
+        # An alert names a loser that the read saw, or a winner that had passed its amount on.
+        named = {e[who] for e in alerts if e["event_class"] != "hazard" for who in PARTIES}
+        assert [names for names in misled if named.isdisjoint(names)] == []
         assert {each["rule"] for each in pages} == {"contaminated_read"}
         assert not any(each["rule"] in ("evidence_gap", "unreported_write") for each in alerts)

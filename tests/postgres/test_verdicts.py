@@ -2,11 +2,14 @@
 
 import time
 
+import psycopg
 import pytest
+from tenacity import Retrying, stop_after_attempt
 
 from monitor.engine.engine import Engine
 from monitor.engine.history import judge
-from tests.postgres.support import play
+from tests.postgres import support
+from tests.postgres.support import ROWS, new_branch, play, unwatched, winner
 
 
 def stock(change, sku="a"):
@@ -98,6 +101,10 @@ COMPENSATIONS = {
         ],
         ["unexplained_undo"],
     ),
+    "built on two losers whose changes cancel out": (
+        [f"L: {SELL}", f"M: {ADD_BACK}", f"W: {SELL_3}", f"M: {SELL}", "M: abort!", LOSE],
+        ["covered_write"],
+    ),
     "covered and never taken out": ([f"L: {SELL}", f"W: {SELL_3}", LOSE], ["covered_write"]),
     "a winner that sets what it once found": (
         [f"W: {SELL}", f"V: {SELL_3}", "V: commit!", f"W: {PUT_BACK}"],
@@ -149,6 +156,14 @@ READS = {
     "filter that hides": (while_sold("SELECT * FROM stock WHERE qty = 10"), MAYBE),
     "a deleted row among many": (while_sold("SELECT * FROM stock", *GONE), MAYBE),
     "subquery": (while_sold("SELECT id, (SELECT min(qty) FROM stock) FROM orders"), MAYBE),
+    "a new row that hides another": (
+        while_sold(
+            "SELECT s.sku, o.id FROM stock s LEFT JOIN orders o USING (sku) WHERE o.id IS NULL",
+            "INSERT INTO orders VALUES (2, 'r2', 'b')",
+            CANCEL,
+        ),
+        MAYBE,
+    ),
     "view": (while_sold("SELECT * FROM low_stock"), MAYBE),
     "copied": (while_sold("INSERT INTO log SELECT qty FROM stock"), MAYBE),
     "an update that it hid from": (while_sold(f"{stock('qty = 0')} AND qty = 10"), MAYBE),
@@ -175,6 +190,20 @@ READS = {
         ],
         DIRTY,
     ),
+    "a loser's value that equals a winner's outdated one": (
+        [
+            f"L: {SELL}",
+            f"V: {SELL}",
+            f"M: {SELL}",
+            f"L: {ADD_BACK}",
+            LOSE,
+            "V: commit!",
+            "W: SELECT * FROM stock WHERE sku = 'a'",
+            f"M: {ADD_BACK}",
+            "M: abort!",
+        ],
+        MAYBE,
+    ),
     "a leftover": (
         [f"L: {SELL}", LOSE, "-: SELECT * FROM stock"],
         ["incomplete_undo", "residue_read"],
@@ -193,6 +222,8 @@ def test_verdict(agent, shop, driver, case):
     lines, rules = CASES[case]
     seen = agent(play, driver, shop, "\n".join(lines))
     assert seen.rules() == rules
+    if case in READS and rules in (DIRTY, MAYBE):
+        assert "W" in [alert.victim for alert in seen.alerts()]
     for alert in seen.alerts():
         if alert.event_class == "byzantine_rollback":
             assert alert.rule in [a.rule for a in judge(alert.evidence, time.time(), Engine())]
@@ -205,3 +236,57 @@ def test_a_compensation_is_an_undo(agent, shop):
         *("L write stock/a", "L write orders/2"),
         *("L undo orders/2", "L undo stock/a"),
     ]
+
+
+def fail_once(url, statements):
+    unwatched(url, ROWS)
+    with psycopg.connect(url, autocommit=True) as connection:
+        for attempt in Retrying(stop=stop_after_attempt(2)):
+            with attempt:
+                for sql in statements:
+                    connection.execute(sql)
+                assert attempt.retry_state.attempt_number == 2
+
+
+LOOK = "SELECT * FROM stock WHERE sku = 'a'"
+
+
+@pytest.mark.parametrize(
+    ("statements", "rules"),
+    [
+        ([CLAIM], []),
+        ([f"{ORDER} ON CONFLICT (ref) DO UPDATE SET status = 'new'"], []),
+        ([LOOK, stock("note = 'sold', updated_at = now()")], []),
+        ([LOOK, SELL], ["covered_write", "unproven_retry"]),
+        (["INSERT INTO orders (status) VALUES ('new')"], ["incomplete_undo"]),
+    ],
+)
+def test_a_retry_with_no_compensation(agent, shop, statements, rules):
+    assert agent(fail_once, shop, statements).rules() == rules
+
+
+def start_a_saga(url):
+    unwatched(url, ROWS)
+    with psycopg.connect(url, autocommit=True) as connection:
+        with new_branch("L") as loser:
+            connection.execute(SELL)
+        with winner("W"):
+            connection.execute(SELL_3)
+    return loser.hand_over()
+
+
+def end_the_saga(url, token, sql):
+    with psycopg.connect(url, autocommit=True) as connection, support.watch.adopt(token) as loser:
+        connection.execute(sql)
+    loser.abort()
+
+
+@pytest.mark.parametrize(
+    ("sql", "verdict"), [(ADD_BACK, "unverified"), (stock("qty = 0", "b"), "damage")]
+)
+def test_a_compensation_in_another_process(agent, shop, sql, verdict):
+    first = agent(start_a_saga, shop)
+    with support.Agent() as other:
+        first.events += other(end_the_saga, shop, first.result, sql).events
+    assert first.verdict() == verdict, first.alerts()
+    assert "evidence_gap" not in first.rules()

@@ -50,7 +50,9 @@ class RowStore(Adapter):
                 kind = footprint.add(old, new)
             elif len(footprints) < MOST_ROWS_OF_A_BRANCH:
                 footprint = footprints[key] = Footprint(old, new, seq)
-                kind = "maybe taken out" if old.digest == new.digest else "write"
+                # What a branch did before it came from another process is not known here.
+                may_have_more = old.digest and member.id in self.core.travelled
+                kind = "maybe taken out" if may_have_more or old.digest == new.digest else "write"
             else:
                 self.doubt(member, f"it changed over {MOST_ROWS_OF_A_BRANCH:,} rows")
                 kind = "write"

@@ -146,6 +146,9 @@ class Session:
     ) -> None:
         steps: list[Step] = []
         for sent in batch:
+            if sent.statement.is_too_long and (told or sent.statement.may_write):
+                self._transaction.add(Entry(sent.branch, {}, "a statement was too long to follow"))
+                told = []
             self._pins_snapshot |= sent.statement.pins_snapshot
             for step in sent.statement.steps:
                 if step is not WORK or steps[-1:] != [WORK]:

@@ -20,7 +20,8 @@ _ADOPTS = " /*adopts*/"
 _LONGEST_CACHED = 16_384
 _CLAUSES = {"from", "where", "order", "limit", "offset", "fetch", "for", "returning"}
 _UNFOLLOWED = {"group", "having", "window", "union", "intersect", "except", "into", "distinct"}
-_JOINING = {"inner", "left", "right", "full", "outer", "cross", "on", "using"}
+_OUTER_JOINS = {"left", "right", "full"}
+_JOINING = {*_OUTER_JOINS, "inner", "outer", "cross", "on", "using"}
 _SIMPLE_CASTS = {"integer", "int", "bigint", "smallint", "uuid", "text", "varchar", "date"}
 
 Verb = Literal["work", "begin", "commit", "rollback", "savepoint", "release", "back to", "prepare"]
@@ -78,6 +79,7 @@ class Statement:
     pins_snapshot: bool = False
     may_write: bool = False  # as far as its text shows
     may_commit: bool = False  # a procedure can, unseen
+    is_too_long: bool = False
     width: int = 0  # of the result, if its rows are followed
     sources: list[Source] = field(default_factory=list)
     scanned: set[Table] = field(default_factory=set)  # read in a way that is not followed
@@ -99,6 +101,9 @@ class Analyser:
 
     def _analyse(self, sql: str, has_percents: bool) -> Statement:
         tokens = tokenize(sql, has_percents)
+        if tokens is None:
+            may_write = any(name in sql or name.upper() in sql for name in self._behind)
+            return Statement([WORK], may_write=may_write, is_too_long=True)
         commands = [each for each in (split(tokens, ";") if ";" in tokens else [tokens]) if each]
         statement = Statement()
         for command in commands:
@@ -188,6 +193,8 @@ class Analyser:
             if source.lookup or source.places.keys() >= set(source.table.choice.key)
         ]
         statement.width, statement.sources = width, [source for _, source in followed]
+        if "offset" in clauses or ("is" in words and not _OUTER_JOINS.isdisjoint(words)):
+            return []  # a row that it does not return can still hide another
         return [place for place, _ in followed]
 
     def _follow_change(self, statement: Statement, tokens: Tokens) -> list[int]:

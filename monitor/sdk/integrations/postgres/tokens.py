@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from string import ascii_lowercase, ascii_uppercase
 
 Tokens = Sequence[str]
 """A word is in lower case. A quoted name keeps only its first quote, and a string both."""
+
+MOST_TOKENS = 500_000
 
 _SQL = r"""
       --[^\n]* | /\*(?:[^*/]|\*(?!/)|/(?!\*)|/\*.*?\*/)*+\*/
@@ -18,10 +21,13 @@ _WITH_PERCENTS = re.compile(r"%% | %[sbt] | %\([^)]*\)[sbt] |" + _SQL, re.VERBOS
 _LOWER = str.maketrans(ascii_uppercase, ascii_lowercase)
 
 
-def tokenize(sql: str, has_percents: bool) -> list[str]:
-    """A placeholder becomes `$` and its number or, if psycopg names it, `$:` and its name."""
-    tokens, placeholders = [], 0
-    for match in (_WITH_PERCENTS if has_percents else _PLAIN).finditer(sql):
+def tokenize(sql: str, has_percents: bool) -> list[str] | None:
+    """A placeholder becomes `$` and its number or, if psycopg names it, `$:` and its name.
+
+    Returns None for a text of too many tokens.
+    """
+    tokens, placeholders, comments = [], 0, 0
+    for match in islice((_WITH_PERCENTS if has_percents else _PLAIN).finditer(sql), MOST_TOKENS):
         token = match[0]
         first = token[0]
         if first == '"':
@@ -30,11 +36,12 @@ def tokenize(sql: str, has_percents: bool) -> list[str]:
             placeholders += 1
             token = f"$:{token[2:-2]}" if len(token) > 2 else f"${placeholders}"
         elif token.startswith(("--", "/*")):
+            comments += 1
             continue
         elif first != "'":
             token = token.translate(_LOWER)
         tokens.append(token)
-    return tokens
+    return None if len(tokens) + comments == MOST_TOKENS else tokens
 
 
 def name_of(token: str) -> str | None:
