@@ -12,10 +12,11 @@ from monitor.engine.apply.sight import lose_sight
 from monitor.engine.rules.erasures import ORPHANED_EFFECT
 from monitor.engine.rules.leftovers import INCOMPLETE_UNDO, UNDO_ORDER
 from monitor.engine.rules.reads import CONTAMINATED_READ, ISOLATION_BREACH, RESIDUE_READ
+from monitor.engine.rules.rewrites import last_rewrite, retried, rewrite_verdict
 from monitor.engine.rules.unproven import UNEXPLAINED_UNDO
 from monitor.engine.state.namespace import Key, Space, within
-from monitor.engine.state.rows import LOST, SURVIVED, Branch, Finding, Step
-from monitor.engine.state.versions import LOOK_BACK, below, candidates, held_at
+from monitor.engine.state.rows import LOST, ORIGINAL, SURVIVED, Branch, Finding, Step
+from monitor.engine.state.versions import LOOK_BACK, below, candidates, counts_at, held_at, step_at
 from monitor.engine.state.windows import writes_on
 from monitor.engine.verdicts.catalog import Captions, Rule
 from monitor.engine.verdicts.evidence import Proof, Verdict
@@ -68,7 +69,16 @@ def _beneath(space: Space, value: Step) -> Iterator[Step]:
     key = space.keys[value.key]
     for _ in range(LOOK_BACK):
         yield value
+        if value.kind == ORIGINAL:
+            return
         value = below(space, key, value)
+
+
+def _is_outdated(space: Space, value: Step) -> bool:
+    """Whether it was built on a change that has been taken out since, so its digest is no guide."""
+    return value.event.partial and any(
+        each.retracted_by > value.id for each in _beneath(space, value)
+    )
 
 
 def _changes_nothing(write: Step) -> bool:
@@ -88,8 +98,9 @@ def _down_to_a_change(space: Space, value: Step) -> list[Step]:
 def _may_be_clean(space: Space, value: Step) -> bool:
     """Whether a loser's value may hold nothing of any loser's, though no survivor wrote it."""
     *above, change = _down_to_a_change(space, value)
-    if change.event.since is not None:
-        return True
+    if change.event.since is not None:  # it can only compensate an earlier write of its run
+        earlier = islice(_beneath(space, change), 1, None)
+        return any(each.event.run == change.event.run for each in earlier)
     is_inferred = any(each.event.since is not None for each in above)
     return is_inferred and space.branch(change.branch).state != LOST
 
@@ -106,13 +117,19 @@ def _judge_row_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return None
     is_filter = read.key is None and read.digest is not None
     # A filter has passed over the rows that it did not return, so an added one made no difference.
-    if looks_alike(read.digest, saw.digest, rightful.digest) or (
-        is_filter and rightful.digest == ABSENT
-    ):
+    if is_filter and rightful.digest == ABSENT:
+        return inquiry.dismiss()
+    if looks_alike(read.digest, saw.digest, rightful.digest) and not _is_outdated(space, rightful):
         return inquiry.dismiss()
     if not reader_survives:
         return None
     writer, reader = space.branch(saw.branch), space.branch(finding.branch)
+    chain = retried(space, reader, writer)
+    if chain and (rewrite := last_rewrite(space, chain[0], space.keys[saw.key], finding.at)):
+        if rewrite.digest == saw.digest:
+            return inquiry.dismiss()
+        if unproven_retry := rewrite_verdict(space, finding, chain, rewrite):
+            return unproven_retry
     is_proven = not finding.stale and _shows_its_change(space, read, saw, rightful)
     is_left = finding.after_abort and held_at(space, space.keys[saw.key], finding.at).id == saw.id
     rule = RESIDUE_READ if is_left else CONTAMINATED_READ
@@ -121,9 +138,10 @@ def _judge_row_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         proof.value(saw)
         proof.add(finding.at, read, reader)
         proof.cause, proof.effect = saw.id, finding.at
-        undo = space.steps.get(saw.retracted_by)
-        if undo is not None and (undo.id > finding.at or not saw.revived_by):
-            proof.step(undo)
+        if saw.retracted_by in space.steps:
+            proof.step(space.steps[saw.retracted_by])
+        elif finding.after_abort and not is_left:
+            proof.step(step_at(space, space.keys[saw.key], finding.at))
 
     detail = "scanned" if read.key is None else "read"
     verdict = Verdict(rule if is_proven else UNPROVEN_READ, writer, saw.key, prove, reader, detail)
@@ -148,21 +166,42 @@ def _suspect_building(space: Space, branch: Branch, write: Step) -> None:
             file(space, Finding(space.next_moment(), "built on", branch.id, under.id, write.id))
 
 
+def _harmful_base(inquiry: Inquiry, top: Step, write: Step) -> Step | None:
+    """The loser's change that a write built on, if that is known yet.
+
+    Two losers' changes can cancel out in the digest, and then be taken out one by one.
+    """
+    space, passed = inquiry.space, set()
+    for value in _beneath(space, top):
+        if inquiry.survives(value.branch) is not False:
+            return None  # a survivor in between has a finding of its own
+        loss = space.branch(value.branch).lost_with
+        if loss not in passed and counts_at(value, write.id):
+            if (rightful := _rightful(inquiry, space.keys[value.key], value.id)) is None:
+                return None
+            if value.digest != rightful.digest or _is_outdated(space, rightful):
+                return value
+            passed.add(loss)
+        if not (value.event.partial or value.merged):
+            break
+    return None
+
+
 @judges("built on")
 def _judge_building(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     space = inquiry.space
-    under, write = space.steps[finding.step], space.steps[finding.moment]
-    builder_survives, owner_survives = map(inquiry.survives, (finding.branch, under.branch))
-    if builder_survives is False or owner_survives:
+    write = space.steps[finding.moment]
+    builder_survives = inquiry.survives(finding.branch)
+    if builder_survives is False:
         return inquiry.dismiss()
-    if owner_survives is None:
+    under = _harmful_base(inquiry, space.steps[finding.step], write)
+    if under is None or not builder_survives:
         return None
-    is_harmless = inquiry.is_rightful(space.keys[under.key], under.digest, under.id)
-    if is_harmless is not False or not builder_survives:
-        return inquiry.dismiss() if is_harmless else None
-    undo = space.steps.get(under.retracted_by)
-    prove = _showing_steps(under, write, *filter(None, [undo]))
     owner, builder = space.branch(under.branch), space.branch(finding.branch)
+    undo = space.steps.get(under.retracted_by)
+    if undo is None and _changes_nothing(write) and retried(space, builder, owner):
+        return inquiry.dismiss()  # the retry did the same again
+    prove = _showing_steps(under, write, *filter(None, [undo]))
     rule = UNPROVEN_READ if undo else COVERED_WRITE
     return Verdict(rule, owner, under.key, prove, builder, "changed")
 
