@@ -25,6 +25,7 @@ class _Checkout:
         self.root = home / "project"
         self.times: dict[str, list[float]] = defaultdict(list)
         self._environment = {"PATH": os.environ["PATH"], "HOME": str(home)}
+        self._environment["PYTHONPATH"] = str(Path(__file__).parents[1])
         (home / ".gitconfig").write_text("[user]\nname=B\nemail=b@example.com\n[gc]\nauto=0\n")
         for path in map(self.file, range(FILES)):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,19 +47,19 @@ class _Checkout:
             self.times[row].append(time.perf_counter() - started)
         return output
 
-    def hook(self, row: str, chat: str, event: str, erases: bool = False) -> None:
-        call = {"tool_name": "Bash", "tool_input": {"command": "make"}, "tool_use_id": "1"}
+    def hook(self, row: str, chat: str, event: str, command: str = "make", says: str = "") -> None:
+        call = {"tool_name": "Bash", "tool_input": {"command": command}, "tool_use_id": "1"}
         payload = {"session_id": chat, "cwd": str(self.root), "hook_event_name": event}
         reply = self.run(
             self._hook, row, json.dumps(payload | call if "Tool" in event else payload)
         )
-        if not ("workspace recover" in reply if erases else json.loads(reply) == {}):
+        if not (says in reply if says else json.loads(reply) == {}):
             raise WrongAlerts(f"the hook for {event} answered {reply}")
 
-    def call(self, row: str, chat: str, command: str, erases: bool = False) -> None:
+    def call(self, row: str, chat: str, command: str, says: str = "") -> None:
         self.hook("Before a call", chat, "PreToolUse")
         self.run(command)
-        self.hook(row, chat, "PostToolUse", erases)
+        self.hook(row, chat, "PostToolUse", says=says)
 
 
 def _appending(checkout: _Checkout, numbers: range) -> str:
@@ -73,7 +74,10 @@ def _measure(checkout: _Checkout, turns: int) -> Iterator[tuple[str, float]]:
         checkout.call("After a call that changes nothing", "A", "true")
         checkout.hook("At the end of a turn", "A", "Stop")
         checkout.run(["git", "status"], _STATUS)
-        checkout.call("After a stash that erases 20 files", "B", "git stash", erases=True)
+        reset = "git reset --hard"
+        checkout.hook("Before a reset, asking about 20 files", "C", "PreToolUse", reset, "discard")
+        checkout.hook("At the end of a turn", "C", "Stop")
+        checkout.call("After a stash that erases 20 files", "B", "git stash", says="erased")
         checkout.call("After the stash is popped", "B", "git stash pop")
         checkout.call("After a commit", "B", "git commit -am more")
         checkout.hook("At the end of a turn", "B", "Stop")

@@ -6,13 +6,14 @@ Git is only asked what the command's paths and commits stand for. No word of it 
 import os
 import shlex
 from collections import defaultdict
+from contextlib import suppress
 from typing import NamedTuple
 
 from monitor.workspace.attribution import may_take_back
 from monitor.workspace.commands import Discard, discards
 from monitor.workspace.erasure import Keepers, lost_with, parts_of
 from monitor.workspace.files import ABSENT
-from monitor.workspace.git import Git, checkout_of
+from monitor.workspace.git import Git, GitError, checkout_of
 from monitor.workspace.journal import Journal, Turn
 from monitor.workspace.shell import Step, patterns, spelt_out
 from monitor.workspace.turns import matches
@@ -54,9 +55,10 @@ class _Foresight:
                 after = {path: ABSENT for path in self._unsaved if matches(named, path)}
                 advice.append(self._weigh(discard, after, self._keepers(after), cwd))
             elif git := self._git_at(step):
-                if discard:
-                    advice.append(self._discard(git, discard, steps[:number], cwd))
-                self._follow(git, step)
+                with suppress(GitError):  # as for a path outside the checkout: the step fails too
+                    if discard:
+                        advice.append(self._discard(git, discard, steps[:number], cwd))
+                    self._follow(git, step)
         narrower = [each for each in advice if each is not None]
         return Question(self._authors, narrower[0] if len(narrower) == 1 and narrower[0] else None)
 

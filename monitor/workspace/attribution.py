@@ -12,6 +12,11 @@ from monitor.workspace.work import author_of, turns_of
 
 PERSON = ""  # the party of all outsiders
 _TIME_TO_SAVE = 10  # seconds; in a longer call, a person may well have saved a file
+_SOURCES = tuple(
+    b"." + each
+    for each in b"py js jsx ts tsx vue go rs java kt scala c h cc cpp hpp cs rb php swift sh sql "
+    b"md rst toml yaml yml".split()
+)
 
 
 class Actor(NamedTuple):
@@ -93,6 +98,7 @@ def actor_of(calls: list[Call], change: Change, takes_work: bool, was_blind: boo
         return names(call) or (change.changed_at or call.ran_from) >= call.ran_from
 
     busy = {party_of(call.turn) for call in calls if call.has_ended}
+    servers = [call for call in calls if call.tool.task is not None and call.tool.is_opaque]
     calls = list(filter(could_have, calls))
     # Of calls that overlap, one that said it would make such a change is believed.
     for says in (rolls_back, names, mentions) if takes_work else (names, mentions):
@@ -102,7 +108,8 @@ def actor_of(calls: list[Call], change: Change, takes_work: bool, was_blind: boo
     else:
         calls = [call for call in calls if not call.tool.only_tests] or calls
     if not calls:
-        return Actor()
+        writers = {party_of(each.turn): each.turn for each in servers}
+        return Actor(rivals=(*writers.values(), None) if writers else ())
     call = next((each for each in calls if each.has_ended), calls[-1])
     rivals = {party_of(each.turn): each.turn for each in calls}
     is_said = mentions(call) or rolls_back(call)
@@ -120,9 +127,9 @@ def actor_of(calls: list[Call], change: Change, takes_work: bool, was_blind: boo
 
 def _may_be_a_persons(call: Call, change: Change) -> bool:
     """Whether a file that the call did not name may have been saved in an editor meanwhile."""
-    if call.pid is not None or change.old.content == ABSENT or change.stash:
+    if call.pid is not None or call.tool.is_writer or change.is_stashed:
         return False
-    is_its_output = call.turn is not None and not change.was_tracked and change.old.turn is not None
-    if call.tool.is_writer or is_its_output:
-        return False
-    return call.tool.only_tests or time.time() - max(call.began_at, call.ran_from) > _TIME_TO_SAVE
+    if not change.was_tracked and not change.path.endswith(_SOURCES):
+        return False  # a report or a log, most likely
+    is_long = time.time() - max(call.began_at, call.ran_from) > _TIME_TO_SAVE
+    return call.tool.only_tests or (is_long and change.old.content != ABSENT)

@@ -117,7 +117,8 @@ def tool_for(command: str, root: str, folder: str) -> Tool:
         removes += (EVERYTHING,)
     copying = [step for step in steps if "-a" not in step.words]
     writers = [e for e, kind in zip(steps, kinds, strict=True) if kind not in ("reads", "checks")]
-    mentions = named({e.program for e in writers if not _is_git(e)}, slice(_MOST_NAMES), writers)
+    givers = {e.program for e in writers if not (_is_git(e) or _READERS.fullmatch(e.program))}
+    mentions = named(givers, slice(_MOST_NAMES), writers)
     programs = [e.program for e, kind in zip(steps, kinds, strict=True) if kind != "reads"]
     resets, cleans = _taken_back(steps, root)
     return Tool(
@@ -132,6 +133,11 @@ def tool_for(command: str, root: str, folder: str) -> Tool:
         stashes=any(step.program == "git stash" for step in steps),
         only_tests="checks" in kinds and set(kinds) <= {"checks", "reads", "names"},
         is_writer="writes" in kinds,
+        is_opaque=any(
+            kind in ("writes", "unknown") and not _is_git(step)
+            for step, kind in zip(steps, kinds, strict=True)
+        ),
+        deletes_branches=any(each.how == "branch" for each in discards(steps)),
         # Its words may hold a secret, so only the programs' names are kept.
         label=", ".join([*dict.fromkeys(programs or (e.program for e in steps))][:_PROGRAMS_NAMED]),
         task="&" if any(step.is_detached for step in steps) else None,
@@ -191,7 +197,7 @@ def _kind(step: Step) -> str:
     if has_substitution or any("$" in each for each in step.written + step.appended):
         return "unknown"
     if _READERS.fullmatch(step.program) and not any(">" in word for word in step.words):
-        return "reads"
+        return "names" if set(step.written + step.appended) - {os.devnull} else "reads"
     if step.program in _NAME_THEIR_FILES:
         return "unknown" if _has_unknown_names(step) else "names"
     # A file's name, such as tests/test_format.py, says nothing of the program.

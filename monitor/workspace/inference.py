@@ -8,8 +8,8 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from monitor.workspace import attribution
 from monitor.workspace.attribution import Actor, actor_of, chat_of, may_take_back, parties_of
@@ -29,12 +29,12 @@ _UNFINISHED = "work was taken out during a tool call that never reported its end
 VANISHED = "work vanished in a tool call that is not known to be a rollback"
 _DELETED = "a branch was deleted that had the only copy of the work"
 _HASH = re.compile(rb"(?<=[.-])(?=[A-Za-z_]*\d)\w{6,}(?=\.)")  # as in app.3f2a91.js
-_QUIET_LOSSES_FOLLOWED = 10  # for each file, so that work keeps its author through a stash
+_QUIET_LOSSES_FOLLOWED = 10  # for each file
+_FOLLOWED_FOR = 3600  # seconds, if no stash has the work
 
 
-@dataclass
-class _Step:
-    """A change, and what it did to the file's work."""
+class _Step(NamedTuple):
+    """A change, and what it did to the file's work. Its lists are filled in as the look goes on."""
 
     change: Change
     credits: Credits
@@ -45,8 +45,8 @@ class _Step:
     actor: Actor
     is_rollback: bool
     goes_back: bool  # to what the file has held before
-    heirs: dict[Piece, tuple[Piece, bool]] = field(default_factory=dict)
-    parts: list[Part] = field(default_factory=list)  # the work that has vanished
+    heirs: dict[Piece, tuple[Piece, bool]]
+    parts: list[Part]  # the work that has vanished
 
 
 def look(
@@ -78,15 +78,11 @@ class _Look:
         journal, found = self._journal, self._scan
         paths = [change.path for change in found.changes]
         keepers = Keepers(journal, found.old_head, paths, found.has_moved)
-        journal.fetch(
-            (keepers.committed(each.path), content)
-            for each in found.changes
-            for content in (each.old.content, each.content)
-        )
+        journal.fetch(_to_be_read(journal, found, keepers))
         steps = [self._step(change, keepers) for change in found.changes]
         self._follow_moves(steps)
         for step in steps:
-            step.parts = self._vanished(step, keepers)
+            step.parts.extend(self._vanished(step, keepers))
         rewound = [
             {chat_of(journal, party) for party in parties_of(journal, part.author)}
             for step in steps
@@ -129,13 +125,12 @@ class _Look:
         twin = "SELECT 1 FROM versions WHERE path = ? AND content = ?"
         goes_back = change.content in (before.baseline, ABSENT) or change.is_checked_out
         goes_back = goes_back or bool(journal.value(twin, path, change.content))
-        is_rollback = change.stash is not None or attribution.says_rollback(actor.tool, change)
+        is_rollback = change.is_stashed or attribution.says_rollback(actor.tool, change)
         if actor.turn and actor.turn.pid is not None and not actor.tool.label:
             # A program that gives no command leaves only the files to go by.
             is_rollback |= goes_back and not actor.tool.names(path, change.content == ABSENT)
-        step = _Step(change, credits, before, after, gone, new, actor, is_rollback, goes_back)
-        step.heirs = {} if is_rollback else heirs(gone, new)
-        return step
+        about = (actor, is_rollback, goes_back, {} if is_rollback else heirs(gone, new), [])
+        return _Step(change, credits, before, after, list(gone), new, *about)
 
     def _follow_moves(self, steps: list[_Step]) -> None:
         """Work that has gone to another file is not lost, and is still its author's."""
@@ -167,13 +162,14 @@ class _Look:
                             target, heir = arrivals[name(piece)].pop(0)
                             target.heirs[heir] = (piece, True)
             step.credits.remove(moved)
-            step.gone = [piece for piece in step.gone if piece not in moved]
+            step.gone[:] = [piece for piece in step.gone if piece not in moved]
         created = {_HASH.sub(b"", e.change.path) for e in steps if e.change.old.content == ABSENT}
         for step in steps:
             if step.change.content == ABSENT and not step.is_rollback:
                 path = step.change.path
                 is_rebuilt = _HASH.search(path) and _HASH.sub(b"", path) in created
-                step.gone = [] if is_rebuilt or matches(step.actor.tool.moves, path) else step.gone
+                if is_rebuilt or matches(step.actor.tool.moves, path):
+                    step.gone.clear()
 
     def _vanished(self, step: _Step, keepers: Keepers) -> list[Part]:
         """Work that somebody has built on, or written other lines for, has not vanished."""
@@ -252,7 +248,7 @@ class _Look:
             doubt = None if is_quiet else self._doubt(step, part, is_one_party)
             is_damage = bool(actor.turn and step.is_rollback and not (is_quiet or doubt))
             permissions = change.old.permissions
-            about = (change.stash, is_allowed and not part.is_own)
+            about = (change.stash if step.is_rollback else None, is_allowed and not part.is_own)
             report.loss(actor, part, permissions, doubt, is_damage, *about)
         undone = {author for piece in step.gone for author in piece.authors}
         if len(undone) == 1 and not step.new and (step.goes_back or step.is_rollback):
@@ -265,7 +261,13 @@ class _Look:
         """The lost work that this change has brought back, oldest first."""
         journal, change, actor = self._journal, step.change, step.actor
         losses = journal.losses("path = ? AND NOT is_back", change.path)
-        quiet = [each for each in losses if not each.is_alerted][-_QUIET_LOSSES_FOLLOWED:]
+        # Those that raised no alert are followed only so that returning work keeps its author.
+        since = journal.state["seq"] - _FOLLOWED_FOR * 1e6
+        quiet = [
+            each
+            for each in losses
+            if not each.is_alerted and (each.seq > since or each.stash or actor.tool.restores)
+        ][-_QUIET_LOSSES_FOLLOWED:]
         if actor.tool.names(change.path, False) or matches(actor.tool.replaces, change.path):
             quiet = []  # it has been written afresh
         back, seen = [], set()
@@ -342,7 +344,7 @@ class _Look:
     def _record_deleted_branch(self, tip: str) -> None:
         """It changes no file, and its work may have been merged in a way that does not show."""
         journal, actor = self._journal, self._whoever_ran_git()
-        if actor.turn is None or tip == self._scan.old_head:
+        if actor.turn is None or not actor.tool.deletes_branches or tip == self._scan.old_head:
             return
         keepers = Keepers(journal, tip, (), True)
         for path, parts in lost_with(journal, keepers, partial(self._is_own, actor), True):
@@ -353,6 +355,14 @@ class _Look:
                 doubt = None if is_allowed else _DELETED
                 self._report.loss(actor, part, None, doubt, False, None, is_allowed)
             self._report.end(actor, None)
+
+
+def _to_be_read(journal: Journal, found: Scan, keepers: Keepers) -> Iterator[tuple[str, str]]:
+    for change in found.changes:
+        baseline = keepers.committed(change.path) or journal.credits(change.path)[0] or ABSENT
+        if not change.is_checked_out or change.old.content != baseline:
+            sides = (change.old.content, change.content)
+            yield from ((wanted, each) for wanted in (baseline, sides[0]) for each in sides)
 
 
 def _reverted_hunks(step: _Step) -> list[Piece]:

@@ -8,7 +8,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from hashlib import blake2b
 from typing import Any, Literal, NamedTuple
 
@@ -46,6 +46,7 @@ commits (origin PRIMARY KEY, author, made_at) WITHOUT ROWID;
 parties (run PRIMARY KEY, chat, title, is_running, heard_at) WITHOUT ROWID;
 private (path PRIMARY KEY) WITHOUT ROWID
 """
+INDEXES_SINCE_2 = ("changes_by_entry ON changes (entry)", "losses_by_entry ON losses (entry)")
 _INDEXES = """
 files (path) WHERE is_watched;
 versions (path, content);
@@ -220,6 +221,8 @@ class Journal:
             self.sql(f"CREATE TABLE {table}")
         for number, index in enumerate(_INDEXES.split(";")):
             self.sql(f"CREATE INDEX index_{number} ON {index}")
+        for index in INDEXES_SINCE_2:
+            self.sql(f"CREATE INDEX {index}")
         self.sql(f"PRAGMA user_version = {_FORMAT}")
         namespace = f"{gethostname()}:{key_of(os.fsencode(self.root))[-200:]}"
         state = {"seq": 0, "secret": os.urandom(32).hex(), "namespace": namespace}
@@ -384,18 +387,23 @@ class Journal:
         return data
 
     def fetch(self, wanted: Iterable[tuple[str, str]]) -> None:
-        """Reads committed contents ahead, in one go. Each comes with a copied one of its file.
+        """Reads contents ahead, in one go. Each comes with a copied content of its file.
 
         If that is named by its own bytes, git does not convert the file, and need not be asked to.
         """
-        plain = "SELECT 1 FROM copies WHERE blob = ?1 AND object = ?1 AND size <= ?2"
-        blobs = {
-            blob_of(content)
-            for content, copied in wanted
-            if content and self.value(plain, blob_of(copied), _LARGEST_TEXT)
-        }
-        if self.git and (blobs := blobs - self._data.keys()):
-            for blob, data in self.git.read_all(blobs):
+        small = "SELECT object FROM copies WHERE blob = ? AND size <= ?"
+        copied, committed = {}, set()
+        for blob, other in {(blob_of(content), blob_of(other)) for content, other in wanted}:
+            if not blob or blob in self._data:
+                continue
+            if name := self.value(small, blob, _LARGEST_TEXT):
+                copied[name] = blob
+            elif self.value(small, other, _LARGEST_TEXT) == other:
+                committed.add(blob)
+        with suppress(GitError):  # they are asked for again, one by one
+            for name, data in self.store.read_packed(copied):
+                self._remember(copied[name], data)
+            for blob, data in self.git.read_all(committed) if self.git and committed else ():
                 self._remember(blob, data)
 
     # Turns and losses

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from monitor.workspace.files import ABSENT
 from monitor.workspace.git import GitError
-from monitor.workspace.journal import TABLES_SINCE_2, Journal, Version
+from monitor.workspace.journal import INDEXES_SINCE_2, TABLES_SINCE_2, Journal, Version
 from monitor.workspace.work import Credits, Work, author_of
 
 
@@ -20,6 +20,8 @@ def from_format_1(journal: Journal) -> None:
     ):
         for column in columns.split():
             journal.sql(f"ALTER TABLE {table} ADD COLUMN {column}")
+    for index in INDEXES_SINCE_2:
+        journal.sql(f"CREATE INDEX {index}")
     journal.sql("UPDATE losses SET is_allowed = 0, is_victim_told = 1")
     journal.store.create()
     journal.make_private(map(os.fsencode, journal.state.get("ignored", ())))

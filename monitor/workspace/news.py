@@ -6,7 +6,6 @@ Only what is certain is put to a model as something to do.
 import os
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
 
 from monitor.workspace import wording
 from monitor.workspace.agents import COPILOT, Payload
@@ -22,12 +21,12 @@ _OWN_WORK = """
 """
 
 
-@dataclass
 class Reply:
-    to_person: list[str] = field(default_factory=list)
-    to_model: list[str] = field(default_factory=list)
-    questions: list[str] = field(default_factory=list)
-    is_refused: bool = False
+    def __init__(self) -> None:
+        self.to_person: list[str] = []
+        self.to_model: list[str] = []
+        self.questions: list[str] = []
+        self.is_refused = False
 
     def tell_person(self, payload: Payload, message: str) -> None:
         self.to_person.append(f"rollwatch: {message}")

@@ -38,6 +38,7 @@ class Change(NamedTuple):
     is_checked_out: bool  # git put it there, from a commit that was not made just now
     pulled: str | None = None  # what a commit that was not made just now has changed it to
     stash: str | None = None  # one that has just been made, and has a change to this file
+    is_stashed: bool = False  # that stash has just the old content, so it is no other worktree's
     was_tracked: bool = False
 
     @property
@@ -187,7 +188,8 @@ def _scan_checkout(
             about = (file.permissions, file.changed_at, head if is_clean else None, is_checked_out)
             is_pulled = path in moved and path not in committed_now
             pulled = in_head.get(path, ABSENT) if is_pulled else None
-            in_git = (pulled, stashed.get(path), path in in_old_head or path in added)
+            stash, content = stashed.get(path, (None, None))
+            in_git = (pulled, stash, content == old.content, path in in_old_head or path in added)
             changes.append(Change(old, file.content, *about, *in_git))
         elif is_clean:
             _mark_committed(journal, path, head)
@@ -210,17 +212,19 @@ def _commits_made(journal: Journal, git: Git) -> list[str] | None:
 
 def _newly_stashed(
     journal: Journal, git: Git, tips: dict[str, str], paths: list[bytes], clean: dict[bytes, str]
-) -> dict[bytes, str]:
-    """The stashes that were made since the last look, by the paths that they change."""
+) -> dict[bytes, tuple[str, str]]:
+    """The stashes made since the last look, by the paths that they change, with the contents."""
     state = journal.state
     if tips.get(STASH) == state.get("tips", {}).get(STASH):
         return {}
     known, state["stashes"] = state.get("stashes", []), git.stashes()
-    found: dict[bytes, str] = {}
+    found = {}
     for stash in state["stashes"] if "tips" in state else ():
         if stash not in known:
             contents = git.stashed(stash, paths)
-            found |= {path: stash for path in paths if contents.get(path) != clean.get(path)}
+            for path in paths:
+                if contents.get(path) != clean.get(path):
+                    found[path] = (stash, contents.get(path, ABSENT))
     return found
 
 

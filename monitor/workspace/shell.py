@@ -17,6 +17,7 @@ _ASSIGNMENT = re.compile(r"\w+=")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _HERE_DOCUMENT = re.compile(r"(<<-? ?['\"]?(\w+)['\"]?[^\n]*\n).*?^\t*\2$", re.M | re.DOTALL)
 _LONGEST = 100_000
+_UNREAD = "…"  # stands for the rest of a command, which may do anything
 
 
 class Step(NamedTuple):
@@ -65,14 +66,15 @@ def spelt_out(names: list[str]) -> list[str]:
 
 def patterns(names: list[str], root: str, folder: str) -> list[str]:
     """Those of the names that are in `root`, as patterns for paths there."""
-    paths = (inside(root, folder, name) for name in spelt_out(names) if "\0" not in name)
+    paths = (inside(root, folder, name) for name in spelt_out(names))
     return [path for path in paths if path is not None]
 
 
 def steps_of(command: str, folder: str) -> Iterator[Step]:
     """Each simple command, with the folder that it runs in."""
     outer: list[str] = []
-    for words, separator in _simple_commands(command[:_LONGEST]):
+    text = command[:_LONGEST].replace("\0", "").encode(errors="replace").decode()
+    for words, separator in _simple_commands(text + f"\n{_UNREAD}" * (len(command) > _LONGEST)):
         step = _step(words, folder, "&" in separator.replace("&&", ""))
         if step.program in ("cd", "pushd") and step.words:
             folder = os.path.join(folder, os.path.expanduser(step.words[-1]))
@@ -127,7 +129,8 @@ def _simple_commands(command: str) -> Iterator[tuple[list[str], str]]:
                 yield words, token
                 words = []
     except ValueError:  # a lone quote, as in a comment
-        pass
+        yield words, ";"
+        words = [_UNREAD]
     yield words, ""
 
 

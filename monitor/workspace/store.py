@@ -47,6 +47,11 @@ class Store:
         except (FileNotFoundError, zlib.error):
             return self.git.read(name, None)
 
+    def read_packed(self, names: Iterable[str]) -> Iterable[tuple[str, bytes]]:
+        """Those of them that only git can read."""
+        packed = [name for name in names if not os.path.exists(self._loose(name))]
+        return self.git.read_all(packed) if packed else ()
+
     def merge(self, base: bytes, ours: bytes, theirs: bytes) -> bytes:
         """Raises GitError for a conflict too. Writers take turns at the journal."""
         paths = [os.path.join(self._folder, name) for name in ("base", "ours", "theirs")]

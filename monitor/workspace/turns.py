@@ -40,6 +40,8 @@ class Tool(NamedTuple):
     stashes: bool = False
     only_tests: bool = False  # its other programs run tests or checks, and leave the source alone
     is_writer: bool = False  # it has a program that is known to change files
+    is_opaque: bool = False  # it has a program, other than git, that may change any file
+    deletes_branches: bool = False
     label: str = ""
     asked: tuple[str, ...] = ()  # the files that the person was asked about
     task: str | None = None  # its name, if it goes on in the background

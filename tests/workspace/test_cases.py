@@ -331,3 +331,53 @@ def test_the_other_agents_edits_are_their_own(repo, agent):
     end()
     assert chat.sh("git checkout .") == {}
     assert repo.verdicts("--all") == []
+
+
+# Who made a change
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        'top=$PWD; cd /; cd "$top" && echo B >> app.py',
+        "ln -s app.py ../link -r; echo B >> ../link",
+        "ls # it's\necho B >> app.py",
+    ],
+)
+def test_what_a_command_writes_in_a_roundabout_way_is_still_its_own(repo, second, command):
+    second.sh(command)
+    assert (repo.added(), second.sh("git checkout ."), repo.verdicts("--all")) == (["B"], {}, [])
+
+
+def test_a_test_runs_reports_are_its_own_and_a_new_source_file_may_not_be(repo, second, asking):
+    end = second.begin(command="pytest")
+    repo.sh("echo 1 > report.xml; echo typed > idea.py")
+    end()
+    second.sh("git clean -f")
+    [question] = second.questions
+    assert 'work of a person or chat "B" in "idea.py".' in question
+
+
+def test_what_a_background_generator_may_have_written_is_no_damage(repo):
+    chat = repo.chat("B")
+    chat.begin(command="./watch", run_in_background=True)()
+    repo.change("app.py", "line 3\n", "generated\n")
+    chat.sh("git checkout .")
+    assert classes(repo) == ["unverified"]
+
+
+def test_a_stash_in_another_worktree_makes_no_edit_a_rollback(worked, second):
+    worked.sh("git worktree add ../tree; echo other >> ../tree/app.py")
+    end = second.begin(command="./edit")
+    worked.sh("git -C ../tree stash")
+    worked.change("app.py", "A's work", "something else")
+    assert (end(), worked.verdicts("--all")) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["git checkout -- ../outside", "git restore ':(bad)x'", "rm \0 \ud800", "rm " + "x" * 5000],
+    ids=["outside", "magic", "bytes", "long"],
+)
+def test_a_command_that_cannot_work_does_not_break_the_hook(worked, second, asking, command):
+    assert (second.begin(command=command)(), second.before, worked.verdicts()) == ({}, {}, [])
