@@ -21,6 +21,7 @@ from monitor.workspace.work import Credits, Work, author_of
 
 _MOVE_COMMITS = ("commit", "switch", "checkout", "branch", "tag", "push", "merge", "rebase", "pull")
 _MOST_FILES_IN_ADVICE = 12
+_MOST_PATHS_TO_NAME = 100
 
 
 class Question(NamedTuple):
@@ -79,7 +80,11 @@ class _Foresight:
 
     def _tracked(self, git: Git, step: Step, names: list[str]) -> dict[bytes, str]:
         """The index's contents, with a file that has only just been added as it stands."""
-        found = self._in_root(step, git.staged(spelt_out(names) or [":/"], self._head))
+        wholes = (os.path.join(self._journal.root, os.fsdecode(e)) for e in self._unsaved)
+        is_few = 0 < len(self._unsaved) <= _MOST_PATHS_TO_NAME  # which spares listing every file
+        everything = [f":(literal){each}" for each in wholes] if is_few else [":/"]
+        pathspecs = everything if names in ([], [":/"]) else spelt_out(names)
+        found = self._in_root(step, git.staged(pathspecs, self._head))
         if self._added:
             every = found.keys() | self._untracked(git, step, names or [":/"], True)
             found |= {path: self._now(path) for path in every & self._added}

@@ -90,9 +90,12 @@ def actor_of(calls: list[Call], change: Change, takes_work: bool, was_blind: boo
         """The person may have refused it, and no hook says so."""
         return bool(call.tool.asked) and not call.has_ended and call.tool.task is None
 
+    def foretold(call: Call) -> bool:
+        return takes_work and (name in call.tool.asked or rolls_back(call) or names(call))
+
     def could_have(call: Call) -> bool:
         if is_waiting(call):
-            return name in call.tool.asked and takes_work and party_of(call.turn) not in busy
+            return foretold(call) and party_of(call.turn) not in busy
         if call.tool.edits_only or call.tool.task is not None:
             return mentions(call) or rolls_back(call)
         return names(call) or (change.changed_at or call.ran_from) >= call.ran_from
@@ -101,9 +104,10 @@ def actor_of(calls: list[Call], change: Change, takes_work: bool, was_blind: boo
     servers = [call for call in calls if call.tool.task is not None and call.tool.is_opaque]
     calls = list(filter(could_have, calls))
     # Of calls that overlap, one that said it would make such a change is believed.
-    for says in (rolls_back, names, mentions) if takes_work else (names, mentions):
-        if any(says(call) and not is_waiting(call) for call in calls):
-            calls = list(filter(says, calls))
+    running = [call for call in calls if not is_waiting(call)]
+    for says in (rolls_back, names, is_waiting, mentions) if takes_work else (names, mentions):
+        if believed := list(filter(says, calls if says is is_waiting else running)):
+            calls = believed
             break
     else:
         calls = [call for call in calls if not call.tool.only_tests] or calls

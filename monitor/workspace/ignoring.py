@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from fnmatch import translate
 
+from monitor.errors import UserError
+
 IGNORE_FILE = ".rollwatchignore"
 IGNORED = (".git", "__pycache__")
 _SECRET = re.compile(
@@ -27,13 +29,12 @@ def has_a_secrets_name(path: bytes) -> bool:
 def patterns_in(root: str) -> list[str]:
     """Those of the directory's own ignore file."""
     try:
-        with open(os.path.join(root, IGNORE_FILE), "rb") as file:
-            data = file.read()
+        with open(path := os.path.join(root, IGNORE_FILE), encoding="utf-8-sig") as file:
+            lines = [line.strip() for line in file]
     except FileNotFoundError:
         return []
-    # PowerShell writes UTF-16, and a pattern that is misread would let a secret be copied.
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    lines = (line.strip() for line in data.decode(encoding, "surrogateescape").splitlines())
+    except UnicodeDecodeError:  # a pattern that is misread would let a secret be copied
+        raise UserError(f"{path} is not UTF-8 text") from None
     return [line for line in lines if line and not line.startswith("#")]
 
 

@@ -66,6 +66,7 @@ def spelt_out(names: list[str]) -> list[str]:
 
 def patterns(names: list[str], root: str, folder: str) -> list[str]:
     """Those of the names that are in `root`, as patterns for paths there."""
+    folder = os.path.realpath(folder)
     paths = (inside(root, folder, name) for name in spelt_out(names))
     return [path for path in paths if path is not None]
 

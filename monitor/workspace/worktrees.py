@@ -6,7 +6,9 @@ from the project, such as `../feature/app.py`.
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from glob import glob
+from shutil import rmtree
 from typing import NamedTuple
 
 from monitor.workspace.attribution import Actor, may_take_back
@@ -14,9 +16,9 @@ from monitor.workspace.commands import discards
 from monitor.workspace.directory import Directory, has_journal, look
 from monitor.workspace.erasure import Keepers, Part, holds
 from monitor.workspace.files import ABSENT
-from monitor.workspace.git import KEEPERS, checkout_of
+from monitor.workspace.git import KEEPERS, Git, GitError
 from monitor.workspace.inference import VANISHED
-from monitor.workspace.journal import Journal, NoCopy, Turn, Version
+from monitor.workspace.journal import Journal, NoCopy, Turn, Version, folder_for
 from monitor.workspace.reporting import Report
 from monitor.workspace.shell import Step, spelt_out
 from monitor.workspace.turns import Call, Guest, begin_turn, end_turn
@@ -37,22 +39,25 @@ class Standing(NamedTuple):
 def standing_in_removed(steps: list[Step], project: str, run: str) -> Iterator[Standing]:
     for discard in discards(steps):
         for name in spelt_out(discard.names) if discard.how == "remove" else ():
-            whole = os.path.join(discard.step.folder, name)
-            for folder in [whole] if os.path.isdir(whole) else glob(whole):
-                # One level down too, as for a folder of worktrees.
-                inner = [e.path for e in os.scandir(folder)] if os.path.isdir(folder) else []
-                for root in (
-                    [] if os.path.islink(folder) else map(os.path.realpath, [folder, *inner])
-                ):
-                    is_worktree = os.path.isfile(os.path.join(root, ".git"))
-                    if root != project and (is_worktree or has_journal(root)):
+            for root in _worktrees_at(os.path.join(discard.step.folder, name)):
+                with suppress(GitError):  # one that git no longer knows has no work to tell
+                    if root != project and Git(root, root).status():
                         yield from _standing(root, run, discard.step.program == "git worktree")
+
+
+def _worktrees_at(pattern: str) -> Iterator[str]:
+    """And one level down, as in a folder of worktrees. A watched checkout counts as one."""
+    for folder in [pattern] if os.path.isdir(pattern) else glob(pattern):
+        markers = glob(".git", root_dir=folder) + glob("*/.git", root_dir=folder)
+        for marker in () if os.path.islink(folder) else markers:
+            root = os.path.realpath(os.path.join(folder, os.path.dirname(marker)))
+            is_inside = root.startswith(os.path.realpath(folder))
+            if is_inside and (os.path.isfile(os.path.join(root, ".git")) or has_journal(root)):
+                yield root
 
 
 def _standing(root: str, run: str, is_rollback: bool) -> list[Standing]:
     found = []
-    if checkout_of(root) != root:
-        return []
     with Directory(root, 10).journal() as journal:
         # If no hook has run there, the chat may have written it by a path that says nothing.
         unseen = () if journal.value("SELECT 1 FROM turns") else (run,)
@@ -113,6 +118,9 @@ def record_removed(journal: Journal, call: Call) -> None:
         version = journal.version(guest.version)
         if version is None or journal.files.status(version.path) is not None:
             continue
+        place = os.fsdecode(version.path).removesuffix(guest.name)
+        if not os.path.exists(root := os.path.normpath(os.path.join(journal.root, place))):
+            rmtree(folder_for(root), ignore_errors=True)  # or a new worktree there would inherit it
         gone = journal.add_version(Version(0, version.path, ABSENT), is_past=True)
         journal.log(version, gone, report.entry(actor))
         if guest.author and not _is_safe(journal, guest, version):

@@ -137,6 +137,14 @@ def test_work_that_comes_while_the_person_thinks_was_not_allowed(worked, first, 
     assert worked.verdicts() == [("orphaned_effect", "B", "A", ["lib.py"])]
 
 
+def test_an_allowed_command_that_another_chats_hook_sees_first(worked, first, chat):
+    chat.change("lib.py", "line 3\n", "B's work\n")
+    end_of_other = worked.chat("C").begin(command="./serve")
+    end = chat.begin(command="git reset --hard && pytest")
+    worked.sh("git reset --hard")
+    assert (end_of_other(), end(), chat.stop(), worked.verdicts("--all")) == ({}, {}, {}, [])
+
+
 def test_a_chat_is_asked_about_a_subagents_work_only_while_it_runs(repo, chat):
     chat.allows, helper = False, chat.subagent("s1")
     helper.change("app.py", "line 3\n", "its work\n")

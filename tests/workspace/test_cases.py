@@ -1,11 +1,15 @@
 """Everyday work that must raise no false alarm, and everyday losses that must not be missed."""
 
+import shlex
+import sys
+
 import pytest
 
 from tests.workspace.support import LINES, Checkout, to_model
 
 pytestmark = pytest.mark.usefixtures("any_git")
 
+RUFF = shlex.join([sys.executable, "-m", "ruff"])
 ERASED = [("orphaned_effect", "B", "A", ["app.py"])]
 
 
@@ -52,7 +56,7 @@ def test_a_linter_removes_anothers_unused_import(repo, first, second):
     repo.sh("echo 'x = 1' > code.py; git add code.py; git commit -m code")
     first.write("code.py", "import os\nx = 1\n")
     first.stop()
-    reply = second.sh("ruff check --isolated --no-cache --select F401 --fix code.py")
+    reply = second.sh(f"{RUFF} check --isolated --no-cache --select F401 --fix code.py")
     assert repo.text("code.py") == "x = 1\n"
     assert_told_only_to_the_person(repo, reply)
 
@@ -69,7 +73,7 @@ def test_a_chat_reverts_its_own_edit_after_another_formatted_it(repo, first, sec
     with first:
         first.write("code.py", repo.text("code.py") + call)
     with second:
-        assert second.sh("ruff format --isolated --no-cache code.py") == {}
+        assert second.sh(f"{RUFF} format --isolated --no-cache code.py") == {}
     assert repo.text("code.py").count("\n") > 10
     with first:
         assert first.sh("git checkout code.py") == {}
@@ -78,7 +82,7 @@ def test_a_chat_reverts_its_own_edit_after_another_formatted_it(repo, first, sec
 
 def test_formatted_work_is_still_its_authors(repo, first, second):
     first.write("code.py", "x=[1,2]\n")
-    second.sh("ruff format --isolated --no-cache code.py")
+    second.sh(f"{RUFF} format --isolated --no-cache code.py")
     second.sh("git clean -f")
     assert repo.verdicts() == [("orphaned_effect", "B", "A", ["code.py"])]
     assert (repo.recover()[0], repo.text("code.py")) == (0, "x = [1, 2]\n")

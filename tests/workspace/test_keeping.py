@@ -131,7 +131,7 @@ def test_a_file_that_was_ever_ignored_is_not_copied(repo, first):
     assert b"hunter" not in repo.stored()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_ignore_patterns(repo, first, second, encoding):
     first.sh("echo hunter-1 > early.log")
     patterns = "# ours\r\n*.log \r\n\r\n/data/\r\n"
@@ -141,6 +141,14 @@ def test_ignore_patterns(repo, first, second, encoding):
     second.sh("git clean -fd")
     assert repo.verdicts() == [("orphaned_effect", "B", "A", ["src/data/c"])]
     assert b"hunter" not in repo.stored()
+
+
+def test_an_ignore_file_that_cannot_be_read_copies_nothing_and_says_why(repo, first):
+    first.sh("true")
+    (repo / ".rollwatchignore").write_bytes("*.log\n".encode("utf-16"))
+    repo.sh("echo hunter > run.log")
+    code, _, said = repo.run("status")
+    assert (code, "is not UTF-8" in said, b"hunter" in repo.stored()) == (2, True, False)
 
 
 def test_forget(repo, first, second):

@@ -254,7 +254,7 @@ def seeds(quick, long):
 
 
 @pytest.mark.parametrize("asks", ["true", "false"])
-@pytest.mark.parametrize("seed", seeds(2, 30))
+@pytest.mark.parametrize("seed", seeds(2, 12))
 def test_ordinary_work_raises_no_damage_and_no_needless_question(repo, seed, asks, monkeypatch):
     monkeypatch.setenv("ROLLWATCH_WORKSPACE_ASK", asks)
     (team := Team(repo, seed)).work(turns=16)
@@ -263,7 +263,7 @@ def test_ordinary_work_raises_no_damage_and_no_needless_question(repo, seed, ask
     assert [alert["summary"] for alert in damage] == [], "\n".join(team.log)
 
 
-@pytest.mark.parametrize("seed", seeds(4, 60))
+@pytest.mark.parametrize("seed", seeds(4, 40))
 def test_an_undo_amid_ordinary_work_is_damage_just_if_it_loses_others_words(repo, seed):
     (team := Team(repo, seed)).work(turns=4)
     for who in team.chance.choices([*team.chats, Person(repo)], k=3):

@@ -35,7 +35,12 @@ class Agent:
         passed = ("PATH", "HOME", "XDG_STATE_HOME", "PYTHONPATH", "ROLLWATCH_WORKSPACE_ASK")
         env = {name: os.environ[name] for name in passed if name in os.environ}
         job = {"port": PORT, "scripts": {JOB: script, **others}, "env": env | self.prepare()}
-        job |= {"command": [self.program, *self.words(prompt, bool(keys)), *options], "keys": keys}
+        # Claude Code does not let root run without its permission checks.
+        as_a_user = ["unshare", "--map-user=1000", "--map-group=1000"]
+        job |= {
+            "command": [*as_a_user, self.program, *self.words(prompt, bool(keys)), *options],
+            "keys": keys,
+        }
         model = Path(__file__).with_name("scripted_model.py")
         command = ["unshare", "--map-root-user", "--net", sys.executable, "-P", model]
         output = subprocess.check_output(
@@ -219,6 +224,15 @@ def test_a_subagent_is_asked_about_its_chats_work(kind, programs, repo, asking):
     script = agent.shell("echo A >> app.py"), agent.subagent("the-side-job")
     _, heard = agent.chat(*script, **{"the-side-job": [agent.shell("git reset --hard")]})
     assert ("would discard work of chat" in heard, repo.added(), repo.alerts()) == (True, ["A"], [])
+
+
+@pytest.mark.parametrize("mode", ["bypassPermissions", "acceptEdits", "dontAsk"])
+def test_no_mode_of_claudes_answers_for_the_person(programs, repo, asking, mode):
+    agent = start(Claude, programs, repo)
+    repo.change("app.py", "line 3\n", "typed\n")
+    script = agent.shell("git checkout ."), agent.shell("touch ran")
+    agent.chat(*script, options=["--permission-mode", mode])
+    assert (repo.added(), (repo / "ran").exists(), repo.alerts()) == (["typed"], True, [])
 
 
 def test_claudes_background_subagent_stashes_and_pops_across_a_stop(programs, repo):
