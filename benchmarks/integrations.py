@@ -34,6 +34,7 @@ INSTRUMENTORS = {
     "aiohttp": ("aiohttp_client", "AioHttpClientInstrumentor"),
     "redis": ("redis", "RedisInstrumentor"),
 }
+POLICY = '[[effect]]\ncall = "* */charges"\n[[atomic]]\nkey = "bench:orders:*"'
 SERVERS = """
 import sys, aiohttp.web as web
 from aiosmtpd.controller import Controller
@@ -86,6 +87,7 @@ class Switch:
         classes += [redis.client.Pipeline]
         bare = {(kind, name): value for kind in classes for name, value in vars(kind).items()}
         self.watch, self._provider = monitor.instrument(), provider
+        self._tracer = provider.get_tracer("benchmark")
         self._ours = {
             at: vars(at[0])[at[1]] for at, old in bare.items() if vars(at[0])[at[1]] is not old
         }
@@ -109,12 +111,17 @@ class Switch:
         self._put(self._bare)
 
     @contextmanager
-    def run(self):
-        branch = self.watch.run().branch()
-        branch.is_discovered = True
-        with branch:
-            yield
-        branch.commit()
+    def run(self, mode):
+        """A branch, or a parent span, as a framework's instrumentation would make."""
+        if mode == "rollwatch":
+            branch = self.watch.run().branch()
+            branch.is_discovered = True
+            with branch:
+                yield
+            branch.commit()
+        else:
+            with nullcontext() if mode == "bare" else self._tracer.start_as_current_span("run"):
+                yield
 
 
 async def compare(switch, rounds, library, title, connect, is_in_run=True):
@@ -129,8 +136,7 @@ async def compare(switch, rounds, library, title, connect, is_in_run=True):
                     for runs in (1, RUNS_A_TURN):  # the first is to warm up
                         start = time.process_time()
                         for _ in range(runs):
-                            is_watched = mode == "rollwatch" and is_in_run
-                            with switch.run() if is_watched else nullcontext():
+                            with switch.run(mode) if is_in_run else nullcontext():
                                 for _ in range(CALLS_A_RUN):
                                     if hasattr(reply := call(next(numbers)), "__await__"):
                                         await reply
@@ -184,6 +190,7 @@ async def calls(switch, rounds, http_port, smtp_port):
         "HGETALL of 100 fields": lambda _: db.hgetall("bench:hash"),
         "a pipeline of 10 SETs": lambda number: _pipeline(db, number),
     }
+    commands["SET of an atomic key"] = lambda number: db.set(f"bench:orders:{number % 500}", number)
     for title, command in commands.items():
 
         async def with_redis(stack, command=command):
@@ -218,10 +225,13 @@ def _pipeline(db, number):
     return pipeline.execute()
 
 
-def start_up(rounds, http_port):
+def start_up(rounds, http_port, folder):
+    """With bytecode, as an installed package has. The first run writes it."""
+    compiled = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+
     def cost(*command):
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+        subprocess.run(command, check=True, stderr=subprocess.DEVNULL, env=compiled)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1000
 
@@ -235,7 +245,7 @@ def start_up(rounds, http_port):
     for title, source in programs.items():
         bare = [sys.executable, "-c", source]
         watched = [sys.executable, "-m", "monitor", "run", "--", *bare]
-        pairs = [(cost(*bare), cost(*watched)) for _ in range(rounds)]
+        pairs = [(cost(*bare), cost(*watched)) for _ in range(1 + rounds)][1:]
         added = median(after - before for before, after in pairs)
         print_row(title, f"{median(before for before, _ in pairs):.0f}", f"+{added:.0f}")
 
@@ -251,9 +261,9 @@ def main(rounds=30):
     ):
         try:
             wait_for(servers.stdout.readline, "the servers")
-            (config := Path(folder, "policy.toml")).write_text('[[effect]]\ncall = "* */charges"')
+            (config := Path(folder, "policy.toml")).write_text(POLICY)
             os.environ["ROLLWATCH_CONFIG"] = str(config)
-            start_up(max(rounds // 6, 1), ports[0])
+            start_up(max(rounds // 6, 1), ports[0], folder)
             switch = Switch(load_opentelemetry())
             start_table("A call, in µs of CPU", "", "bare", "rollwatch", "OpenTelemetry", "ratio")
             asyncio.run(calls(switch, rounds, *ports))

@@ -3,13 +3,11 @@
 import argparse
 import os
 import signal
-import subprocess
 import sys
 from shutil import which
 
 from monitor.errors import UserError
 from monitor.sdk.instrument import family
-from monitor.settings import add_options, load_settings, variable
 
 NOT_RUNNABLE, NOT_FOUND = 126, 127  # as in a shell
 
@@ -19,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "The exit code is the command's. Other settings come from the file or variables."
     )
+    parser.add_argument("--config", dest="setting_config", metavar="FILE", help="the TOML file")
     parser.add_argument("--record", metavar="FILE", help="also append the events to this file")
     parser.add_argument("--kafka", dest="setting_kafka", metavar="HOST:PORT", help="stream there")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to watch")
-    add_options(parser, "policy")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
         family.say(f"only the Python processes that {words[0]} starts are watched.")
     try:
         if os.name != "posix":  # Windows has no call that replaces a process
+            import subprocess
+
             return subprocess.call(words, env=environ)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -44,16 +44,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _environment(args: argparse.Namespace) -> dict[str, str]:
-    """Bad settings are refused here, since nothing may stop the application once it has started."""
-    settings, environ = load_settings(args), dict(os.environ)
-    if settings.kafka or settings.digest_key:
-        from monitor.sdk.report.secret import digest_secret
-
-        digest_secret(settings.digest_key, settings.kafka)
-    if settings.kafka:
-        environ[variable("kafka")] = settings.kafka
-    if settings.config:
-        environ[variable("config")] = os.path.abspath(settings.config)
+    environ = dict(os.environ)
+    has_variables = any(name.startswith("ROLLWATCH_") for name in environ)
+    if args.setting_config or args.setting_kafka or has_variables:
+        environ |= _checked_settings(args)
     if args.record:
         try:
             open(args.record, "ab").close()
@@ -63,6 +57,19 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
     environ.pop(family.FAMILY, None)
     family.watch_children(environ)
     return environ
+
+
+def _checked_settings(args: argparse.Namespace) -> dict[str, str]:
+    """Bad ones are refused here, since nothing may stop the application once it has started."""
+    from monitor.settings import load_settings, variable
+
+    settings = load_settings(args)
+    if settings.kafka or settings.digest_key:
+        from monitor.sdk.report.secret import digest_secret
+
+        digest_secret(settings.digest_key, settings.kafka)
+    chosen = {"kafka": settings.kafka, "config": settings.config and settings.config.absolute()}
+    return {variable(name): str(value) for name, value in chosen.items() if value}
 
 
 def _is_python(program: str) -> bool:

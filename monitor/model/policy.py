@@ -61,5 +61,7 @@ class Policy(Struct, frozen=True):
 
     def is_atomic(self, namespace: str, key: str | None) -> bool:
         """A Redis key stands for its fields and entries too, which are named `key#field`."""
-        names = {key, key and key.partition("#")[0]} if self.atomic else ()
+        if not self.atomic:
+            return False
+        names = {key, key and key.partition("#")[0]}
         return any(scope.covers(namespace, name) for name in names for scope in self.atomic)

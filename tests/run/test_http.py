@@ -34,7 +34,9 @@ def by_run(outcome):
     return {run: sorted(rules) for run, rules in found.items()}
 
 
-@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize(
+    "client", [pytest.param(n, marks=[pytest.mark.chaos] * (n == "httpx2")) for n in CLIENTS]
+)
 def test_each_client_is_unchanged_and_its_verdicts_match_the_ledger(tmp_path, bank, client):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -240,3 +242,15 @@ def test_a_pool_that_a_run_forked_does_not_act_as_that_run(tmp_path, bank):
     outcome = both_ways(tmp_path, app, policy=POLICY, env={"BANK": bank.url})
     assert outcome.verdict() == "clean" and "2 of lone calls" in outcome.said
     assert "Alerts: none" in outcome.said
+
+
+def test_many_threads_can_make_the_first_call_at_once(tmp_path, bank):
+    app = """
+        import requests
+        from concurrent.futures import ThreadPoolExecutor
+        from tests.run.shop import pay
+        print(set(ThreadPoolExecutor(16).map(pay, ["requests"] * 64, range(64))))
+    """
+    outcome = run_once(tmp_path, app, policy=POLICY, env={"BANK": bank.url})
+    assert outcome.stdout == "{200}\n" and len(outcome.events) == 4 * 64
+    assert outcome.verdict() == "clean"

@@ -25,7 +25,9 @@ def env(services):
             client.delete(key)
 
 
-@pytest.mark.parametrize(("seed", "replies"), [(1, "bytes"), (2, "text")])
+@pytest.mark.parametrize(
+    ("seed", "replies"), [(1, "bytes"), pytest.param(2, "text", marks=pytest.mark.chaos)]
+)
 def test_exactly_the_attempts_that_left_something_page(tmp_path, env, seed, replies):
     outcome = both_ways(tmp_path, PROGRAMS, seed, replies, policy=ATOMIC, env=env)
     damaged = json.loads(outcome.stdout)

@@ -6,8 +6,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Self
 
-from monitor.sdk.instrument.patterns import call_pattern
-from monitor.sdk.instrument.process import current_branch, show_on_the_sources_page
+from monitor.sdk.instrument.process import current_branch, show_on_the_sources_page, the_watch
 from monitor.sdk.instrument.seen import Undeclared, seen
 from monitor.sdk.instrument.shield import shielded
 
@@ -87,7 +86,8 @@ def _start(
     show_on_the_sources_page()
     declaration = _later("declared").declaration_of(call)
     if declaration is None and not is_declared:
-        return None if is_harmless else _Undeclared(("effect", call_pattern(call), ""))
+        return None if is_harmless else _Undeclared(("effect", call, ""))
+    the_watch()  # first, since it imports the SDK under a lock
     effect: Call | None = _later("deeds").begin_effect(call, declaration, arguments(), once())
     return effect
 

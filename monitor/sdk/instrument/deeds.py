@@ -72,11 +72,11 @@ def begin_effect(
                     return _Compensation(effect)
     arguments = UNKNOWN if arguments is UNREADABLE else arguments
     identity = _identity(arguments, declaration.fields if declaration else ())
-    digest = None if identity is UNKNOWN else watch.digest([call, identity])
-    if digest is None:  # nothing tells it from another deed, so it must not pass for a repeat
-        digest = watch.digest([call, idempotency_key or token_hex(16)])
-    deed = f"{call_pattern(call)}#{(digest or '')[:16]}"
-    effect = watch.effect(deed, arguments, idempotency_key)
+    of_all = watch.digest(arguments)
+    # With no digest, nothing tells it from another deed, so it must not pass for a repeat.
+    which = (of_all if identity is arguments else watch.digest(identity)) or idempotency_key
+    deed = f"{call_pattern(call)}#{(watch.digest(f'{call} {which or token_hex(16)}') or '')[:16]}"
+    effect = watch.effect(deed, of_all or UNKNOWN, idempotency_key)
     return _Effect(core, call, deed, effect, branch)
 
 

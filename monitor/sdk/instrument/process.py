@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from monitor.sdk.watch import Watch
     from monitor.settings import Settings
 
+_IMPORT_WAIT = 5.0
+
 watch: "Watch | None" = None  # made at first need, since the engine is slow to import
 _settings: "Settings | None" = None
 _failure: Exception | None = None
-_making = threading.RLock()
+_making = threading.RLock()  # threads that import the SDK at once may each get half of it
 _is_started = False
 _has_ended = False
 _exit_at_once = os._exit
@@ -53,7 +55,7 @@ def start() -> None:
     family.watch_children(os.environ)
     atexit.register(_end)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_in_child)
+        os.register_at_fork(before=_wait_for_imports, after_in_child=_in_child)
     if os.environ.get("ROLLWATCH_KAFKA"):
         around(threading.Thread, "start", awaited=False)(_before_a_thread)
     attach_on_import()
@@ -61,15 +63,17 @@ def start() -> None:
 
 def settings() -> "Settings":
     global _settings
-    if _settings is None:
+    if _settings is not None:
+        return _settings
+    with _making:
         from monitor.settings import load_settings
 
         try:
-            _settings = load_settings()
+            _settings = _settings or load_settings()
         except UserError as error:
             family.say_once(f"this process is not watched: {error}")
             raise
-    return _settings
+        return _settings
 
 
 def current_branch() -> "Branch | None":
@@ -114,6 +118,12 @@ def _before_a_thread(*_: object) -> Observation:
 
         catch_sigterm()
     yield
+
+
+def _wait_for_imports() -> None:
+    """A child would wait for ever for an import that another thread had begun."""
+    if _making.acquire(timeout=_IMPORT_WAIT):
+        _making.release()
 
 
 def _in_child() -> None:

@@ -3,15 +3,21 @@
 import threading
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from monitor.sdk.tree import BranchState
 
 MAX_UNDECLARED = 200
 _FIRST_SWEEP = 64
+_MOST_BRANCHES = 10_000  # some may never end
 
-Undeclared = tuple[str, str, str]  # patterns: ("effect", call, "") or ("atomic", namespace, key)
+Undeclared = tuple[str, str, str]  # ("effect", call, "") or ("atomic", namespace's pattern, key)
+
+
+class _Touches(NamedTuple):
+    waiting: set[Undeclared]
+    listed: set[Undeclared]  # as patterns
 
 
 class Seen:
@@ -26,38 +32,47 @@ class Seen:
         self.faults: Counter[str] = Counter()
         self.alerts: Counter[str] = Counter()
         self.events = 0
-        self.undeclared: Counter[Undeclared] = Counter()  # by how many attempts
-        self._touched: dict[BranchState, dict[Undeclared, bool]] = {}  # whether each is listed
+        self.undeclared: Counter[Undeclared] = Counter()  # patterns, by how many attempts
+        self._touches: dict[BranchState, _Touches] = {}
         self._sweep_at = _FIRST_SWEEP
         self._lock = threading.RLock()
 
     def touch(self, branch: "BranchState", what: Undeclared) -> None:
         """It is listed only if the branch turns out to have lost, or to be a retry."""
-        if (touched := self._touched.get(branch)) is None:
+        if (touches := self._touches.get(branch)) is None:
             with self._lock:
-                if len(self._touched) >= self._sweep_at:
+                if len(self._touches) >= self._sweep_at:
                     self.sweep()
-                touched = self._touched.setdefault(branch, {})
-        if len(touched) < MAX_UNDECLARED:
-            touched.setdefault(what, False)
+                touches = self._touches.setdefault(branch, _Touches(set(), set()))
+        if len(touches.waiting) < MAX_UNDECLARED:
+            touches.waiting.add(what)
 
     def list_now(self, branch: "BranchState | None", what: Undeclared) -> None:
-        """It is listed whatever becomes of the branch, which counts once."""
-        touched = self._touched.get(branch, {}) if branch else {}
-        if not touched.get(what):
-            touched[what] = True
+        """It is listed whatever becomes of the branch, which counts once for each pattern."""
+        from monitor.sdk.instrument.patterns import call_pattern, key_pattern
+
+        table, name, key = what
+        what = (
+            (table, call_pattern(name), "")
+            if table == "effect"
+            else (table, name, key_pattern(key))
+        )
+        touches = self._touches.get(branch) if branch else None
+        if touches is None or what not in touches.listed:
+            if touches is not None:
+                touches.listed.add(what)
             if what in self.undeclared or len(self.undeclared) < MAX_UNDECLARED:
                 self.undeclared[what] += 1
 
     def sweep(self) -> None:
         with self._lock:
-            for branch, touched in list(self._touched.items()):
+            for branch, touches in list(self._touches.items()):
                 if any(each.lost or each.retry_of for each in branch.lineage()):
-                    for what in list(touched):
-                        self.list_now(branch, what)
-                if branch.decided:
-                    del self._touched[branch]
-            self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._touched))
+                    while touches.waiting:
+                        self.list_now(branch, touches.waiting.pop())
+                if branch.decided or len(self._touches) > _MOST_BRANCHES:
+                    del self._touches[branch]
+            self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._touches))
 
     def as_note(self) -> dict[str, Any]:
         self.sweep()

@@ -1,7 +1,7 @@
 """All that an integration needs of rollwatch: docs/run.md."""
 
 from monitor.sdk.instrument.calls import Call, start_call, tool_call
-from monitor.sdk.instrument.patterns import key_pattern, literal
+from monitor.sdk.instrument.patterns import literal
 from monitor.sdk.instrument.process import current_branch, settings, the_watch
 from monitor.sdk.instrument.seen import seen
 from monitor.sdk.instrument.shield import Observation, around, shielded
@@ -34,4 +34,4 @@ def saw_write(namespace: str, key: str, pattern: str | None = None) -> None:
     """
     branch = current_branch()
     if branch is not None and not settings().policy.is_atomic(namespace, key):
-        seen.touch(branch, ("atomic", pattern or literal(namespace), key_pattern(key)))
+        seen.touch(branch, ("atomic", pattern or literal(namespace), key))

@@ -88,8 +88,11 @@ def _address(host: str, port: int | None) -> str:
 
 
 def _header(headers: Headers, *names: str) -> str | None:
-    for name, value in headers.items():
-        if _text(name).lower() in names:
+    """urllib3 takes a plain dict, whose names may be in any case. Other clients know better."""
+    if type(headers) is dict:
+        headers = {_text(name).lower(): value for name, value in headers.items()}
+    for name in names:
+        if (value := headers.get(name)) is not None:
             return _text(value)
     return None
 

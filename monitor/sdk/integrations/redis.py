@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _ADAPTER = commands.__name__.rpartition(".")[0]  # `watch.redis`, which reports for itself
 _THIS_HOST = ("localhost", "127.0.0.1", "::1")
 
+_databases: dict[str, "Database"] = {}
+
 
 def attach(redis: Any) -> None:
     refusals = (redis.ResponseError, redis.DataError, redis.AuthenticationError)
@@ -106,11 +108,15 @@ def _namespace(place: str | None, host: str | None, port: int | None, db: int | 
 
 @cache
 def _database(name: str) -> tuple["Database", Any, object]:
+    watch = the_watch()  # first, since it imports the SDK under a lock
     from monitor.sdk.integrations.redis_acts import acts_of
     from monitor.sdk.integrations.redis_reports import Database
     from monitor.sdk.report.digests import UNKNOWN
 
-    return Database(the_watch(), name), acts_of, UNKNOWN
+    with watch._core.lock:  # two threads can both miss the cache
+        if name not in _databases:
+            _databases[name] = Database(watch, name)
+    return _databases[name], acts_of, UNKNOWN
 
 
 def _is_atomic(namespace: str, key: object) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from secrets import token_hex
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 from monitor.model.event import ABSENT as NOTHING
 from monitor.sdk.branches import Branch
 from monitor.sdk.instrument.backlog import StoreBacklog
-from monitor.sdk.instrument.patterns import key_pattern
 from monitor.sdk.instrument.seen import seen
 from monitor.sdk.integrations.redis_acts import PRESENT, Act
 from monitor.sdk.report.digests import ABSENT, UNKNOWN, NoValue
@@ -66,7 +65,7 @@ class Database:
         self._channel = watch.namespace(name).channel
         self._digests = self._core.digests
         self._keys: OrderedDict[str, _Key] = OrderedDict()
-        self._is_atomic = lru_cache(4096)(partial(self._core.settings.policy.is_atomic, name))
+        self._is_atomic = partial(self._core.settings.policy.is_atomic, name)
         StoreBacklog(self._core, self._channel, self._is_atomic)
 
     def report(self, branch: Branch | None, act: Act, key: str) -> None:
@@ -78,7 +77,7 @@ class Database:
                 known = self._known(key)
                 if branch is not None and not self._is_atomic(key):
                     # The address in a namespace's name differs from one deployment to the next.
-                    seen.touch(branch, ("atomic", "redis/*", key_pattern(key)))
+                    seen.touch(branch, ("atomic", "redis/*", key))
             getattr(self, f"_{act.kind}")(branch, act, key, known)
 
     def _known(self, key: str) -> _Key:
@@ -189,7 +188,7 @@ class Database:
             changes.pop(branch) if branch in changes else _Change(old is None)
         )
         change.sum, change.digest = total, digest
-        for writer in list(islice(changes, 2)):
+        for writer in list(islice(changes, 2)) if len(changes) > 1 else ():
             if writer is not branch and (writer.state == "survived" or len(changes) > MOST_PARTS):
                 del changes[writer]
         if entries is not None and part is not None and part not in entries:
