@@ -241,7 +241,7 @@ def test_a_pool_that_a_run_forked_does_not_act_as_that_run(tmp_path, bank):
     """
     outcome = both_ways(tmp_path, app, policy=POLICY, env={"BANK": bank.url})
     assert outcome.verdict() == "clean" and "2 of lone calls" in outcome.said
-    assert "Alerts: none" in outcome.said
+    assert "Alerts: none" in outcome.said and "Each of 2 processes judged" in outcome.said
 
 
 def test_many_threads_can_make_the_first_call_at_once(tmp_path, bank):

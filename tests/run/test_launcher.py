@@ -151,3 +151,17 @@ def test_settings_that_go_bad_later_never_reach_the_application(tmp_path, bank):
     """
     outcome = both_ways(tmp_path, app, env={"BANK": bank.url}, faults=True)
     assert outcome.said.count("ROLLWATCH_RETENTION") == 1
+
+
+def test_uvicorn_ends_by_its_signal_after_the_summary(tmp_path):
+    app = """
+        import os, signal, uvicorn
+        async def app(scope, receive, send):
+            await receive()
+            await send({"type": "lifespan.startup.complete"})
+            os.kill(os.getpid(), signal.SIGTERM)
+            await receive()
+            await send({"type": "lifespan.shutdown.complete"})
+        uvicorn.run(app, host="127.0.0.1", port=0, log_level="error")
+    """
+    assert "Attached" in both_ways(tmp_path, app, code=-signal.SIGTERM).said

@@ -56,6 +56,7 @@ def start() -> None:
     atexit.register(_end)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_wait_for_imports, after_in_child=_in_child)
+    around(signal, "raise_signal", awaited=False)(_before_a_signal)
     if os.environ.get("ROLLWATCH_KAFKA"):
         around(threading.Thread, "start", awaited=False)(_before_a_thread)
     attach_on_import()
@@ -120,6 +121,15 @@ def _before_a_thread(*_: object) -> Observation:
     yield
 
 
+def _before_a_signal(number: int) -> Observation:
+    """uvicorn shuts down in good order, and then ends by the signal, which skips `atexit`."""
+    handler = signal.getsignal(number)
+    is_default = handler is signal.SIG_DFL or getattr(handler, "previous", handler) is None
+    if is_default and number in (signal.SIGTERM, signal.SIGINT):
+        _end()
+    yield
+
+
 def _wait_for_imports() -> None:
     """A child would wait for ever for an import that another thread had begun."""
     if _making.acquire(timeout=_IMPORT_WAIT):
@@ -159,9 +169,11 @@ def _end() -> None:
             return
     from monitor.sdk.instrument.summary import policy_to_paste, summary
 
+    reports_itself = seen.events > 0
     for note in ours.take_notes() if ours.is_first else ():
         if "say" in note:
             ours.say(note["say"])
         else:
             seen.add_note(note)
-    family.say(summary(seen), policy_to_paste(seen))
+    apart = 0 if os.environ.get("ROLLWATCH_KAFKA") else seen.reporting_children + reports_itself
+    family.say(summary(seen, apart), policy_to_paste(seen))

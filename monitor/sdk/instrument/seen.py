@@ -32,6 +32,7 @@ class Seen:
         self.faults: Counter[str] = Counter()
         self.alerts: Counter[str] = Counter()
         self.events = 0
+        self.reporting_children = 0
         self.undeclared: Counter[Undeclared] = Counter()  # patterns, by how many attempts
         self._touches: dict[BranchState, _Touches] = {}
         self._sweep_at = _FIRST_SWEEP
@@ -91,6 +92,7 @@ class Seen:
         self.faults.update(note["faults"])
         self.alerts.update(note["alerts"])
         self.events += note["events"]
+        self.reporting_children += note["events"] > 0
         for table, name, key, count in note["undeclared"]:
             self.undeclared[table, name, key] += count
 

@@ -11,7 +11,8 @@ _MOST_IN_LABELS, _LONGEST_LABEL = 5, 100  # the worker keeps no more of a source
 _CLASSES = {"byzantine_rollback": "damage", "unverified_rollback": "unverified"}
 
 
-def summary(seen: Seen) -> str:
+def summary(seen: Seen, apart: int) -> str:
+    """`apart` is how many processes had events that nothing has judged together."""
     seen.sweep()
     alerts = ", ".join(f"{seen.alerts[c]:,} {w}" for c, w in _CLASSES.items() if seen.alerts[c])
     lines = [f"Attached: {_attached(seen)}.", f"Runs: {_runs(seen)}."]
@@ -19,6 +20,11 @@ def summary(seen: Seen) -> str:
         lines.append(f"Events: {seen.events:,}. Alerts: {alerts or 'none'}.")
     else:
         lines.append(f"This application gave no events, so nothing was verified. {_why(seen)}")
+    if apart > 1:
+        lines.append(
+            f"Each of {apart:,} processes judged only its own events. To judge them together, set "
+            "Kafka, or use --record and then `rollwatch check`."
+        )
     if seen.faults:
         lines.append(f"Events are missing, since these failed: {', '.join(seen.faults)}.")
     if seen.undeclared:

@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from monitor.sdk.instrument.calls import UNREADABLE
-from monitor.sdk.integrations.base import Call, current_branch, settings, start_call
+from monitor.sdk.integrations.base import Call, Observation, current_branch, settings, start_call
 
 Headers = MutableMapping[str, Any]
 
@@ -34,6 +34,21 @@ def start_request(
         idempotency_key=lambda: _header(headers, *_IDEMPOTENCY_HEADERS),
         is_harmless=is_harmless,
     )
+
+
+def await_reply(
+    call: Call, carrier: Headers | None, never_sent: tuple[type[Exception], ...], status: str
+) -> Observation:
+    """`carrier` is the headers, if they are to carry the branch. `status` names the attribute."""
+    try:
+        with nullcontext() if carrier is None else carrying_branch(carrier):
+            response = yield
+    except never_sent:
+        call.failed()
+    except BaseException:
+        call.unanswered()
+    else:
+        end_request(call, getattr(response, status))
 
 
 def end_request(call: Call, status: int) -> None:

@@ -1,11 +1,10 @@
 """httpx and httpx2, at the transport, which is below redirects and any wrapper that retries."""
 
-from contextlib import nullcontext
 from typing import Any
 
 from monitor.sdk.instrument.calls import UNREADABLE
 from monitor.sdk.integrations.base import Observation, around
-from monitor.sdk.integrations.http import carrying_branch, end_request, start_request, wants_baggage
+from monitor.sdk.integrations.http import await_reply, start_request, wants_baggage
 
 
 def attach(httpx: Any) -> None:
@@ -29,12 +28,5 @@ def attach(httpx: Any) -> None:
         url, headers = request.url, request.headers
         host, port = url.raw_host.decode(), url.port
         call = start_request(request.method, host, port, url.raw_path.decode(), headers, body)
-        try:
-            with carrying_branch(headers) if wants_baggage(host, port) else nullcontext():
-                response = yield
-        except never_sent:
-            call.failed()
-        except BaseException:
-            call.unanswered()
-        else:
-            end_request(call, response.status_code)
+        carrier = headers if wants_baggage(host, port) else None
+        return await_reply(call, carrier, never_sent, "status_code")

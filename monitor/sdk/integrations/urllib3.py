@@ -1,11 +1,10 @@
 """urllib3, at the one method that each try of its `Retry` goes through. It has no public hook."""
 
-from contextlib import nullcontext
 from typing import Any
 from urllib.parse import urlsplit
 
 from monitor.sdk.integrations.base import Observation, around
-from monitor.sdk.integrations.http import carrying_branch, end_request, start_request, wants_baggage
+from monitor.sdk.integrations.http import await_reply, start_request, wants_baggage
 
 
 def attach(urllib3: Any) -> None:
@@ -18,13 +17,5 @@ def attach(urllib3: Any) -> None:
             host, port, url = whole.hostname, whole.port, f"{whole.path}?{whole.query}"
         call = start_request(method, host, port, url, headers or {}, lambda: options.get("body"))
         # The pool's own headers are shared by its threads.
-        carries = wants_baggage(host, port) and headers is not None and headers is not pool.headers
-        try:
-            with carrying_branch(options["headers"]) if carries else nullcontext():
-                response = yield
-        except never_sent:
-            call.failed()
-        except BaseException:
-            call.unanswered()
-        else:
-            end_request(call, response.status)
+        carrier = headers if wants_baggage(host, port) and headers is not pool.headers else None
+        return await_reply(call, carrier, never_sent, "status")
