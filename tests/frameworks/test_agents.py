@@ -26,7 +26,7 @@ def test_langgraph_and_langchain(tmp_path):
     assert results == {
         "pays_once": CLEAN,
         "asked_again_later": TWICE_ON_PURPOSE,
-        "model_repeats_itself": TWICE_ON_PURPOSE,
+        "model_repeats_itself": Result(2, "", "duplicate_effect"),
         "node_retried": REPEATED,
         "node_retried_in_a_stream": REPEATED,
         "node_retried_with_key": CLEAN,

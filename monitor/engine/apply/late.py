@@ -2,6 +2,7 @@
 
 from monitor.engine import signals
 from monitor.engine.apply.sight import lose_sight, observe
+from monitor.engine.state.deeds import is_about_a_call
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, SURVIVED, Branch, Step
 from monitor.engine.state.versions import held_at, moment_of, newest_first, open_key, original
@@ -24,6 +25,8 @@ def admit(space: Space, branch: Branch, event: Event) -> bool:
         if branch.sent > 1:
             lose_sight(space, branch, TOO_LATE, event)
         return True
+    if not of_a_namesake and is_about_a_call(space, event):
+        return True  # twice is twice, in either order
     overtaken = of_a_namesake or (branch.state == LOST and belongs_to(space, branch, event))
     if event.op == "advance":
         return _admit_advance(space, branch, event, overtaken)
