@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from tests.engine.histories import history
 
 
@@ -9,4 +11,5 @@ def calls(text, **options):
     """`A pays`, `A sends` and `A fails` are writes of the deed `pay`, which may name a key `k1`."""
     for word, status in (("pays", "done"), ("sends", "sent"), ("fails", "failed")):
         text = re.sub(rf"\b{word}\b", f"write pay usd40 irreversible status={status}", text)
-    return history(re.sub(r"\bk\d\b", r"idempotency_key=\g<0>", text), **options)
+    events = history(re.sub(r"\bk\d\b", r"idempotency_key=\g<0>", text), **options)
+    return [replace(event, discovered=bool(event.discovered)) for event in events]

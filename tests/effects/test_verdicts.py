@@ -154,6 +154,16 @@ VERDICTS = {
         f"{B} x fork parent=B; x pays; x commit; y fork parent=B; y pays; y commit; B commit",
         [],
     ),
+    "two tool calls that were discovered in one turn": (
+        "T fork discovered=1; x fork parent=T discovered=1; x pays; x commit;"
+        "y fork parent=T discovered=1; y pays; y commit; T commit",
+        ["duplicate_effect y"],
+    ),
+    "two turns that were discovered in a declared chat": (
+        "T fork; x fork parent=T discovered=1; x pays; x commit;"
+        "y fork parent=T discovered=1; y pays; y commit; T commit",
+        [],
+    ),
     "outsiders": ("- pays; - pays", []),
     "a loser's call is only sent": ("A sends; A abort", ["unconfirmed_effect A"]),
     "and is then declined": ("A sends; A abort; A fails", []),

@@ -47,6 +47,19 @@ def test_a_repeat_does_not_wait():
     assert Fleet().does(f"A pays; A abort; {B} B pays") == ["repeated_effect B"]
 
 
+@pytest.mark.parametrize(
+    ("end", "expected"),
+    [("A commit", ["repeated_effect A"]), ("A undo pay partial; A abort", [])],
+)
+def test_an_attempt_that_was_frozen_reports_after_its_retry_has_committed(end, expected):
+    fleet = Fleet()
+    fleet.judge(calls(f"{B} B sends; B pays; B commit", first_seq=100))
+    fleet.wait(10)
+    fleet.judge(calls(f"A fork; A sends; A pays; {end}"))
+    fleet.wait(60)
+    assert brief(fleet.alerts) == expected
+
+
 def test_a_call_in_flight_is_given_time_to_fail():
     fleet = Fleet()
     assert fleet.does(f"A pays; A commit; {B} B sends") == fleet.after(20) == []

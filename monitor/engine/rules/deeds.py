@@ -75,7 +75,8 @@ DUPLICATE_EFFECT = Rule(
     captions=Captions("The same call again", "repeats", "The earlier call"),
     meaning="One branch, or a branch and its descendant, called for a deed more than once, with "
     "the same arguments and no idempotency key in common. Usually a library retried without "
-    "telling.",
+    "telling. Branches that `rollwatch run` discovered under one turn count as one, so a model "
+    "that asks for the same tool call twice is reported too.",
     remedy="If it was not meant, compensate the extra, and give the call an idempotency key. If "
     "it was, give each call a key of its own, such as `reminder/7/2`.",
     blind_spot="Retries inside the call that is reported, and arguments that change from one try "
@@ -93,7 +94,9 @@ def suspect_repeat(space: Space, branch: Branch, call: Call) -> None:
     timing, event = space.timing, call.event
     if is_done(call):
         certain = Finding(space.next_moment(), "repeat", branch.id, 0, call.id)
-        if timing.hears_others and any(each.event.clock != event.clock for each in others):
+        if space.late:
+            file_paused(space, certain, timing.reorder_wait)  # its compensation may follow it
+        elif timing.hears_others and any(each.event.clock != event.clock for each in others):
             file_paused(space, certain, timing.clock_skew)  # a compensation may be stamped late
         else:
             file(space, certain)
@@ -126,7 +129,9 @@ def _was_compensated_before(space: Space, earlier: Call, later: Call) -> bool:
     if earlier.undo is None:
         return False
     moment, undo = earlier.undo
-    return moment < later.at or raced(undo, later.event, space.timing.clock_skew)
+    done = later.event
+    came_late = undo.seq is not None and done.seq is not None and undo.seq < done.seq
+    return moment < later.at or came_late or raced(undo, done, space.timing.clock_skew)
 
 
 def _is_proven(space: Space, call: Call) -> bool:
@@ -149,6 +154,7 @@ def _judge_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return None
     rivals = [e for e in _rivals(space, call) if not _was_compensated_before(space, e, call)]
     twins = [each for each in rivals if _is_proven(space, each) and each.at < call.at]
+    twins = [each for each in twins if not _was_compensated_before(space, call, each)]
     if not twins:
         return None
     done = sorted([*twins, call], key=lambda each: each.id)
@@ -192,9 +198,12 @@ def _judge_possible_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None
 
 
 def _duplicates(space: Space, call: Call) -> list[Call]:
-    """Earlier calls with its arguments, by its own branch, an ancestor or a descendant."""
+    """Earlier calls with its arguments, by what counts as the same branch."""
     line, calls = call.line, deeds.calls_of(space, call.event)
-    kin = [each for each in calls if each.line[0] in line or line[0] in each.line]
+    if maker(space, call).first.discovered:
+        kin = [each for each in calls if deeds.common_attempt(space, call, each)]
+    else:
+        kin = [each for each in calls if each.line[0] in line or line[0] in each.line]
     earlier = (each for each in kin if each.id < call.id and each.undo is None)
     return _effects(call, (each for each in earlier if each.event.digest == call.event.digest))
 
@@ -220,6 +229,7 @@ def _showing_calls(space: Space, call: Call, earlier: list[Call]) -> Callable[[P
     def prove(proof: Proof) -> None:
         shown = {call.line[0]}
         for each in earlier:
+            shown.add(deeds.common_attempt(space, call, each))
             shown.update((each.line[0], *(a.id for a in rival_attempts(space, call, each) or ())))
         for each in (*earlier, call):
             line = [space.attempts[attempt] for attempt in each.line if attempt in shown]

@@ -60,6 +60,14 @@ def calls_of(space: Space, event: Event) -> list[Call]:
     return [space.calls[each] for each in ids[-MOST_CALLS:]]
 
 
+def is_about_a_call(space: Space, event: Event) -> bool:
+    """Whether it reports a call or its compensation, and says nothing of what a store holds."""
+    if event.op == "undo":
+        is_bare = event.digest is None and event.before is None
+        return is_bare and ("deed", event.run, event.key) in space.deed_index
+    return event.op == "write" and event.status is not None and event.before is None
+
+
 def has_too_many_calls(space: Space, event: Event) -> bool:
     return len(space.deed_index.get(("deed", event.run, event.key), ())) > MOST_CALLS
 
@@ -99,6 +107,15 @@ def original(space: Space, attempt: Attempt) -> Attempt:
 
 def has_other_attempts(space: Space, call: Call) -> bool:
     return any(a.retries or a.is_retried for a in map(space.attempts.__getitem__, call.line))
+
+
+def common_attempt(space: Space, one: Call, other: Call) -> int:
+    """The attempt that made both, or 0. Branches that were only discovered divide nothing."""
+    common = next((each for each in one.line if each in other.line), 0)
+    if not common or common in (one.line[0], other.line[0]):
+        return common
+    between = {common, *set(one.line).symmetric_difference(other.line)}
+    return common if all(space.attempts[each].first.discovered for each in between) else 0
 
 
 def rival_attempts(space: Space, one: Call, other: Call) -> tuple[Attempt, Attempt] | None:
