@@ -309,7 +309,9 @@ class _Witness(Engine):
         alerts = super().feed(event, now, late)
         flow = self.flows[event.namespace]
         flow.events += 1
-        if event.op == "read" and not event.inspect:
+        # A query's filter only passed over rows: those that it returned are reads of their own.
+        is_filter = event.key is None and event.since is not None and event.digest is not None
+        if event.op == "read" and not event.inspect and not is_filter:
             if event.key is None:
                 flow.note_scan(event)
             else:
