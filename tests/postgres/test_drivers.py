@@ -177,12 +177,12 @@ def listen_to_notices(url):
     dropped = weakref.ref(connection)
     del connection, cursor
     gc.enable()
-    return heard, dropped()
+    return heard, dropped() is None
 
 
 def test_the_application_sees_only_its_own_notices_and_queries(agent, shop):
     seen = agent(listen_to_notices, shop)
-    assert seen.result == (["its own", "its own"], None)
+    assert seen.result == (["its own", "its own"], True)
     assert keys(seen) == ["a", "a", "b", "b"]
 
 

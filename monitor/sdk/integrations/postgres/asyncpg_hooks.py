@@ -10,6 +10,7 @@ from asyncpg.protocol import Protocol
 
 from monitor.sdk.integrations.base import shielded
 from monitor.sdk.integrations.postgres import SQLSTATE
+from monitor.sdk.integrations.postgres.tracebacks import hide_our_frames
 
 if TYPE_CHECKING:
     from monitor.sdk.integrations.postgres.session import Outcome, Sent, Session
@@ -24,8 +25,8 @@ _query: Method = Protocol.query
 def _adopt(connection: Any) -> None:
     from monitor.sdk.integrations.postgres.session import Session
 
-    address = connection._addr, connection._params.database, connection._params.user
-    connection._protocol._rollwatch = Session(address)
+    given = connection._params
+    connection._protocol._rollwatch = Session((connection._addr, given.user), given.database)
 
 
 def _session(protocol: Any) -> "Session | None":
@@ -70,8 +71,19 @@ def _outcome(protocol: Any, error: BaseException) -> "Outcome | None":
     return None
 
 
-def _sending_text(original: Method) -> Method:
+def _in_place_of(original: Method, follow: Method) -> Method:
     @wraps(original)
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await follow(*args, **kwargs)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    return call
+
+
+def _sending_text(original: Method) -> Method:
     async def call(self: Any, text: str, *args: Any, **kwargs: Any) -> Any:
         session = _session(self)
         if session is not None and session.is_due:
@@ -83,11 +95,10 @@ def _sending_text(original: Method) -> Method:
         session.settle("done", self.is_in_transaction())
         return result
 
-    return call
+    return _in_place_of(original, call)
 
 
 def _preparing(original: Method) -> Method:
-    @wraps(original)
     async def call(self: Any, name: str, text: str, timeout: object, **kwargs: Any) -> Any:
         session = _session(self)
         if session is not None and session.is_due and kwargs.get("state") is None:
@@ -102,11 +113,10 @@ def _preparing(original: Method) -> Method:
         self._rollwatch_has_prepared = True
         return state
 
-    return call
+    return _in_place_of(original, call)
 
 
 def _executing(original: Method, has_arguments: bool, has_rows: bool) -> Method:
-    @wraps(original)
     async def call(self: Any, state: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
         session = _session(self)
         # A query now would destroy an unnamed statement, or let a pooler change the server.
@@ -121,7 +131,7 @@ def _executing(original: Method, has_arguments: bool, has_rows: bool) -> Method:
         session.settle("done", self.is_in_transaction())
         return result
 
-    return call
+    return _in_place_of(original, call)
 
 
 @shielded

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from psycopg import AsyncConnection, Connection, Error, adapt, pq, sql
 from psycopg._connection_base import BaseConnection
 from psycopg._cursor_base import BaseCursor
-from psycopg._pipeline_base import BasePipeline
+from psycopg._pipeline import BasePipeline  # type: ignore[attr-defined]
 
 from monitor.sdk.integrations.base import shielded
 from monitor.sdk.integrations.postgres import SQLSTATE
+from monitor.sdk.integrations.postgres.tracebacks import hide_our_frames
 
 if TYPE_CHECKING:
     from monitor.sdk.integrations.postgres.reads import Rows
@@ -35,8 +36,8 @@ class _Follower:
         from monitor.sdk.integrations.postgres.session import Session
 
         pgconn = connection.pgconn
-        self.session = Session((pgconn.host, pgconn.port, pgconn.db, pgconn.user))
-        self.converted: tuple[Any, object, object] | None = None  # the next statement, if new
+        self.session = Session((pgconn.host, pgconn.port, pgconn.user), connection.info.dbname)
+        self.converted: tuple[int, Any, object] | None = None  # the next statement, by its id
         self.sent: Sent | None = None
         self.mark = b""
         self.is_marking = False
@@ -141,7 +142,7 @@ def _mark(cursor: Any, query: Any) -> bytes:
     follower = _follower(cursor._conn)
     if follower is None or follower.is_marking:
         return b""
-    if follower.converted is not None and follower.converted[0] is query:
+    if follower.converted is not None and follower.converted[0] == id(query):
         _, text, parameters = follower.converted
         follower.converted, follower.encoding = None, cursor._pgconn._encoding
         if isinstance(text, sql.Composable):
@@ -173,6 +174,7 @@ def _hook_waits() -> None:
             result = wait(self, _prepared_for(self, gen) or gen, *args, **kwargs)
         except BaseException as error:
             _waited(self, error)
+            hide_our_frames(error)
             raise
         _waited(self, None)
         return result
@@ -183,6 +185,7 @@ def _hook_waits() -> None:
             result = await wait_async(self, _prepared_for(self, gen) or gen, *args, **kwargs)
         except BaseException as error:
             _waited(self, error)
+            hide_our_frames(error)
             raise
         _waited(self, None)
         return result
@@ -215,7 +218,7 @@ def _hook_statements() -> None:
     def converting(self: Any, query: Any, params: Any = None) -> Any:
         converted = convert(self, query, params)
         if (follower := _follower(self._conn)) is not None:
-            follower.converted = converted, query, params
+            follower.converted = id(converted), query, params
         return converted
 
     # The mark is taken off again, since Django and others show the cursor's last query.

@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
+from monitor.model.text import printable
+from monitor.sdk.instrument.seen import seen
 from monitor.sdk.integrations.base import the_watch
 from monitor.sdk.integrations.postgres.clock import ServerClock
 
@@ -22,17 +24,27 @@ class Watched(NamedTuple):
 
 
 class Server:
-    def __init__(self) -> None:
+    def __init__(self, database: str) -> None:
+        self._database = database
         self.clock = ServerClock()
         self.watched: Watched | None = None
         self.due = 0
+
+    def update(self, watched: Watched | None) -> None:
+        """The summary names the tables, since a database with none chosen would only look clean."""
+        self.watched = watched if watched is not None and watched.notice.tables else None
+        names = sorted(each.choice.name for each in watched.notice.tables) if watched else []
+        chosen = " and ".join(names) if len(names) <= 3 else f"{len(names)} tables"
+        chosen = chosen or "no table: see `rollwatch postgres install`"
+        seen.attached[f"database {printable(self._database)}"] = f"(watching {printable(chosen)})"
 
 
 _servers: dict[Hashable, Server] = {}
 
 
-def server_at(address: Hashable) -> Server:
-    return _servers.get(address) or _servers.setdefault(address, Server())
+def server_at(route: Hashable, database: str) -> Server:
+    address = route, database
+    return _servers.get(address) or _servers.setdefault(address, Server(database))
 
 
 def watch(server: Server, notice: "Notice", text: str) -> Watched:

@@ -44,8 +44,8 @@ class Sent:
 class Session:
     """The driver's hooks call `send` for each statement, and `settle` once all are answered."""
 
-    def __init__(self, address: Hashable) -> None:
-        self._server = servers.server_at(address)
+    def __init__(self, route: Hashable, database: str) -> None:
+        self._server = servers.server_at(route, database)
         self._watched: servers.Watched | None = None
         self._transaction = Transaction()
         self._sent: list[Sent] = []
@@ -68,10 +68,11 @@ class Session:
     def describing(self) -> None:
         self._asked, self._answer = now(), None
 
+    @shielded
     def described(self, is_answered: bool) -> None:
-        if is_answered:
-            self._server.watched = self._answer
         self._server.due = now() + servers.REFRESH
+        if is_answered:
+            self._server.update(self._answer)
 
     @shielded
     def mark_for(self, sql: str) -> str:

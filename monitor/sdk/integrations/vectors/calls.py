@@ -122,7 +122,7 @@ class _Change:
     async def make(self, call: Callable[[], Any]) -> Any:
         write = self._write
         before = await self._look(write.ids, write.filters) if self._can_page else None
-        ids = None if before is None else self._keys(before)
+        ids = None if before is None else list((self._ids(before) or {}).values())
         try:
             result = await call() if self._is_async else call()
         except BaseException as error:
@@ -154,10 +154,10 @@ class _Change:
         return found if len(found) <= MOST_POINTS else None
 
     @shielded
-    def _keys(self, before: Points | None) -> list[str]:
-        return list(
-            dict.fromkeys([*map(self._library.key, self._write.ids or ()), *(before or ())])
-        )
+    def _ids(self, before: Points | None) -> dict[str, Any]:
+        """By key, as the call spelt them. The points that a filter found have only their keys."""
+        given = {self._library.key(each): each for each in self._write.ids or ()}
+        return {key: key for key in before or ()} | given
 
     @shielded
     def _report(self, before: Points | None, after: Points | None, has_failed: bool) -> None:
@@ -166,5 +166,5 @@ class _Change:
         if self._can_page and is_unknown:
             self._collection.doubt(self._branch, "the points of one write could not be fetched")
         if not has_failed or after is not None:
-            keys = (self._keys(before) or [])[:MOST_POINTS]
+            keys = list(self._ids(before) or ())[:MOST_POINTS]
             self._collection.write(self._branch, keys, self._write, before, after, has_failed)
