@@ -37,7 +37,8 @@ def run(args: argparse.Namespace) -> int:
         _refuse_to_overwrite_events(args.html, args.files)
     show = terminal.alert_printer(args.format)
     files = EventFiles(say)
-    events = [e for e in terminal.load_history(files, args.files) if e.op != "presence"]
+    history = terminal.load_history(files, args.files, tells_apart=True)
+    events = [event for event in history if event.op != "presence"]
     engine = Engine(timing=settings.timing, policy=settings.policy)
     found: Counter[str] = Counter()
     watch = partial(terminal.with_progress, verb="judged", total=len(events))

@@ -14,7 +14,9 @@ from monitor.codec.files import EventFiles
 from monitor.codec.jsonl import alert_to_json
 from monitor.model.alert import Alert
 from monitor.model.event import Event
+from monitor.model.text import quoted
 from monitor.present.terminal import counted, format_alert
+from monitor.trace.recordings import contradiction, kept_apart, recordings_in
 
 _T = TypeVar("_T")
 _STEP = 10_000
@@ -94,13 +96,27 @@ def with_progress(items: Iterable[_T], verb: str, total: int | None = None) -> I
     return chain.from_iterable(steps()) if sys.stderr.isatty() else items
 
 
-def load_history(files: EventFiles, paths: list[str]) -> list[Event]:
+def load_history(files: EventFiles, paths: list[str], tells_apart: bool = False) -> list[Event]:
+    """With `tells_apart`, the runs of files that prove to be separate recordings are kept apart."""
     if "-" in paths and os.isatty(0):
         say("Reading events from the terminal; end them with Ctrl-D.")
-    events = files.without_unordered(list(with_progress(files.read(paths), "read")))
+    parts = [list(with_progress(files.read([path]), "read")) for path in paths]
+    events = files.without_unordered(parts[0] if len(parts) == 1 else list(chain(*parts)))
+    if tells_apart and len(parts) > 1:
+        events = _told_apart(events, recordings_in(parts))
     gc.freeze()  # or each full collection would walk the whole list again
     gc.set_threshold(5000, 5000, 10)  # the engine's state has no cycles to find
     return events
+
+
+def _told_apart(events: list[Event], recordings: dict[str, str]) -> list[Event]:
+    if len(set(recordings.values())) < 2 or not (name := contradiction(events, recordings)):
+        return events
+    say(
+        f"The branch {quoted('/'.join(map(str, name)))} commits in one file and is rolled back in "
+        "another, so files that share no namespace are taken as separate recordings."
+    )
+    return kept_apart(events, recordings)
 
 
 def left_out(files: EventFiles) -> str:

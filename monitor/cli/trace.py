@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _trace_files(args: argparse.Namespace, settings: Settings) -> int:
     files = EventFiles(say)
-    events = terminal.load_history(files, args.files)
+    events = terminal.load_history(files, args.files, tells_apart=True)
     now = time.time()
     scene = Scene(judge_flows(events, now, settings.timing, settings.policy), settings.policy, now)
     traces = scene.trace_all(files.had_errors)

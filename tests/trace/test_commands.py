@@ -4,10 +4,11 @@ import json
 import subprocess
 
 import pytest
+from msgspec.structs import replace
 
 from monitor.cli.main import main
 from monitor.codec.jsonl import event_to_json
-from tests.engine.histories import history
+from tests.engine.histories import EXPECTED, case, history
 from tests.support.processes import ROLLWATCH
 from tests.support.waiting import PATIENCE
 from tests.trace.test_spread import SHOP
@@ -70,3 +71,29 @@ def test_no_events_at_all_is_not_clean(save, tmp_path):
     assert main(["check", save([]), "--html", str(report := tmp_path / "report.html")]) == 3
     assert main(["trace", save([])]) == 3
     assert "<title>No verdict" in report.read_text("utf-8")
+
+
+def plans_in(capsys, *files):
+    main(["trace", *files, "--format", "json"])
+    out, plans_in.said = capsys.readouterr()
+    return sorted(json.dumps(json.loads(line)["plan"]) for line in out.splitlines())
+
+
+def test_recordings_that_share_their_runs_names_are_kept_apart(save, capsys, tmp_path):
+    def with_shared_names(name):
+        runs = list(dict.fromkeys(event.run for event in case(name) if event.run))
+        events = (replace(e, run=e.run and f"run-{runs.index(e.run)}") for e in case(name))
+        return save(events, f"{name}.jsonl")
+
+    files = list(map(with_shared_names, EXPECTED))
+    alone = sorted(plan for file in files for plan in plans_in(capsys, file))
+    assert plans_in(capsys, *files) == alone
+    assert "taken as separate recordings" in plans_in.said
+    main(["check", *files, "--html", str(report := tmp_path / "report.html")])
+    assert report.read_text("utf-8").count('<section class="advice') == len(alone)
+
+
+def test_one_file_for_each_namespace_is_still_one_recording(save, capsys):
+    names = {event.namespace for event in SHOP}
+    files = [save([e for e in SHOP if e.namespace == name], f"{name}.jsonl") for name in names]
+    assert plans_in(capsys, *files) == plans_in(capsys, save(SHOP))
