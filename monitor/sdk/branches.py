@@ -102,7 +102,8 @@ class Run(RunState):
     """Made by `Watch.run`. Leaving the last `with run:` rolls back the branches still open."""
 
     def __init__(self, core: Core, name: str) -> None:
-        validate(Event("-", "fork", name, "-"))
+        if not (name.isascii() and 0 < len(name) < 256):
+            validate(Event("-", "fork", name, "-"))
         super().__init__(name, core.labels)
         self.core = core
         self._entered: list[int] = []  # by which process
