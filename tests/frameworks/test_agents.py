@@ -17,6 +17,7 @@ from tests.frameworks.variants import (
     Result,
     run_variants,
 )
+from tests.support.servers import RedisServer
 
 PERHAPS_REPEATED = Result(2, "", "possible_repeat")
 
@@ -72,7 +73,9 @@ def test_langgraph_and_langchain(tmp_path):
 
 
 def test_openai_agents(tmp_path):
-    assert run_variants(tmp_path, "openai_shop")[1] == {
+    with RedisServer() as redis:
+        _, results = run_variants(tmp_path, "openai_shop", env={"REDIS": redis.url})
+    assert results == {
         "pays_once": CLEAN,
         "streams": CLEAN,
         "asked_again_later": TWICE_ON_PURPOSE,
@@ -95,6 +98,7 @@ def test_openai_agents(tmp_path):
         "approval_delivered_twice": REPEATED,
         "leaves_history": NOTHING,
         "leaves_atomic_history": LEFT_BEHIND,
+        "undoes_a_turn_in_redis": CLEAN,
     }
 
 
@@ -133,6 +137,9 @@ def test_google_adk(tmp_path):
         "pays_before_confirmation": REPEATED,
         "cancelled_after_tool": INTERRUPTED,
         "aborted_after_tool": INTERRUPTED,
+        "failure_is_resumed": CLEAN,
+        "never_resumed": INTERRUPTED,
+        "rewind_behind_a_buffer": LEFT_BEHIND,
         "node_retried": REPEATED,
         "node_retried_with_key": CLEAN,
         "node_runs_again_at_resume": REPEATED,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from monitor.sdk.branches import Branch, Run
 from monitor.sdk.core import EFFECTS
+from monitor.sdk.guard.commit import commit
 
 
 class Abandoned(NamedTuple):
@@ -24,6 +25,21 @@ def add(attempt: Branch, tried: Branch | str | None) -> None:
     # Each namespace hears of every link, or it could not follow the chain of retries.
     for channel in list(tried.counts) if isinstance(tried, Branch) else ():
         core.join(channel, attempt)
+
+
+def keep(branch: Branch) -> None:
+    """Commit it, unless it has ended. Most attempts touch nothing, so nobody need hear of it."""
+    core = branch.run.core
+    with core.lock:
+        if not branch.is_open:
+            return
+        if not (branch.counts or branch.notes or _has_enlisted_children(branch)):
+            return core.mark_committed(branch)
+    commit(core, [branch], force=True)
+
+
+def _has_enlisted_children(branch: Branch) -> bool:
+    return bool(branch.children) and any(each.notes for each in branch.subtree())
 
 
 def lose_effects(branch: Branch) -> None:

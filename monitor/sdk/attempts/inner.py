@@ -4,12 +4,12 @@ Each falls with its caller. A failed one is aborted late, since its retry may ye
 """
 
 import time
+from collections.abc import Callable
 from secrets import token_hex
 
-from monitor.sdk.attempts.fates import add
+from monitor.sdk.attempts.fates import add, keep
 from monitor.sdk.branches import Branch, Run
 from monitor.sdk.core import Core
-from monitor.sdk.guard.commit import commit
 from monitor.sdk.guard.outcomes import abort
 from monitor.sdk.tree import BranchState
 
@@ -22,12 +22,10 @@ class Inner(Branch):
     is_discovered = True
 
     def succeed(self) -> None:
-        core = self.run.core
-        if self.is_open:
-            commit(core, [self], force=True)
+        keep(self)
         parent = self.parent
         if parent and len(parent.children) > MAX_SILENT and not (self.counts or self.children):
-            with core.lock:
+            with self.run.core.lock:
                 if self.state == "committed":
                     self.state = "survived"
                     del parent.children[self], self.run.undecided[self.name]
@@ -104,7 +102,7 @@ class Tries:
 
 class ToolCall(Inner):
     tool: str
-    arguments: object = None
+    arguments: Callable[[], object]
     token = ""  # if a resumption in any process can tell the call by it
 
     def work(self) -> str | None:
@@ -119,7 +117,9 @@ class ToolCalls:
         self._unretried: dict[str, list[ToolCall]] = {}
         self._is_over = False
 
-    def start(self, core: Core, tool: str, arguments: object, token: str = "") -> ToolCall:
+    def start(
+        self, core: Core, tool: str, arguments: Callable[[], object], token: str = ""
+    ) -> ToolCall:
         parent, tool = enclosing(core), tool[:200]
         with core.lock:
             run, name = _run_of(core, parent, tool), f"{tool}-{token_hex(4)}"
@@ -129,7 +129,7 @@ class ToolCalls:
             return call
 
     def succeed(self, call: ToolCall) -> None:
-        call.arguments = None
+        del call.arguments
         call.succeed()
 
     def fail(self, call: ToolCall) -> None:
@@ -139,13 +139,15 @@ class ToolCalls:
                 self._failed.append(call)
                 self._unretried.setdefault(call.tool, []).append(call)
                 return
-        call.arguments = None
+        del call.arguments
         abort(core, [call])
 
     def settle(self) -> None:
         """No retry is to come."""
         self._is_over, failed, self._failed = True, self._failed, []
         self._unretried.clear()
+        for call in failed:
+            del call.arguments
         if failed:
             abort(failed[0].run.core, failed)
 
@@ -154,8 +156,8 @@ class ToolCalls:
         if not (failed := self._unretried.get(call.tool)):
             return None
         digest = call.run.core.digests.of
-        wanted = digest(call.arguments)
+        wanted = digest(call.arguments())
         for place, each in enumerate(failed):
-            if digest(each.arguments) == wanted:
+            if digest(each.arguments()) == wanted:
                 return failed.pop(place)
         return failed[-1]

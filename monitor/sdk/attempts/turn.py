@@ -4,17 +4,16 @@ import os
 from collections.abc import AsyncIterator, Hashable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from secrets import token_hex
 from typing import NamedTuple
 
 from monitor.sdk.attempts.attempt import Attempt, Call, Options, Task, settle
-from monitor.sdk.attempts.fates import Abandoned, add
-from monitor.sdk.attempts.inner import ToolCalls
+from monitor.sdk.attempts.fates import Abandoned, add, keep
+from monitor.sdk.attempts.inner import ToolCalls, declared_caller
 from monitor.sdk.branches import Branch
 from monitor.sdk.claims import Claims
 from monitor.sdk.core import merge_labels
-from monitor.sdk.guard.commit import commit
 from monitor.sdk.guard.outcomes import catch_up
 from monitor.sdk.guard.waiting import aside
 from monitor.sdk.tree import next_number
@@ -22,7 +21,15 @@ from monitor.sdk.tree import next_number
 MAX_FAILED_TASKS = 2000
 
 Exceptions = tuple[type[BaseException], ...]
-Labels = Mapping[str, object] | None
+Labels = Mapping[str, str] | None
+
+
+@lru_cache(1024)
+def _merged(
+    inherited: tuple[tuple[str, str], ...], labels: tuple[tuple[str, str], ...]
+) -> dict[str, str] | None:
+    """Checking labels is slow, and a task has the same ones each time."""
+    return merge_labels(dict(inherited) or None, dict(labels))
 
 
 class Thread(NamedTuple):
@@ -85,10 +92,10 @@ class Turn:
     def start(self, task: Task, labels: Labels = None) -> Attempt:
         """For a framework with callbacks, which then calls `succeed` or `fail`."""
         core = self.branch.run.core
-        above = core.caller()
+        above = declared_caller(core)
         outer = above if isinstance(above, Attempt) and above.parent is self.branch else None
         task = task._replace(id=(outer and outer.task.id, task.id))
-        merged = merge_labels(self.branch.labels, labels)
+        merged = _merged(*(tuple((each or {}).items()) for each in (self.branch.labels, labels)))
         with core.lock:
             is_first = self._is_first_attempt(task)
             name = task.first_attempt if is_first else f"{task.name[:200]}-{token_hex(4)}"
@@ -106,8 +113,8 @@ class Turn:
 
     def succeed(self, attempt: Attempt) -> None:
         """Also at a pause: the writes stay, and the resumption may be another process's."""
-        if not (attempt.doomed or attempt.lost):
-            commit(attempt.run.core, [attempt], force=True)
+        if not attempt.doomed:
+            keep(attempt)
             for each in attempt.earlier:
                 each.superseded_at = next_number()
 

@@ -10,12 +10,11 @@ from secrets import token_hex
 from typing import Literal, cast
 
 from monitor.sdk.attempts.attempt import Attempt, Call, Options, settle
-from monitor.sdk.attempts.fates import Abandoned, abort_elsewhere, add, lose_effects
+from monitor.sdk.attempts.fates import Abandoned, abort_elsewhere, add, keep, lose_effects
 from monitor.sdk.attempts.inner import enclosing
 from monitor.sdk.attempts.turn import Labels, Thread, Turn
 from monitor.sdk.branches import Branch, Run
 from monitor.sdk.core import Core, merge_labels
-from monitor.sdk.guard.commit import commit
 from monitor.sdk.guard.outcomes import abort, shared_stores
 from monitor.sdk.guard.waiting import aside
 from monitor.sdk.tree import BranchState
@@ -179,7 +178,7 @@ class Turns:
             abort(self.core, [turn.branch])
         if self._can_rest(turn):
             if turn.holder is not None:
-                commit(self.core, [turn.branch], force=True)
+                keep(turn.branch)
             with self.core.lock:
                 (turn.holder or turn.branch).is_resting = True
                 self._rewindable[turn] = time.monotonic() + turn.options.rewind_window
@@ -210,9 +209,9 @@ class Turns:
     def _make_final(self, turn: Turn) -> None:
         if turn.is_cut_short:
             lose_effects(turn.branch)
-        for branch in (turn.branch, turn.holder):
-            if branch is not None and branch.is_open:
-                commit(self.core, [branch], force=True)
+        keep(turn.branch)
+        if turn.holder is not None:
+            keep(turn.holder)
 
     def _doom_from(
         self, thread: Thread, checkpoint: str, abandoned: Sequence[Abandoned]

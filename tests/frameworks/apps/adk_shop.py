@@ -2,16 +2,17 @@ import asyncio
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import shop
 from google.adk import Agent, Context, Runner, Workflow
 from google.adk.agents import SequentialAgent
+from google.adk.apps import App, ResumabilityConfig
 from google.adk.events import RequestInput
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import ReflectAndRetryToolPlugin
-from google.adk.sessions import InMemorySessionService
+from google.adk.sessions import BufferedSessionService, InMemorySessionService
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import FunctionTool, ToolContext
 from google.adk.workflow import START, RetryConfig, node
@@ -191,6 +192,43 @@ async def cancelled_after_tool():
 async def aborted_after_tool():
     signal = asyncio.Event()
     await events(runner(agent(pay, before_answer=lambda: hang(signal))), abort_signal=signal)
+
+
+async def _failing_resumably(is_resumed):
+    fail = failing()
+
+    async def answer():
+        fail()
+
+    resumable = ResumabilityConfig(is_resumable=True)
+    root = agent(pay, before_answer=answer)
+    app = Runner(
+        app=App(name="shop", root_agent=root, resumability_config=resumable),
+        session_service=BufferedSessionService(InMemorySessionService()),
+        auto_create_session=True,
+    )
+    with suppress(ConnectionError):
+        await ask(app)
+    failed = (await app.session_service.get_session(app_name="shop", **whose())).events[0]
+    if is_resumed:
+        return len([e async for e in app.run_async(**whose(), invocation_id=failed.invocation_id)])
+
+
+@variant
+async def failure_is_resumed():
+    return await _failing_resumably(is_resumed=True)
+
+
+@variant
+async def never_resumed():
+    return await _failing_resumably(is_resumed=False)
+
+
+@variant
+async def rewind_behind_a_buffer():
+    return await _rewound(
+        remembering("user:orders"), BufferedSessionService(InMemorySessionService())
+    )
 
 
 @variant

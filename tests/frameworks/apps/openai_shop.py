@@ -1,5 +1,7 @@
 import asyncio
 import json
+import os
+from contextlib import suppress
 from itertools import count
 
 import shop
@@ -14,6 +16,7 @@ from agents import (
     output_guardrail,
     set_trace_processors,
 )
+from agents.extensions.memory import RedisSession
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from shop import cancel_at, charge, failing, hang, variant
 
@@ -227,6 +230,16 @@ async def leaves_history():
 @variant
 async def leaves_atomic_history():
     return await _failing_with_history("orders")
+
+
+@variant
+async def undoes_a_turn_in_redis():
+    session = RedisSession.from_url(f"{shop.order}-{os.getpid()}", url=os.environ["REDIS"])
+    with suppress(ConnectionError):
+        await ask(agent(pay, ConnectionError("the model is down")), session=session)
+    await session.pop_item()
+    await ask(agent(pay), session=session)
+    return len(await session.get_items()), await session.clear_session(), await session.close()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def attach(module: ModuleType) -> None:
 def call_tool(tool: Any, args: Any, tool_context: Any) -> Observation:
     if current_branch() is not None:
         call_id = tool_context.function_call_id
-        with ToolScope(tool.name, args, call_id) as scope:
+        with ToolScope(tool.name, lambda: args, call_id) as scope:
             result = yield
             if call_id in tool_context.actions.requested_tool_confirmations:
                 scope.has_run = False

@@ -1,6 +1,7 @@
 """LangChain's tools. Each call is an attempt, so a middleware's retry links to the one before."""
 
 import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -16,9 +17,7 @@ def attach(module: ModuleType) -> None:
     def run(tool: Any, tool_input: Any, *_: Any, **__: Any) -> Observation:
         if is_replayed():
             return
-        if isinstance(tool_input, dict):  # without the state, the Store and the call's id
-            tool_input = tool._filter_injected_args(tool_input)
-        with ToolScope(tool.name, tool_input, pauses=_pauses()) as scope:
+        with ToolScope(tool.name, partial(_arguments, tool, tool_input), pauses=_pauses()) as scope:
             result = yield
             scope.has_failed |= getattr(result, "status", None) == "error"
 
@@ -29,6 +28,11 @@ def attach(module: ModuleType) -> None:
         except Exception:
             if scope := current_tool():
                 scope.has_failed, scope.has_run = True, False
+
+
+def _arguments(tool: Any, given: Any) -> Any:
+    """Without the state, the Store and the call's id."""
+    return tool._filter_injected_args(given) if isinstance(given, dict) else given
 
 
 def _pauses() -> tuple[type[BaseException], ...]:

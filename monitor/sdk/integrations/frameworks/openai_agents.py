@@ -1,7 +1,7 @@
 """The OpenAI Agents SDK. Its tracing is often off and its hooks miss errors, so neither is used."""
 
 import json
-from contextlib import suppress
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -51,9 +51,7 @@ def attach(module: ModuleType) -> None:
     @around(tools, "_invoke_function_tool_with_metadata")
     def invoke(*, function_tool: Any, context: Any, arguments: Any, **_: Any) -> Observation:
         if current_branch() is not None:
-            with suppress(ValueError):
-                arguments = json.loads(arguments)
-            with ToolScope(function_tool.name, arguments, context.tool_call_id):
+            with ToolScope(function_tool.name, partial(_parsed, arguments), context.tool_call_id):
                 yield
 
     # Both of these become a message to the model, and the call then returns as if all were well.
@@ -100,6 +98,13 @@ def _conversation(given: dict[str, Any], state: Any) -> str | None:
     if named or state is None:
         return named and str(named)
     return next((unique(each.call_id) for each in state.get_interruptions()), None)
+
+
+def _parsed(arguments: str) -> object:
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
 
 
 def _key(session: Any, item: Any) -> str:

@@ -21,5 +21,5 @@ def attach(module: ModuleType) -> None:
     def execute(manager: Any, validated: Any, **_: Any) -> Observation:
         if current_branch() is not None:
             call, pauses = validated.call, (module.ApprovalRequired, module.CallDeferred)
-            with ToolScope(call.tool_name, call.args_as_dict(), call.tool_call_id, pauses):
+            with ToolScope(call.tool_name, call.args_as_dict, call.tool_call_id, pauses):
                 yield

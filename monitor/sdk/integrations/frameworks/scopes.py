@@ -9,8 +9,8 @@ from monitor.sdk.integrations.base import (
     current_branch,
     saw_run,
     shielded,
+    start_call,
     the_watch,
-    tool_call,
     trace_labels,
 )
 
@@ -129,7 +129,11 @@ class ToolScope(Scope):
     """One call of a tool. With one of `pauses`, it asks to be called again, as for an approval."""
 
     def __init__(
-        self, name: str, arguments: object, call_id: str | None = None, pauses: Exceptions = ()
+        self,
+        name: str,
+        arguments: Callable[[], object],
+        call_id: str | None = None,
+        pauses: Exceptions = (),
     ) -> None:
         self._name, self._arguments, self._pauses = name, arguments, pauses
         self._turn = turn = turns().around(current_branch())
@@ -143,7 +147,7 @@ class ToolScope(Scope):
     def enter(self) -> None:
         super().enter()
         _tools[self._attempt] = self
-        self._call = tool_call(self._name, self._arguments)
+        self._call = start_call(f"tool {self._name}", self._arguments)
 
     def end(self, error: BaseException | None) -> None:
         del _tools[self._attempt]

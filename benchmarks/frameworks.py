@@ -1,0 +1,246 @@
+"""What `rollwatch run` adds to a framework's run, beside what OpenTelemetry adds.
+
+    python -m benchmarks.frameworks [--rounds N] [FRAMEWORK ...]
+
+A process imports one framework, and forks a child for each way of running it. The children take
+short turns, so that all meet the same load. Times are CPU time. Neither exports anything:
+OpenTelemetry batches its spans and drops them, and rollwatch judges its events in the process.
+"""
+
+import argparse
+import asyncio
+import gc
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from inspect import isawaitable
+from statistics import median
+
+from benchmarks.report import print_row, start_table
+from tests.frameworks.tools import HERE, QUIET, frameworks_python
+
+MODES = ("bare", "rollwatch", "declared", "OpenTelemetry")
+TURN = 0.02  # seconds of the bare library
+
+
+def tracer_provider():
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider, export
+
+    class Nowhere(export.SpanExporter):
+        def export(self, spans):
+            return export.SpanExportResult.SUCCESS
+
+    provider = TracerProvider()
+    provider.add_span_processor(export.BatchSpanProcessor(Nowhere()))
+    trace.set_tracer_provider(provider)
+
+
+def pay():
+    return "paid"
+
+
+async def apay():
+    return "paid"
+
+
+# Each of these imports its framework, and returns what makes the run, traced or not.
+
+
+def langgraph():
+    from langgraph_shop import ASK, agent
+
+    def make(is_traced):
+        if is_traced:
+            from opentelemetry.instrumentation.genai.langchain import LangChainInstrumentor
+
+            LangChainInstrumentor().instrument()
+        app = agent(pay)
+        return lambda: app.invoke(ASK)
+
+    return make
+
+
+def openai_agents():
+    from openai_shop import Runner, agent, answering, calling
+
+    def make(is_traced):
+        if is_traced:
+            from agents import set_tracing_disabled
+            from opentelemetry.instrumentation.genai.openai_agents import OpenAIAgentsInstrumentor
+
+            OpenAIAgentsInstrumentor().instrument(disable_openai_trace_export=True)
+            set_tracing_disabled(False)
+        app = agent(apay)
+
+        def run():
+            app.model = type(app.model)([calling(), answering()])
+            return Runner.run(app, "pay")
+
+        return run
+
+    return make
+
+
+def pydantic_ai():
+    from pydantic_shop import Agent, agent
+
+    def make(is_traced):
+        Agent.instrument_all(is_traced)
+        app = agent(apay)
+        return lambda: app.run("pay")
+
+    return make
+
+
+def google_adk():
+    from adk_shop import agent, ask, runner, shop
+
+    async def pay():
+        return "paid"
+
+    def make(_):  # it traces itself, once there is a provider
+        app = runner(agent(pay))
+
+        async def run():
+            shop.order = os.urandom(8).hex()
+            await ask(app)
+            app.session_service.sessions.clear()
+
+        return run
+
+    return make
+
+
+def temporal():
+    """The worker's chain of interceptors, with no server."""
+    from temporalio.contrib.opentelemetry import TracingInterceptor
+    from temporalio.testing import ActivityEnvironment
+    from temporalio.worker import ExecuteActivityInput
+    from temporalio.worker._activity import _ActivityInboundImpl
+
+    def make(is_traced):
+        tracing, environment = TracingInterceptor(), ActivityEnvironment()
+
+        async def activity():
+            chain = _ActivityInboundImpl(None, None)
+            chain = tracing.intercept_activity(chain) if is_traced else chain
+            await chain.execute_activity(ExecuteActivityInput(apay, [], None, {}))
+
+        return lambda: environment.run(activity)
+
+    return make
+
+
+def celery():
+    """The worker's tracer and its signals, with no broker."""
+    from celery import Celery
+
+    task = Celery(broker="memory://").task(pay)
+    task.apply()
+
+    def make(is_traced):
+        if is_traced:
+            from opentelemetry.instrumentation.celery import CeleryInstrumentor
+
+            CeleryInstrumentor().instrument()
+        return task.apply
+
+    return make
+
+
+def tenacity():
+    from tenacity import retry
+
+    return lambda _: retry(pay)
+
+
+FRAMEWORKS = {
+    each.__name__: each
+    for each in (langgraph, openai_agents, pydantic_ai, google_adk, temporal, celery, tenacity)
+}
+HAS_TOOLS = (langgraph, openai_agents, pydantic_ai, google_adk)
+
+
+def take_turns(make, mode, pipe):
+    """Answers each number of runs with the microseconds that one took."""
+    if mode == "OpenTelemetry":
+        tracer_provider()
+    if is_watched := mode in ("rollwatch", "declared"):
+        import monitor
+
+        with tempfile.NamedTemporaryFile("w", suffix=".toml") as policy:
+            print('[[effect]]\ncall = "tool pay"' * (mode == "declared"), file=policy, flush=True)
+            os.environ["ROLLWATCH_CONFIG"] = policy.name
+            monitor.instrument()
+    run = make(mode == "OpenTelemetry")
+
+    async def serve():
+        while runs := pipe.recv():
+            start = time.process_time()
+            for _ in range(runs):
+                if isawaitable(result := run()):
+                    await result
+            pipe.send((time.process_time() - start) / runs * 1e6)
+
+    asyncio.run(serve())
+    if is_watched:
+        from monitor.sdk.instrument.seen import seen
+
+        is_whole = seen.runs and not (seen.faults or seen.alerts)
+        assert is_whole and bool(seen.events) == (mode == "declared"), "it was not watched whole"
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the summary
+
+
+def compare(name, rounds):
+    framework, forking = FRAMEWORKS[name], multiprocessing.get_context("fork")
+    make, pipes, children = framework(), {}, []
+    gc.freeze()
+    skipped = {"declared": framework not in HAS_TOOLS, "OpenTelemetry": framework is tenacity}
+    for mode in (each for each in MODES if not skipped.get(each)):
+        pipes[mode], theirs = forking.Pipe()
+        children.append(forking.Process(target=take_turns, args=(make, mode, theirs), daemon=True))
+        children[-1].start()
+        theirs.close()
+
+    def turn(runs):
+        return {mode: pipe.send(runs) or pipe.recv() for mode, pipe in pipes.items()}
+
+    turn(5)
+    runs = max(1, round(TURN * 1e6 / turn(10)["bare"]))
+    times = [turn(runs) for _ in range(rounds)]
+    for pipe, child in zip(pipes.values(), children, strict=True):
+        pipe.send(0)
+        child.join()
+        assert child.exitcode == 0
+    added = {mode: median(each[mode] - each["bare"] for each in times) for mode in pipes}
+    cells = [f"{added[mode]:+,.0f}" if mode in added else "" for mode in MODES[1:]]
+    theirs = added.get("OpenTelemetry")
+    ratios = [f"{added[m] / theirs:.2f}" if theirs and m in added else "" for m in MODES[1:3]]
+    print_row(name, f"{median(each['bare'] for each in times):,.0f}", *cells, *ratios)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.frameworks")
+    parser.add_argument("names", nargs="*", metavar="FRAMEWORK", help=", ".join(FRAMEWORKS))
+    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(FRAMEWORKS):
+        parser.error(f"no such framework: {', '.join(sorted(unknown))}")
+    if args.inside:
+        sys.path.append(str(HERE / "apps"))
+        return compare(args.names[0], args.rounds)
+    command = [frameworks_python(), "-m", "benchmarks.frameworks", "--inside"]
+    env = {name: text for name, text in os.environ.items() if not name.startswith("ROLLWATCH_")}
+    columns = "bare", "rollwatch", "with its tool declared", "OpenTelemetry", "ratio", "declared"
+    start_table("Microseconds for one run", "", *columns)
+    for name in args.names or FRAMEWORKS:
+        subprocess.run([*command, f"--rounds={args.rounds}", name], env=env | QUIET, check=True)
+
+
+if __name__ == "__main__":
+    main()
