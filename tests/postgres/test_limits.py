@@ -1,11 +1,15 @@
 """What is withheld is unverified, and the application's statement always goes on."""
 
 from pathlib import Path
+from time import monotonic_ns
+from unittest import mock
 
+import psycopg
 import pytest
 
+from monitor.sdk.integrations.postgres import clock
 from monitor.settings import load_settings
-from tests.postgres.support import TABLES, new_database, play, unwatched
+from tests.postgres.support import TABLES, new_database, play, unwatched, winner
 
 SELL = "UPDATE stock SET qty = qty - 1 WHERE sku = 'a'"
 GRANT = "GRANT ALL ON ALL TABLES IN SCHEMA public TO clerk"
@@ -31,6 +35,11 @@ def fill(rows, note="NULL"):
         ("SELECT 1", fill(10_001), "more of stock than one notice can tell"),
         ("SELECT 1", fill(40, "repeat('x', 1000000)"), "more of stock than one notice can tell"),
         ("SELECT 1", f"{SELL} AND qty IN ({'10,' * 250_000}0)", "too long to follow"),
+        (
+            "SELECT 1",
+            f"{fill(9_000)} UNION SELECT 'a', 1, NULL ON CONFLICT DO NOTHING".replace("NULL", "''"),
+            "more of stock than one notice can tell",
+        ),
         ("SET log_min_messages = info", SELL, "in the server's log"),
         (
             "GRANT UPDATE ON stock TO clerk; SET ROLE clerk",
@@ -75,6 +84,20 @@ def test_an_ordinary_role_is_watched(agent, url):
 def test_a_transaction_that_outlasts_its_branch(agent, shop):
     script = f"L: BEGIN\nL: {fill(10_001)}\nL: abort!\nL: COMMIT"
     assert agent(play, "psycopg", shop, script).rules() == ["evidence_gap"]
+
+
+def sell_while_a_clock_jumps(url):
+    with psycopg.connect(url, autocommit=True) as connection, winner():
+        connection.execute("INSERT INTO stock VALUES ('a', 10)")
+        # Only the difference of the two clocks shows, so ours can jump in the server's place.
+        with mock.patch.object(clock, "monotonic_ns", lambda: monotonic_ns() + 20 * 10**9):
+            connection.execute(SELL)
+
+
+def test_a_clock_that_is_set(agent, url):
+    [alert] = agent(sell_while_a_clock_jumps, url).alerts()
+    assert alert.rule == "evidence_gap"
+    assert "clock was set" in alert.summary
 
 
 def test_a_new_column_between_a_write_and_its_compensation(agent, url):

@@ -26,23 +26,24 @@ class Database(RowStore):
     ) -> None:
         """It saw the rows as they were at some time from `since` to `until`."""
         with self.lock:
-            self._join(branch, since)
+            if branch is not None and self.channel not in branch.counts:
+                self._join(branch, min(self.clock.earliest(now()), until))
             # Two reads that are alike in all else would be taken for a repeat.
             seq = self._latest = max(until, self._latest + 1)
             self.core.emit(self.channel, branch, "read", seq=seq, since=since, **fields)
 
     def change(self, branch: BranchState | None, key: str, old: Row, new: Row, seq: int) -> None:
         with self.lock:
-            self._join(branch, seq)
+            if branch is not None and self.channel not in branch.counts:
+                self._join(branch, seq)
             op, fields = self.recognise(branch, key, old, new, seq)
             self._latest = max(seq, self._latest)
             self.core.emit(self.channel, branch, op, seq=seq, **fields)
 
-    def _join(self, branch: BranchState | None, seq: int) -> None:
-        """Forks go just before the act that brings them, the eldest first."""
-        if branch is not None and self.channel not in branch.counts:
-            for member in reversed(list(branch.lineage())):
-                self.core.join(self.channel, member, seq=seq)
+    def _join(self, branch: BranchState, seq: int) -> None:
+        """Forks go before the act that brings them and any that can follow, the eldest first."""
+        for member in reversed(list(branch.lineage())):
+            self.core.join(self.channel, member, seq=seq)
 
     def doubt_all(self, reason: str) -> None:
         with self.lock:
