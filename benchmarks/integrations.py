@@ -47,6 +47,7 @@ app = web.Application()
 app.router.add_post("/{path}", answer)
 web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), print=print)
 """
+_numbers = count()
 
 
 def load_opentelemetry():
@@ -127,7 +128,7 @@ class Switch:
 async def compare(switch, rounds, library, title, connect, is_in_run=True):
     """`connect(stack)` makes the call. Each turn asks, as a wrapper may sit on a client."""
     modes = ["bare", "rollwatch", *(["OpenTelemetry"] if library in INSTRUMENTORS else [])]
-    times, numbers = {mode: [] for mode in modes}, count()
+    times = {mode: [] for mode in modes}
     for _ in range(rounds):
         for mode in modes:
             with switch.to(mode, library):
@@ -138,7 +139,7 @@ async def compare(switch, rounds, library, title, connect, is_in_run=True):
                         for _ in range(runs):
                             with switch.run(mode) if is_in_run else nullcontext():
                                 for _ in range(CALLS_A_RUN):
-                                    if hasattr(reply := call(next(numbers)), "__await__"):
+                                    if hasattr(reply := call(next(_numbers)), "__await__"):
                                         await reply
                     spent = time.process_time() - start
             times[mode].append(spent / RUNS_A_TURN / CALLS_A_RUN * 1e6)

@@ -165,3 +165,14 @@ def test_uvicorn_ends_by_its_signal_after_the_summary(tmp_path):
         uvicorn.run(app, host="127.0.0.1", port=0, log_level="error")
     """
     assert "Attached" in both_ways(tmp_path, app, code=-signal.SIGTERM).said
+
+
+def test_judging_and_alerting_import_only_the_light_sdks_own_libraries(tmp_path):
+    app = f"""{DAMAGE}
+import sys
+names = {{name.partition(".")[0] for name in sys.modules}} - set(sys.stdlib_module_names)
+print(*(name for name in names if name[0] != "_"))
+"""
+    own = {"monitor", "sitecustomize", "msgspec", "typing_extensions", "zstandard"}
+    outcome = run_once(tmp_path, app)
+    assert "contaminated_read" in outcome.said and set(outcome.stdout.split()) <= own

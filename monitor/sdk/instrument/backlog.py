@@ -102,19 +102,26 @@ class EffectsBacklog(Backlog):
 
     def __init__(self, core: Core, channel: Channel) -> None:
         super().__init__(core, channel)
-        self._deeds: OrderedDict[str | None, str] = OrderedDict()  # the last run to call for each
+        # The last run to call for a deed: with that run's name, and with an idempotency key.
+        self._calls: OrderedDict[tuple[str | None, ...], str] = OrderedDict()
         self._is_again = False
 
     def _before(self, event: Event) -> Sequence[Reported]:
         self._is_again = event.op == "write" and event.status is None
         if event.status != "sent":
             return ()
-        earlier = self._deeds.pop(event.key, None)
-        self._deeds[event.key] = event.run or ""
-        if len(self._deeds) > MOST_EVENTS // 2:
-            self._deeds.popitem(last=False)
-        self._is_again = earlier is not None
-        return () if earlier is None else self._release(earlier)
+        names: list[tuple[str | None, ...]] = [(event.key, event.run, None)]
+        if event.idempotency_key:
+            names.append((event.key, None, event.idempotency_key))
+        due: list[Reported] = []
+        for name in names:
+            if (earlier := self._calls.pop(name, None)) is not None:
+                self._is_again = True
+                due += self._release(earlier)
+            self._calls[name] = event.run or ""
+            if len(self._calls) > MOST_EVENTS:
+                self._calls.popitem(last=False)
+        return due
 
     def _matters(self, event: Event) -> bool:
         return self._is_again

@@ -55,11 +55,6 @@ class _Undeclared(Call):
         seen.list_now(self._branch, self._what)
 
 
-def tool_call(name: str, arguments: object) -> Call:
-    """The tool is about to run. Leave out arguments that differ between attempts, like its id."""
-    return start_call(f"tool {name}", lambda: arguments)
-
-
 def start_call(
     call: str,
     arguments: Callable[[], object],

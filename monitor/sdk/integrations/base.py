@@ -1,6 +1,6 @@
 """All that an integration needs of rollwatch: docs/run.md."""
 
-from monitor.sdk.instrument.calls import Call, start_call, tool_call
+from monitor.sdk.instrument.calls import Call, start_call
 from monitor.sdk.instrument.patterns import literal
 from monitor.sdk.instrument.process import current_branch, settings, the_watch
 from monitor.sdk.instrument.seen import seen
@@ -18,7 +18,6 @@ __all__ = [
     "shielded",
     "start_call",
     "the_watch",
-    "tool_call",
     "trace_labels",
 ]
 

@@ -1,10 +1,10 @@
 """Turns what commands did to one Redis database into events, and recognises compensations."""
 
+import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from secrets import token_hex
 from typing import Any
 
 from monitor.model.event import ABSENT as NOTHING
@@ -129,14 +129,14 @@ class Database:
         entries = known.entries.setdefault(element := self._part(act.part) or "", [])
         taken = (e for e in entries if (own := known.own(e, branch)) and own.digest == NOTHING)
         if (entry := next(taken, None)) is None:  # else it puts back what it took
-            entry = f"{element}-{token_hex(4)}"
+            entry = self._new_entry(element)
         self._put(branch, key, known, entry, PRESENT, ABSENT, entries=entries)
 
     def _pop(self, branch: Branch | None, act: Act, key: str, known: _Key) -> None:
         entries = known.entries.setdefault(element := self._part(act.part) or "", [])
         there = [each for each in entries if (last := known.latest(each)) and last.digest]
         entry = next((e for e in there if known.own(e, branch)), there[0] if there else None)
-        entry = entry or f"{element}-{token_hex(4)}"
+        entry = entry or self._new_entry(element)
         self._put(branch, key, known, entry, ABSENT, PRESENT, entries=entries)
 
     def _delete(self, branch: Branch | None, act: Act, key: str, known: _Key) -> None:
@@ -199,6 +199,10 @@ class Database:
     ) -> None:
         cell = key if part is None else f"{key[:900]}#{part}"
         self._core.emit(self._channel, branch, op, key=cell, **fields)
+
+    def _new_entry(self, element: str) -> str:
+        """Equal elements are told apart by when they came."""
+        return f"{element}-{time.time_ns():x}"
 
     def _part(self, part: object) -> str | None:
         return None if part is None else (self._digests.of(_bytes(part)) or "")[:16]
