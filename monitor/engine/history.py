@@ -1,21 +1,23 @@
 """Judging a recorded history, where all events are there to be sorted."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain
+from math import inf
 from operator import attrgetter
 
 from monitor.engine.engine import Engine
 from monitor.engine.order.arrange import arranged
+from monitor.engine.order.offsets import in_step
 from monitor.engine.order.past import Judged
 from monitor.engine.order.screen import is_suspect
-from monitor.engine.order.stretch import by_stamp
+from monitor.engine.order.stretch import MICROS, by_stamp
 from monitor.engine.partition.reorder import by_namespace
 from monitor.engine.store.encoding import fingerprint
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 
 _SEQ = attrgetter("seq")
-_NAMESPACE = attrgetter("namespace")
+_SOURCE = attrgetter("source")
 
 
 def in_order(events: Iterable[Event]) -> Iterator[Event]:
@@ -48,6 +50,20 @@ def _without_repeats(history: list[Event]) -> Iterator[Event]:
         yield event
 
 
+def _as_it_happened(history: list[Event], engine: Engine, now: float) -> Iterable[Event]:
+    name, timing = history[0].namespace, engine.timing
+    past, sources = Judged(engine.find, name), set(map(_SOURCE, history))
+    if len(sources) > 1 and any(event.clock is not None for event in history):
+        space = engine.admit(name, now)
+        space.head.unvouched_until = inf  # a file does not say that it has every process
+        if timing.reorder_wait and (
+            better := in_step(history, round(timing.reorder_wait * MICROS))
+        ):
+            timing = space.timing = timing._replace(clock_skew=timing.reorder_wait)
+            return arranged(better, past, timing)
+    return arranged(history, past, timing) if is_suspect(history, past) else history
+
+
 def judge(
     events: Iterable[Event],
     now: float,
@@ -61,11 +77,11 @@ def judge(
     engine = engine or Engine()
     feed = engine.feed
     histories = dict(_histories(event for event in events if event.op != "presence"))
-    for name, stamped in groupby(watch(chain.from_iterable(histories.values())), _NAMESPACE):
-        past = Judged(engine.find, name)
-        suspect = is_suspect(histories[name], past)
-        for event in arranged(list(stamped), past, engine.timing) if suspect else stamped:
+    progress = iter(watch(chain.from_iterable(histories.values())))
+    for history in histories.values():
+        for event, _ in zip(_as_it_happened(history, engine, now), progress, strict=False):
             if alerts := feed(event, now):
                 yield from alerts
         yield from engine.finish(now)
         engine.clear()  # so that a file costs the memory of its largest namespace, not of all
+    next(progress, None)  # lets it finish

@@ -44,8 +44,10 @@ class Screen:
     def suspects(self, events: Sequence[Event], now: float, due: float) -> bool:
         """Notes that ended by `now` do not count. This is on the worker's hot path."""
         keys, older, gone, suspect = self._keys, self._older_keys, self._gone, False
-        if any(event.source is not None and not event.exact for event in events):
-            self._sourced_until = due
+        for event in events:
+            if event.source is not None and not event.exact:
+                self._sourced_until = due
+                break
         for event in events:
             op, key, seq = event.op, event.key, event.seq or 0
             if key is None or op == "advance":

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from math import inf
 from operator import attrgetter
-from typing import Final, NamedTuple
+from typing import Final
 
 from msgspec import Raw, Struct, msgpack
 from msgspec.structs import replace
@@ -47,6 +47,7 @@ class Loss(Struct, array_like=True):
 class Arrival(Struct, array_like=True, gc=False):
     """Events that came together, packed and ready to be saved."""
 
+    time: float
     due: float
     events: Raw
     top: Stamp  # their highest stamp
@@ -74,11 +75,8 @@ class Row(Struct, array_like=True):
     marks: Marks  # those of the last row hold
 
 
-class Turn(NamedTuple):
-    """Events in stamped order, for the ledger, and what to judge if that is not just those."""
-
-    stamped: list[Event]
-    arranged: list[Event] | None = None
+Turn = tuple[list[Event], list[Event] | None]
+"""Events in stamped order, for the ledger, and what to judge if that is not just those."""
 
 
 @dataclass(slots=True)
@@ -134,12 +132,17 @@ class Buffer:
         """Of the first arrival that has not had its turn."""
         return self.arrivals[self.marks.ripe].due if self.marks.ripe < len(self.arrivals) else inf
 
-    def add(self, events: list[Event], due: float, loss: Loss | None = None) -> None:
-        base = max(self._highest, _NO_STAMP + self.marks.first + len(self.arrivals))
+    def add(self, events: list[Event], now: float, due: float, loss: Loss | None = None) -> None:
         self.sources.update(map(_SOURCE, events))
-        stamps = _sort(events, base)
+        base, stamps = self._highest, list(map(_SEQ, events))
+        if None in stamps:
+            base = max(base, _NO_STAMP + self.marks.first + len(self.arrivals))
+            events = by_stamp(events, base)
+            stamps = stamps_of(events, base)
+        elif stamps != (ascending := sorted(stamps)):
+            events, stamps = sorted(events, key=_SEQ), ascending
         top = stamps[-1] if stamps else -inf
-        self._keep(Arrival(due, Raw(encode_rows(events)), top, base, loss))
+        self._keep(Arrival(now, due, Raw(encode_rows(events)), top, base, loss))
         self._count(len(events))
         if events and not self._is_packed:
             self._merge(events, stamps)
@@ -165,14 +168,14 @@ class Buffer:
                 yield arrival.loss
                 if arrival.loss.source is not None:
                     del self.deaths[0]
-            elif self.next_due == arrival.due:
+            elif marks.ripe < len(arrivals) and arrivals[marks.ripe].due == arrival.due:
                 continue
             elif marks.early or arrivals[0].due <= marks.calm_at:
                 is_last = marks.ripe == len(arrivals) or marks.cut >= marks.calm_at
                 patience = _PATIENCE * self._timing.reorder_wait
                 yield from self._rounds(is_last or marks.cut >= arrivals[0].due + patience)
             elif events := self._take(self._top):
-                yield Turn(events)
+                yield events, None
         if self._screen is not None and arrivals and marks.cut >= self._forget_at:
             self._screen.forget(marks.cut)
             self._forget_at = arrivals[-1].due
@@ -181,7 +184,7 @@ class Buffer:
         """A round looks beyond its own events, so it waits until those have had their turn too."""
         judged, stamps, early = self._past.highest(), self._stamps, self.marks.early
         if stamps and stamps[0] <= judged:
-            yield Turn(self._take(min(judged, self._top)))  # repeats, and what came too late
+            yield self._take(min(judged, self._top)), None  # repeats, and what came too late
         while stamps and stamps[0] <= self._top:
             cut, horizon = next_round(stamps[0], self._timing)
             if horizon > self._top:
@@ -194,7 +197,7 @@ class Buffer:
             if early:
                 early.difference_update(map(_identity, stamped))
             early.update(map(_identity, pulled))
-            yield Turn(stamped, arranged)
+            yield stamped, arranged
         if self.marks.ripe and (not stamps or stamps[0] > self._top):
             self._take(self._top)  # which lets go of the arrivals that have no events left
 
@@ -234,8 +237,8 @@ class Buffer:
         for arrival, events in held:
             for event in events:
                 if event.source == clock.source:
-                    clock.correct(event, arrival.due - self._timing.reorder_wait)
-            self.add(events, arrival.due, arrival.loss)
+                    clock.correct(event, arrival.time)
+            self.add(events, arrival.time, arrival.due, arrival.loss)
         self._top = max((each.top for each in islice(self.arrivals, self.marks.ripe)), default=-inf)
         self.rows = deque((number, 0) for number, _ in self.rows)
 
@@ -289,11 +292,11 @@ class Buffer:
         held[start:end] = map(stamps.__getitem__, order)
 
     def _take(self, stamp: Stamp) -> list[Event]:
-        end, gone = bisect_right(self._stamps, stamp), self.marks.gone
+        end, gone, totals = bisect_right(self._stamps, stamp), self.marks.gone, self._totals
         events = self._events[:end]
         del self._events[:end], self._stamps[:end]
-        self._totals.unpacked -= end
-        self._count(-end)
+        self.count -= end
+        totals.count, totals.unpacked = totals.count - end, totals.unpacked - end
         while gone and gone[-1][1] <= stamp:
             gone.pop()
         gone.append((self.marks.first + len(self.arrivals), stamp))
@@ -346,15 +349,6 @@ class Buffer:
     def _grow(self, more: int) -> None:
         self.size += more
         self._totals.packed += more
-
-
-def _sort(events: list[Event], base: Stamp) -> list[Stamp]:
-    """Sorts them, and returns their stamps."""
-    if None in [event.seq for event in events]:
-        events[:] = by_stamp(events, base)
-        return stamps_of(events, base)
-    events.sort(key=_SEQ)
-    return list(map(_SEQ, events))
 
 
 def _identity(event: Event) -> bytes:

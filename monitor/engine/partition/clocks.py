@@ -17,7 +17,8 @@ from monitor.engine.order.stretch import MICROS
 from monitor.engine.state.rows import often_changed
 from monitor.model.event import Event
 
-_TOLERANCE: Final = 25_000  # microseconds by which a bound may be missed
+_TRUSTED_WITHIN: Final = 25_000  # microseconds by which a clock may miss a bound, uncorrected
+_CORRECTED_WITHIN: Final = 2000  # append times are whole milliseconds
 _STEADY: Final = 50_000  # two delays this close are the same
 _LEAST_GUESS: Final = 250_000  # a smaller steady delay is taken for transit
 _MOST_GUESS: Final = 86400 * MICROS  # further off, a `seq` is taken for no time of day at all
@@ -27,7 +28,8 @@ _SET_BACK: Final = 2 * MICROS
 _FORGET_AFTER: Final = 900.0
 _MOST_CLOCKS: Final = 10_000
 _MOST_EPOCHS: Final = 8
-_INSTANT: Final = 1e-6  # more than a log time loses by rounding
+_YOUNG: Final = 0.9  # of the reorder wait
+_INSTANT: Final = 1e-6
 _BROKER_ROW: Final = b""
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
@@ -60,6 +62,10 @@ class Clock(Struct, array_like=True, gc=False):
     stepped: int = 0  # how far its time of day is ahead of its stamps
 
     @property
+    def tolerance(self) -> int:
+        return _CORRECTED_WITHIN if self.epochs else _TRUSTED_WITHIN
+
+    @property
     def is_measured(self) -> bool:
         return self.agreed is not None or bool(self.epochs)
 
@@ -67,6 +73,10 @@ class Clock(Struct, array_like=True, gc=False):
     def ahead(self) -> float:
         """Seconds by which its time of day is ahead of the broker's."""
         return (self.stepped - self.offset) / MICROS
+
+    def has_gone_back(self, seq: int) -> bool:
+        """If so, the event is a repeat, or the clock has been set back."""
+        return self.beat is not None and seq < self.highest - _LEAST_GUESS
 
     def corrected(self, seq: int, arrived: float) -> int:
         for since, first, offset, floor in reversed(self.epochs):
@@ -124,7 +134,7 @@ class Clocks:
         delay = appended - seq
         if abs(delay) > (_MOST_GUESS if clock.watermark is None else _HIGHEST // 2):
             return
-        if delay < clock.offset - _TOLERANCE:
+        if delay < clock.offset - clock.tolerance:
             self._lower(clock, delay, appended, now)
         if delay < clock.offset + _STEADY:
             clock.agreed, clock.steady = (now, appended), None
@@ -139,9 +149,9 @@ class Clocks:
         if clock.watermark is None:
             clock.watermark, clock.beat_at = 0.0, now
         if appended is not None:
-            if last is not None and last[0] != seq and beat.acked is not None:
-                least = min(last[1] - beat.acked, appended - seq)
-                if clock.offset + _TOLERANCE < least < _HIGHEST // 2:
+            if last is not None and last[0] != seq and last[0] <= (beat.acked or _LOWEST):
+                least = min(last[1] - (beat.acked or 0), appended - seq)
+                if clock.offset + clock.tolerance < least < _HIGHEST // 2:
                     self._raise(clock, least, now)
             self.measure(clock, seq, appended, now)
             lag = max(appended - clock.corrected(seq, now), 0) / MICROS
@@ -170,15 +180,19 @@ class Clocks:
 
     def _lower(self, clock: Clock, offset: int, appended: int, now: float) -> None:
         """The clock is further ahead than was thought, or has been stepped forward."""
-        if now < clock.known_since + self._wait:  # none of its events has been released
+        if now < clock.known_since + self._wait * _YOUNG:  # none of its events has been released
             clock.offset, clock.epochs = offset, (Epoch(-inf, _LOWEST, offset, _LOWEST),)
             self.revised.append(clock)
         else:
             last = max(appended - clock.offset, clock.highest)
-            self._begin(clock, Epoch(now - _INSTANT, last + 1, offset, last + clock.offset))
+            self._begin(clock, Epoch(now, last + 1, offset, last + clock.offset))
 
     def _raise(self, clock: Clock, offset: int, now: float) -> None:
-        """The clock has been behind since it last agreed."""
+        """The clock has been behind since it last agreed, or is now known a little better."""
+        if clock.agreed is not None and offset < clock.offset + _STEADY:
+            self._begin(clock, Epoch(now, clock.highest + 1, offset, _LOWEST))
+            return
+        clock.highest = _LOWEST
         if clock.agreed is None:
             self._begin(clock, Epoch(-inf, _LOWEST, offset, _LOWEST))
         else:
@@ -188,7 +202,7 @@ class Clocks:
 
     def _begin(self, clock: Clock, epoch: Epoch) -> None:
         clock.epochs = (*clock.epochs[1 - _MOST_EPOCHS :], epoch)
-        clock.offset, clock.highest, clock.steady = epoch.offset, _LOWEST, None
+        clock.offset, clock.steady = epoch.offset, None
 
     def save(self, changes: dict[bytes, bytes | None]) -> None:
         for source, clock in self._changed.items():

@@ -78,7 +78,8 @@ class Partition:
         self.sources = Sources(rows.get("sources", {}), clocks)
         self.prefetch: Callable[[list[Event]], None] = lambda events: None
         self._behind: dict[str, None] = {}  # namespaces with events that are due, and wait
-        self._deferred: list[Timer] = []  # timers that wait in the same way
+        # By namespace, timers that wait in the same way, and until when at least.
+        self._deferred: dict[str, tuple[list[Timer], float]] = {}
         self._review_due, self._foresight = inf, _MOST_FORESIGHT
         self._alerts: list[Alert] = []
         self._faults: list[str] = []
@@ -218,14 +219,14 @@ class Partition:
 
     def _heard_until(self, name: str, due: float) -> float:
         """Of what was due by then, until when every live source has been heard past it."""
-        lead = self._timing.reorder_wait - self._timing.clock_skew
+        lead = self._timing.reorder_wait - self._timing.clock_skew - self._reorderer.tick
         return min(self.sources.watermark(name, due - lead) + lead, due)
 
     def _release_what_is_heard(self, name: str, now: float) -> None:
         if (buffer := self._reorderer.buffers.get(name)) is None:
             return
-        self._release(buffer, self._heard_until(name, now), now, bool(buffer.deaths))
-        if buffer.next_due <= now:
+        self._release(buffer, cut := self._heard_until(name, now), now, bool(buffer.deaths))
+        if cut < now and buffer.next_due <= now:
             self._behind[name] = None
             self._plan_review(now)
 
@@ -244,8 +245,17 @@ class Partition:
                 self._force(buffer, now, now)
             elif self._foresight >= min(buffer.count, _MOST_FORESIGHT):
                 self._foretell(buffer, now)
-        while self._deferred:
-            heappush(self._engine.timers, self._deferred.pop())
+        for name, (timers, until) in list(self._deferred.items()):
+            if self._has_yet_to_hear(timers[0], now):  # and what comes last has its wait too
+                self._deferred[name] = timers, now + self._timing.reorder_wait
+            elif until < now:
+                del self._deferred[name]
+                if name in self._engine.records:
+                    self._engine.enter(name, now)  # so that its alerts bear this time
+                for timer in timers:
+                    heappush(self._engine.timers, timer)
+        if self._deferred:
+            self._plan_review(now)
         self._run_timers(now)
 
     def _foretell(self, buffer: Buffer, now: float) -> None:
@@ -319,9 +329,11 @@ class Partition:
             self._time(self._engine.judge, self._admit(arranged[0].namespace, now), arranged)
 
     def _admit(self, name: str, now: float) -> Resident:
-        self._engine.find(name)  # waking sets its timers again
-        self._run_timers(now)
-        return self._engine.admit(name, now)
+        engine = self._engine
+        engine.find(name)  # waking sets its timers again
+        if engine.timers and engine.timers[0][0] <= now:
+            self._run_timers(now)
+        return engine.admit(name, now)
 
     def _time(self, judge: _Judge, space: Resident, events: list[Event]) -> None:
         """This is the hot loop."""
@@ -361,10 +373,8 @@ class Partition:
     def _run_timers(self, now: float) -> None:
         timers = self._engine.timers
         while timers and timers[0][0] <= now:
-            due, name, _ = timers[0]
-            # A wait is not over while the events that could end it are on their way.
-            if due > now - LONGEST_HOLD and self._has_yet_to_hear(name, due):
-                self._deferred.append(heappop(timers))
+            if (name := timers[0][1]) in self._deferred or self._has_yet_to_hear(timers[0], now):
+                self._deferred.setdefault(name, ([], now))[0].append(heappop(timers))
                 self._plan_review(now)
                 continue
             try:
@@ -372,7 +382,11 @@ class Partition:
             except Exception as error:
                 self._fail(error, self._engine.busy, now)
 
-    def _has_yet_to_hear(self, name: str, due: float) -> bool:
+    def _has_yet_to_hear(self, timer: Timer, now: float) -> bool:
+        """A wait is not over while the events that could end it are on their way."""
+        due, name, _ = timer
+        if due <= now - LONGEST_HOLD:
+            return False
         buffer = self._reorderer.buffers.get(name)
         return (buffer is not None and buffer.next_due < due) or self._heard_until(name, due) < due
 

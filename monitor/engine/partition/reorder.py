@@ -13,6 +13,7 @@ from monitor.engine.store.tables import row_name
 from monitor.model.event import Event
 from monitor.model.timing import Timing
 
+_TICKS: Final = 32
 _BUFFER_BYTES: Final = 3000
 _EVENT_BYTES: Final = 700  # unpacked
 _NOTE_BYTES: Final = 150  # what the screen keeps of an event
@@ -20,11 +21,13 @@ _decode_row = msgpack.Decoder(Row).decode
 
 
 class Reorderer:
-    __slots__ = ("_changed", "_dead_rows", "_find", "_timing", "buffers", "queue", "totals")
+    __slots__ = ("_changed", "_dead_rows", "_find", "_timing", "buffers", "queue", "tick", "totals")
 
     def __init__(self, rows: Mapping[bytes, bytes], timing: Timing, find: Find) -> None:
         self.buffers: dict[str, Buffer] = {}
         self.totals = Totals()
+        # Waits end on a tick, a little early, since events cost less in longer runs.
+        self.tick = timing.reorder_wait / _TICKS
         self._timing, self._find = timing, find
         self._changed: dict[str, Buffer] = {}
         self._dead_rows: list[bytes] = []
@@ -43,8 +46,11 @@ class Reorderer:
     def hold(self, name: str, events: list[Event], now: float, loss: Loss | None = None) -> Buffer:
         buffer = self._changed[name] = self.buffers.get(name) or self._open(name)
         due = now + self._timing.reorder_wait
-        buffer.add(events, due, loss)
-        self.queue.append((due, name))
+        if self.tick:
+            due -= due % self.tick
+        if not buffer.arrivals or buffer.arrivals[-1].due != due or due <= now:
+            self.queue.append((due, name))
+        buffer.add(events, now, due, loss)
         return buffer
 
     def note_release(self, buffer: Buffer) -> None:

@@ -14,6 +14,7 @@ from typing import Final, Literal, NamedTuple
 
 from msgspec import Struct, msgpack
 
+from monitor.engine.order.stretch import MICROS
 from monitor.engine.partition.clocks import Clock, Clocks
 from monitor.engine.state.rows import often_changed
 from monitor.model.event import Event
@@ -92,7 +93,7 @@ class Sources:
         # By namespace, the live sources that report their progress, and those that do not.
         self._attending: dict[str, set[str | None]] = {}
         self._unvouched: dict[str, set[str | None]] = {}
-        self._watermarks: dict[str, float] = {}  # as last worked out; they only rise
+        self._watermarks: dict[str, float] = {}  # as last worked out; they seldom fall
         self._awaited_bytes = 0
         self._changed: dict[_Key, Source | None] = {}
         self._stored: set[_Key] = set()
@@ -137,6 +138,11 @@ class Sources:
             clock = clocks.of(name, now)
             is_vouched &= clock.watermark is not None
             if micros is not None and event.seq is not None and not event.exact:
+                if clock.watermark and clock.has_gone_back(event.seq):
+                    # All waits until its next heartbeats have shown where the event belongs.
+                    stamped = now - (micros - clock.corrected(event.seq, now)) / MICROS
+                    clock.watermark = max(min(clock.watermark, stamped), 1.0)
+                    self._watermarks.clear()
                 clocks.measure(clock, event.seq, micros, now)
             for each in group if clock.epochs else ():
                 if each.source == name:

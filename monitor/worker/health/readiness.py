@@ -80,6 +80,7 @@ class Health:
             self._count_sources_at = now + _COUNT_SOURCES_EVERY
             metrics.sources.set(sum(s.partition.sources.reporting(s.clock.now) for s in shards))
         metrics.held_events.set(sum(shard.partition.held for shard in shards))
+        metrics.waiting_namespaces.set(sum(shard.partition.behind for shard in shards))
         metrics.state_bytes.set(sum(shard.partition.weight for shard in shards))
         metrics.stored_bytes.set(sum(shard.partition.stored for shard in shards))
         for index, place in enumerate(("memory", "redis")):
