@@ -374,7 +374,8 @@ class Partition:
         timers = self._engine.timers
         while timers and timers[0][0] <= now:
             if (name := timers[0][1]) in self._deferred or self._has_yet_to_hear(timers[0], now):
-                self._deferred.setdefault(name, ([], now))[0].append(heappop(timers))
+                until = now + self._timing.reorder_wait
+                self._deferred.setdefault(name, ([], until))[0].append(heappop(timers))
                 self._plan_review(now)
                 continue
             try:

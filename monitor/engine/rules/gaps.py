@@ -41,8 +41,9 @@ EVIDENCE_GAP = Rule(
     "an event came too late where order could matter, a record was lost or unreadable, a process "
     "stopped reporting without saying that it had ended, a reporter said that it missed "
     "something, or a limit made the monitor forget what a verdict could depend on.",
-    remedy="Check the state by hand, as the monitor cannot vouch for it. For late events, raise "
-    "`reorder_wait` or use a shared counter for `seq`. For a wrong count, look at the producer. "
+    remedy="Check the state by hand, as the monitor cannot vouch for it. For late events, have the "
+    "producer report its progress, or raise `reorder_wait`. For a wrong count, look at the "
+    "producer. "
     "For forgetting, raise the memory budget or add workers.",
     blind_spot="A lost event of a branch that sends no `count`, or of an outsider.",
 )

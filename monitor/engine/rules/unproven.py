@@ -23,10 +23,11 @@ UNPROVEN_ORDER = Rule(
     meaning="Two processes acted on one key within `clock_skew` (100 ms) of each other, no digest "
     "shows which came first, and one of the two orders is damage. Usually a restore, or the fork "
     "that took its checkpoint, came close to another process's write. Or no order at all fits the "
-    "digests. A later read can still prove the damage, which then gets an alert of its own.",
+    "digests, or a loser's value was read before it was written. "
+    "A later read can still prove the damage, which then gets an alert of its own.",
     remedy="Read the key, and report the read. To prevent it, send `before` with writes and "
     "undos and a `digest` with reads, and have restores report what they left in each key.",
-    blind_spot="Clocks that are further apart than `clock_skew`. A scan, or a read with no "
+    blind_spot="Clocks still over `clock_skew` apart once corrected. A scan, or a read with no "
     "digest, that is stamped outside the time in which the loser's write stood.",
 )
 UNCONFIRMED_ROLLBACK = Rule(
