@@ -10,7 +10,6 @@ from monitor.engine.partition.work import Work
 from monitor.engine.state.rows import ROW_TYPES
 from monitor.engine.store import packing, resident
 from monitor.engine.store.encoding import encode_rows
-from monitor.model.event import Event
 from monitor.model.policy import Policy
 from monitor.model.timing import Timing
 from tests.engine.histories import NOW
@@ -60,11 +59,6 @@ class Driver:
             self.now += gap
             self.partition.arrive([[event]], self.now)
         return self.collect()
-
-    def vouch_for(self, events):
-        """Their sources report their progress, and nobody has to wait for them."""
-        for namespace, source in {(event.namespace, event.source) for event in events}:
-            self.send([Event(namespace, "presence", seq=0, source=source, status="end")])
 
     def wait(self, seconds):
         self.now += seconds

@@ -28,7 +28,6 @@ def run(timed, reload_chance=0.0, batched=False):
     driver, rng, batches = Driver(), random.Random(0), {}
     for at, event in timed:
         batches.setdefault(at, []).append(event)
-    driver.vouch_for(event for _, event in timed)
     for at, events in batches.items():
         for batch in [events] if batched else [[event] for event in events]:
             driver.partition.arrive(by_namespace(batch), at)
