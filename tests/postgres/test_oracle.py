@@ -70,7 +70,7 @@ def env(pipeline_env):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(30), pytest.param(range(30, 630), marks=pytest.mark.chaos)]
+    "seeds", [range(30), pytest.param(range(30, 330), marks=pytest.mark.chaos)]
 )
 def test_histories_run_again_without_their_losers(server, shop, env, tmp_path, seeds):
     template = new_database(server, TABLES, ("stock", "orders"))

@@ -21,6 +21,7 @@ PUT_BACK = stock("qty = 10")
 ORDER = "INSERT INTO orders (ref, status) VALUES ('r2', 'new')"
 CLAIM = f"{ORDER} ON CONFLICT DO NOTHING"
 CANCEL = "DELETE FROM orders WHERE ref = 'r2'"
+DROP = "DELETE FROM lines WHERE order_id = 1 AND n = 2"
 LOSE = "L: abort!"
 
 COMPENSATIONS = {
@@ -119,6 +120,7 @@ COMPENSATIONS = {
         [f"L: {CLAIM}", f"M: {CLAIM}", LOSE, "M: abort!"],
         ["incomplete_undo"],
     ),
+    "a delete that a winner wanted too": ([f"L: {DROP}", f"W: {DROP}", LOSE], []),
     "a lock that two winners try for": ([f"W: {CLAIM}", f"V: {CLAIM}", f"W: {CANCEL}"], []),
 }
 
@@ -236,6 +238,13 @@ def test_a_compensation_is_an_undo(agent, shop):
         *("L write stock/a", "L write orders/2"),
         *("L undo orders/2", "L undo stock/a"),
     ]
+
+
+def test_undoing_a_delete_that_a_winner_adopted(agent, shop):
+    lines = [f"L: {DROP}", f"W: {DROP}", "L: INSERT INTO lines VALUES (1, 2)", LOSE]
+    # The winner's statement has no stamp of its own, so it may be placed after the insert.
+    rules = agent(play, "psycopg", shop, "\n".join(lines)).rules()
+    assert rules in (["orphaned_effect"], ["contaminated_read"])
 
 
 def fail_once(url, statements):

@@ -76,7 +76,7 @@ def _beneath(space: Space, value: Step) -> Iterator[Step]:
 
 def _is_outdated(space: Space, value: Step) -> bool:
     """Whether it was built on a change that has been taken out since, so its digest is no guide."""
-    return value.event.partial and any(
+    return (value.event.partial or value.merged) and any(
         each.retracted_by > value.id for each in _beneath(space, value)
     )
 

@@ -32,6 +32,10 @@ def reads_of(
             seen = _seen(digests, source, rows, wanted)
         elif not statement.width and wanted is None:  # an UPDATE or a DELETE
             seen = {}
+        if wanted is not None and source.wants_absence:
+            if wanted not in own:  # it found none, and so adopts another's delete
+                yield {"key": digests.key(wanted), "digest": ABSENT, "expected": ABSENT}
+            continue
         if wanted is not None and not seen:
             seen = {wanted: ABSENT if rows == [] and source.proves_absence else None}
         if seen is None:

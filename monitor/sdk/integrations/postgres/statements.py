@@ -45,6 +45,7 @@ class Source:
     filters: frozenset[str] = frozenset()  # those that decide which rows are returned
     lookup: tuple[str, ...] = ()  # the placeholders or literals that its key must equal
     proves_absence: bool = False  # if nothing is returned, the row with that key does not exist
+    wants_absence: bool = False  # it deletes the row with that key, whatever that holds
 
     @cached_property
     def key_columns(self) -> list[tuple[int, Speller]] | None:
@@ -207,7 +208,9 @@ class Analyser:
         alias = _alias(tokens, last, len(tokens)) or table.name
         condition = tokens[slice(*clauses.get("where", (0, 0)))]
         source.filters = _named_columns(table, alias, condition)
-        _find_lookup(source, alias, condition)
+        is_all = _find_lookup(source, alias, condition)
+        is_plain = {"using", "returning"}.isdisjoint(tokens)
+        source.wants_absence = tokens[0] == "delete" and is_all and is_plain
         statement.sources.append(source)
         return [last]
 
