@@ -58,7 +58,10 @@ def check(seeds, one_incident):
         assert trial.world.state == trial.right.state, seed
         after = [alert for alert in alerts_of(events) if alert.event_class != "hazard"]
         assert {alert.id for alert in after} <= {alert.id for alert in before}, seed
-        assert all(plan.repaired for plan in plans_now(before, events)), seed
+        for plan, now in zip(plans, plans_now(before, events), strict=True):
+            # No event shows that a branch was discarded, unless a key had to be repaired too.
+            assert now.repaired or (plan["discard"] and not plan["repair"]), seed
+            assert not (now.compensate.left or now.repair.left or now.run_again.left), seed
     return met
 
 

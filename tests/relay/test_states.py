@@ -48,6 +48,7 @@ def test_from_the_page_to_resolved_and_open_again(
             relay.wait_until(lambda: notified("firing") and pagerduty.accepted, "the page")
             record("acknowledged", read)
             relay.wait_until(lambda: len(pagerduty.accepted) == 2, "the acknowledgment")
+            relay.wait_until(lambda: len(splunk.accepted) == 2, "its record")
             topics.publish(payment)
             relay.wait_until(lambda: len(notified("firing")) == 2, "the worse news")
             relay.wait_until(lambda: len(splunk.accepted) == len(rsyslog.records) == 3, "records")
