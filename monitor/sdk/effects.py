@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, Literal, Self, TypeVar, cast
@@ -14,8 +16,10 @@ from monitor.sdk.guard.checks import Draft
 from monitor.sdk.report.digests import UNKNOWN
 from monitor.sdk.tree import BranchState, Channel
 
+log = logging.getLogger("rollwatch")
+
 NAMESPACE = EFFECTS
-SEND_WAIT = 2.0  # the most seconds that a call waits for Kafka to take its `sent`
+SEND_WAIT = 2.0  # the most seconds that Kafka is given to take a `sent` or a compensation
 
 State = Literal["new", "sent", "done", "failed", "compensated"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -46,6 +50,7 @@ class Effect:
         self._branch: BranchState | None = None
         self._fields: dict[str, Any] = {}
         self._outer: Effect | None = None
+        self._is_in_block = False
 
     def begin(self, *, guard: bool = True, wait: bool = True) -> Self:
         """Report `sent`, as the current caller. Make the call after this returns.
@@ -63,9 +68,9 @@ class Effect:
                 if guard and core.guarded:
                     self._ask_guard(self._branch)
             self._report("sent")
-        if wait and (stream := core.reporter.stream) is not None:
+        if wait:
             try:
-                stream.hurry(SEND_WAIT)
+                self._hurry(SEND_WAIT)
             except BaseException:  # it was interrupted, so the call will not be made
                 self.failed()
                 raise
@@ -74,9 +79,9 @@ class Effect:
     async def abegin(self, *, guard: bool = True, wait: bool = True) -> Self:
         """As `begin`, but the event loop goes on while it waits."""
         self.begin(guard=guard, wait=False)
-        if wait and (stream := self._core.reporter.stream) is not None:
+        if wait and self._core.reporter.stream is not None:
             try:
-                await asyncio.to_thread(stream.hurry, SEND_WAIT)
+                await asyncio.to_thread(self._hurry, SEND_WAIT)
             except BaseException:
                 self.failed()
                 raise
@@ -93,8 +98,8 @@ class Effect:
         with self._core.lock:
             if self.state == "sent":
                 self._report("failed")
-            elif self.state == "done":  # the block had ended before the code read the reply
-                self.compensated()
+        if self.state == "done":  # the block had ended before the code read the reply
+            self.compensated()
 
     def compensated(self) -> None:
         """It was taken back, as by a refund. If it never began, an earlier attempt's was."""
@@ -107,24 +112,42 @@ class Effect:
                 self._core.emit(self._channel, branch, "undo", key=key, partial=True)
                 if self.state != "new":
                     branch.count_effect(-1)
+            elif self.state == "new" and not self._discovered:
+                log.warning("the compensation of %r is outside any branch, and is not counted", key)
             if self.state != "new":
                 self.state = "compensated"
+        # If it died with the process, on-call would be told to refund a second time.
+        self._hurry(0 if is_on_a_loop() else SEND_WAIT)
+
+    def _hurry(self, timeout: float) -> None:
+        if (stream := self._core.reporter.stream) is not None:
+            stream.hurry(timeout)
 
     def __enter__(self) -> Self:
-        return self.begin()._enclose()
+        return self._afresh().begin()._enclose()
+
+    def _afresh(self) -> Self:
+        """A retry loop may enter the same effect again, which is another call."""
+        if not self._is_in_block:
+            self.state = "new"
+        return self
 
     def _enclose(self) -> Self:
-        self._outer = enclosing.get()
+        self._outer, self._is_in_block = enclosing.get(), True
         enclosing.set(self)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def _leave(self) -> None:
+        self._is_in_block = False
         enclosing.set(self._outer)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._leave()
         if kind is None:
             self.done()
 
     async def __aenter__(self) -> Self:
-        return (await self.abegin())._enclose()
+        return (await self._afresh().abegin())._enclose()
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.__exit__(kind)
@@ -136,18 +159,22 @@ class Effect:
         signature = inspect.signature(function)
 
         def effect_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Effect:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
             given = (self._key, self._arguments, self._idempotency_key)
-            key, arguments, once = (e(*args, **kwargs) if callable(e) else e for e in given)
+            key, arguments, once = (_value_of(each, args, kwargs, bound) for each in given)
             if arguments is UNKNOWN:
-                bound = signature.bind(*args, **kwargs)
-                bound.apply_defaults()
                 arguments = {n: v for n, v in bound.arguments.items() if n not in ("self", "cls")}
             return Effect(self._core, self._channel, key, arguments, once, self._discovered)
 
         @wraps(function)
         def plain(*args: Any, **kwargs: Any) -> Any:
-            with effect_of(args, kwargs):
-                return function(*args, **kwargs)
+            effect = effect_of(args, kwargs).begin()._enclose()
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                effect._leave()
+            return effect._end_with(result)
 
         @wraps(function)
         async def awaited(*args: Any, **kwargs: Any) -> Any:
@@ -155,6 +182,25 @@ class Effect:
                 return await function(*args, **kwargs)
 
         return cast(_Function, awaited if inspect.iscoroutinefunction(function) else plain)
+
+    def _end_with(self, result: object) -> object:
+        """A plain function may only start the call, as a wrapper of an `async` one does."""
+        if inspect.iscoroutine(result):
+            return self._awaiting(result)
+        if isinstance(result, Future | asyncio.Future):
+            result.add_done_callback(lambda f: f.cancelled() or f.exception() or self.done())
+        else:
+            self.done()
+        return result
+
+    async def _awaiting(self, call: Coroutine[Any, Any, object]) -> object:
+        self._enclose()
+        try:
+            result = await call
+        finally:
+            self._leave()
+        self.done()
+        return result
 
     def _describe(self) -> dict[str, Any]:
         digests, once = self._core.digests, self._idempotency_key
@@ -192,3 +238,22 @@ class Effect:
     def _report(self, status: EffectStatus) -> None:
         self.state = status
         self._core.emit(self._channel, self._branch, "write", status=status, **self._fields)
+        if status != "sent" and not self._discovered:
+            self._hurry(0)  # a wait would widen the gap in which a crash leads to a second payment
+
+
+def _value_of(
+    given: object, args: tuple[Any, ...], kwargs: dict[str, Any], bound: inspect.BoundArguments
+) -> object:
+    """A function may name the parameters otherwise, and need not repeat their defaults."""
+    if not callable(given):
+        return given
+    try:
+        inspect.signature(given).bind(*args, **kwargs)
+    except (TypeError, ValueError):  # the second is for a builtin with no signature
+        return given(*bound.args, **bound.kwargs)
+    return given(*args, **kwargs)
+
+
+def is_on_a_loop() -> bool:
+    return asyncio._get_running_loop() is not None

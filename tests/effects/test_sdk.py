@@ -242,6 +242,57 @@ def test_as_a_decorator(watch, first, is_async):
         call(order=7)
 
 
+@pytest.mark.parametrize(
+    "key", [lambda o, u: f"charge/{o}", lambda order, *_, **__: f"charge/{order}"]
+)
+def test_a_key_function_takes_whatever_call_the_function_does(watch, first, key):
+    charge = watch.effect(key)(lambda order, usd=40: usd)
+    with first:
+        assert (charge(1), charge(order=2), charge(usd=9, order=3)) == (40, 40, 9)
+    assert [e.key for e in watch.events if e.status == "done"] == [f"charge/{n}" for n in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("error", [None, TimeoutError])
+@pytest.mark.parametrize("kind", ["coroutine", "task", "future"])
+def test_a_function_that_only_starts_the_call_is_done_when_that_is(watch, first, kind, error):
+    def reply():
+        assert statuses(watch) == ["sent"]
+        if error:
+            raise error
+        return "paid"
+
+    async def call():
+        await asyncio.sleep(0)
+        return reply()
+
+    async def main():
+        if kind != "future":
+            start = call if kind == "coroutine" else lambda: asyncio.create_task(call())
+            return await watch.effect("charge/7")(start)()
+        with ThreadPoolExecutor(1) as pool:
+            return watch.effect("charge/7")(lambda: pool.submit(reply))().result()
+
+    with first, suppress(TimeoutError):
+        assert asyncio.run(main()) == "paid"
+    assert statuses(watch) == (["sent"] if error else ["sent", "done"])
+
+
+def test_a_retry_loop_can_enter_one_effect_again(watch, first):
+    effect = watch.effect("charge/7", 40)
+    with first, suppress(TimeoutError), effect:
+        raise TimeoutError
+    with first, effect, pytest.raises(RuntimeError, match="one call"), effect:
+        pass
+    first.commit()
+    assert statuses(watch) == ["sent", "sent", "done"]
+    assert watch.verdicts() == ["duplicate_effect"]
+
+
+def test_a_compensation_that_belongs_to_no_branch_is_not_dropped_in_silence(watch, caplog):
+    watch.effect("charge/7").compensated()
+    assert "outside any branch" in caplog.text
+
+
 def test_the_guides_first_example_pays_once():
     page, names = (Path(__file__).parents[2] / "docs/effects.md").read_text(), {}
     with pytest.raises(RepeatedEffectError):
@@ -273,20 +324,24 @@ effects.SEND_WAIT = 60  # the machine may be busy
 with Watch() as watch, watch.run().branch():
     if sys.argv[1] == "async":
         asyncio.run(main(watch))
+    if sys.argv[1] == "refunded":
+        watch.effect("charge/7", 40).begin().compensated()
+        os.kill(os.getpid(), 9)
     with watch.effect("charge/7", 40):
         os.kill(os.getpid(), 9)
 """
 
 
-@pytest.mark.parametrize("style", ["sync", "async"])
-def test_a_process_that_is_killed_in_the_call_has_told_kafka(style, new_pipeline):
+@pytest.mark.parametrize("style", ["sync", "async", "refunded"])
+def test_a_process_that_is_killed_has_told_kafka(style, new_pipeline):
     pipeline = new_pipeline()
     env = pipeline.env | {"ROLLWATCH_DIGEST_KEY": KEY}
     with Process("-c", KILLED_AT_ONCE, style, env=env, command=[sys.executable]) as agent:
         assert agent.wait() == -9
     records = pipeline.records(pipeline.settings.events_topic, pipeline.home("effects"))
     events = [event for record in records for event in decode_events(record.value())]
-    assert [event.status for event in events if event.key] == ["sent"]
+    told = [event.status or event.op for event in events if event.key]
+    assert told == (["sent", "undo"] if style == "refunded" else ["sent"])
 
 
 def test_with_kafka_down_only_the_first_call_waits(monkeypatch):
