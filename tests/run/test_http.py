@@ -254,3 +254,30 @@ def test_many_threads_can_make_the_first_call_at_once(tmp_path, bank):
     outcome = run_once(tmp_path, app, policy=POLICY, env={"BANK": bank.url})
     assert outcome.stdout == "{200}\n" and len(outcome.events) == 4 * 64
     assert outcome.verdict() == "clean"
+
+
+def test_aiohttp_sends_a_put_again_without_telling(tmp_path, bank, monkeypatch):
+    monkeypatch.setattr(bank.RequestHandlerClass, "do_PUT", bank.RequestHandlerClass.do_POST, False)
+    app = """
+        import asyncio, os, aiohttp
+        async def main():
+            async with aiohttp.ClientSession(os.environ["BANK"]) as session:
+                for order in (1, 2):
+                    await (await session.put("/v1/charges", json={"order": order})).read()
+        asyncio.run(main())
+    """
+    bank.faults.extend([None, "lose_reply"])
+    policy = POLICY.replace("POST", "PUT")
+    outcome = run_once(tmp_path, app, policy=policy, env={"BANK": bank.url})
+    assert bank.charges == {"1": 1, "2": 2} and outcome.rules() == ([], ["possible_repeat"])
+
+
+def test_a_call_through_a_proxy_is_named_by_its_target(tmp_path, bank):
+    app = """
+        import os, requests
+        url, proxies = "http://127.0.0.1:9/v1/charges?a=1", {"http": os.environ["BANK"]}
+        requests.post(url, json={"order": 1}, proxies=proxies)
+    """
+    outcome = run_once(tmp_path, app, policy=POLICY, env={"BANK": bank.url})
+    keys = {event["key"].partition("#")[0] for event in outcome.events if "key" in event}
+    assert bank.charges == {"1": 1} and keys == {"POST 127.0.0.1:9/v1/charges"}
