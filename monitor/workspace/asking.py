@@ -17,7 +17,7 @@ from monitor.workspace.git import Git, GitError, checkout_of
 from monitor.workspace.journal import Journal, Turn
 from monitor.workspace.shell import Step, patterns, spelt_out
 from monitor.workspace.turns import matches
-from monitor.workspace.work import Credits, Work, author_of
+from monitor.workspace.work import Credits, author_of
 
 _MOVE_COMMITS = ("commit", "switch", "checkout", "branch", "tag", "push", "merge", "rebase", "pull")
 _MOST_FILES_IN_ADVICE = 12
@@ -172,7 +172,7 @@ class _Foresight:
             if now == content:
                 continue
             work = keepers.work(path, now, Credits(journal, path))
-            gone, _ = work.compared_with(Work(journal, path, work.baseline, content))
+            _, gone, _ = work.changed_to(content)
             parts = parts_of(journal, work, gone, content, self._is_own)
             if lost := [e for e in parts if not e.is_own and not keepers.keeps(work, e)]:
                 self._authors[path].update(each.author for each in lost)

@@ -102,8 +102,8 @@ class Keepers:
 
     def work(self, path: bytes, content: str, credits: Credits) -> Work:
         """What `content` has beyond the safe commits, with its authors."""
-        work = Work(self._journal, path, self.baseline(path, content, credits), content)
-        return work.credit(credits, self._makers.get(path, (PERSON,)))
+        baseline, default = self.baseline(path, content, credits), self._makers.get(path, (PERSON,))
+        return Work.credited(self._journal, credits, baseline, content, default)
 
     def baseline(self, path: bytes, content: str, credits: Credits) -> str:
         if self._git is None:  # with no commits, what the file held when it was first seen

@@ -36,8 +36,10 @@ def main(is_everywhere: bool = False) -> int:
         try:
             payload = Payload(sys.stdin.buffer.read())
         except Exception:
-            with Directory(_project(os.getcwd(), False) or "").marked():
-                raise
+            if root := _project(os.getcwd(), is_everywhere):
+                with Directory(root).marked():
+                    raise
+            raise
         roots = _roots(payload, is_everywhere) if payload.moment else []
         for root in roots:  # the project's visit may add to them
             try:
@@ -47,10 +49,10 @@ def main(is_everywhere: bool = False) -> int:
     except Exception as error:
         failures.append(_failed(error))
     if payload is None:
-        print(json.dumps({"systemMessage": "\n".join(failures)}))
+        print(json.dumps({"systemMessage": f"rollwatch: {failures[0]}"}))
         return 0
     for failure in failures:
-        reply.tell_person(payload, failure.removeprefix("rollwatch: "))
+        reply.tell_person(payload, failure)
     decision = "deny" if reply.is_refused else "ask" if reply.questions else ""
     to_person, to_model, reason = map("\n".join, (reply.to_person, reply.to_model, reply.questions))
     print(json.dumps(payload.reply(to_person, to_model, decision, reason)))
@@ -58,7 +60,7 @@ def main(is_everywhere: bool = False) -> int:
 
 
 def _failed(error: Exception) -> str:
-    return f"rollwatch: its hook failed, so this step was not watched: {reason_of(error)}"
+    return f"its hook failed, so this step was not watched: {reason_of(error)}"
 
 
 def _project(cwd: str, is_everywhere: bool) -> str | None:
@@ -86,7 +88,7 @@ def _in_time(directory: Directory) -> Iterator[None]:
     def hand_over() -> None:
         start_detached("monitor", "workspace", "status", "-C", directory.root)
         message = _failed(TimeoutError("the look took too long, and goes on in the background"))
-        print(json.dumps({"systemMessage": message}), flush=True)
+        print(json.dumps({"systemMessage": f"rollwatch: {message}"}), flush=True)
         os._exit(0)
 
     (timer := threading.Timer(_LONGEST_VISIT, hand_over)).start()

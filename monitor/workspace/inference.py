@@ -109,13 +109,12 @@ class _Look:
         journal, path = self._journal, change.path
         credits = Credits(journal, path)
         if path.endswith(b"/"):  # an empty folder is nobody's work
-            before = after = Work(journal, path, ABSENT, ABSENT)
+            before = Work(journal, path, ABSENT, ABSENT)
         else:
             before = keepers.work(path, change.old.content, credits)
-            # A checkout of thousands of clean files takes out nobody's work.
-            is_clean = change.is_checked_out and not before.pieces
-            after = before if is_clean else Work(journal, path, before.baseline, change.content)
-        gone, new = before.compared_with(after)
+        # A checkout of thousands of clean files takes out nobody's work.
+        is_idle = path.endswith(b"/") or (change.is_checked_out and not before.pieces)
+        after, gone, new = before.changed_to(before.content if is_idle else change.content)
         if change.is_checked_out:
             new = []
         elif change.pulled is not None and new:
@@ -129,8 +128,8 @@ class _Look:
         if actor.turn and actor.turn.pid is not None and not actor.tool.label:
             # A program that gives no command leaves only the files to go by.
             is_rollback |= goes_back and not actor.tool.names(path, change.content == ABSENT)
-        about = (actor, is_rollback, goes_back, {} if is_rollback else heirs(gone, new), [])
-        return _Step(change, credits, before, after, list(gone), new, *about)
+        about = (actor, is_rollback, goes_back, {} if is_rollback else heirs(gone, new))
+        return _Step(change, credits, before, after, gone, new, *about, parts=[])
 
     def _follow_moves(self, steps: list[_Step]) -> None:
         """Work that has gone to another file is not lost, and is still its author's."""
@@ -307,11 +306,15 @@ class _Look:
             else:
                 authors = mine
             written.append(piece._replace(authors=authors))
+        if not (back and credits.places(step.after.baseline, step.after.content)):  # as after a pop
+            named = {(piece.key, piece.at): piece for piece in written}
+            step.after.pieces = [named.get((e.key, e.at), e) for e in step.after.pieces]
+            credits.place(step.after)
         if written and ABSENT == step.before.baseline == step.change.old.content:
             credits.create(creator := Counter(e.authors for e in written).most_common(1)[0][0])
             written = [piece for piece in written if piece.authors != creator]
         credits.add(written, step.after.pieces)
-        if step.new or step.gone or "head" not in self._journal.state:
+        if step.after.pieces or step.gone or "head" not in self._journal.state:
             credits.save()
 
     def _builds_on(self, step: _Step) -> bool:

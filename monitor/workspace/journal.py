@@ -298,13 +298,11 @@ class Journal:
     def entries(self, condition: str, *values: object) -> list[Entry]:
         return list(map(Entry._make, self.sql(f"SELECT * FROM entries WHERE {condition}", values)))
 
-    def credits(self, path: bytes) -> tuple[str | None, dict[str, list[str]]]:
+    def credits(self, path: bytes) -> tuple[str | None, dict[str, Any]]:
         row = self.sql("SELECT baseline, json FROM credits WHERE path = ?", (path,)).fetchone()
         return (row[0], json.loads(row[1])) if row else (None, {})
 
-    def save_credits(
-        self, path: bytes, baseline: str | None, written: dict[str, list[str]]
-    ) -> None:
+    def save_credits(self, path: bytes, baseline: str | None, written: dict[str, Any]) -> None:
         row = (path, baseline, json.dumps(written, separators=(",", ":")), time.time())
         self.sql("INSERT OR REPLACE INTO credits VALUES (?, ?, ?, ?)", row)
 

@@ -36,8 +36,44 @@ def words_of(line: bytes) -> list[bytes]:
     return [] if _CONFLICT_MARK.match(line) else _WORD.findall(line)
 
 
-def hunks(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
-    return list(_hunks(old, new, Hunk(0, len(old), 0, len(new)), may_split=True))
+def hunks(old: Sequence[bytes], new: Sequence[bytes], within: Hunk | None = None) -> list[Hunk]:
+    """Lines that could be put in or taken out at several places are, each time, at the last."""
+    within = within or Hunk(0, len(old), 0, len(new))
+    waiting = list(_hunks(old, new, within, may_split=True))[::-1]
+    found = []
+    while waiting:
+        start, end, first, last = waiting.pop()
+        limit = waiting[-1].start if waiting else within.end
+        while (start == end or first == last) and end < limit and old[start] == new[first]:
+            start, end, first, last = start + 1, end + 1, first + 1, last + 1
+        if waiting and end == limit:
+            waiting[-1] = waiting[-1]._replace(start=start, first=first)
+        else:
+            found.append(Hunk(start, end, first, last))
+    return found
+
+
+def origins(changes: Sequence[Hunk], length: int) -> list[int | None]:
+    """For each of the new lines, its index among the old ones, if it was there."""
+    found: list[int | None] = []
+    at = 0
+    for start, end, first, last in changes:
+        found += [*range(at, start), *[None] * (last - first)]
+        at = end
+    return [*found, *range(at, at + length - len(found))]
+
+
+def hunks_around(
+    old: Sequence[bytes], new: Sequence[bytes], kept: Sequence[int | None]
+) -> list[Hunk]:
+    """Given the origins of some of the new lines."""
+    found, start, first = [], 0, 0
+    for last, end in enumerate([*kept, len(old)]):
+        if end is not None:
+            if (start, first) != (end, last):
+                found += hunks(old, new, Hunk(start, end, first, last))
+            start, first = end + 1, last + 1
+    return found
 
 
 def _hunks(

@@ -62,7 +62,7 @@ def restore(journal: Journal, first: Turn, losers: list[Turn]) -> None:
             continue
         if not path.endswith(b"/"):
             work = keepers.work(path, now.content, Credits(journal, path))
-            gone, _ = work.compared_with(Work(journal, path, work.baseline, wanted.content))
+            _, gone, _ = work.changed_to(wanted.content)
             loss = Loss(0, journal.state["seq"], first.id, path, 0, ABSENT, wanted.content, True)
             _credit_again(journal, wanted, ids)
             for part in parts_of(journal, work, gone, wanted.content, is_own):

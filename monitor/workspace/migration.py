@@ -3,7 +3,6 @@
 import os
 from contextlib import suppress
 
-from monitor.workspace.files import ABSENT
 from monitor.workspace.git import GitError
 from monitor.workspace.journal import INDEXES_SINCE_2, TABLES_SINCE_2, Journal, Version
 from monitor.workspace.work import Credits, Work, author_of
@@ -69,14 +68,12 @@ def _credit(journal: Journal, versions: list[Version]) -> None:
     credits = Credits(journal, path := versions[0].path)
     baseline = versions[0].content if versions[0].kind == "found" else versions[0].base
     credits.baseline = None if "head" in journal.state else baseline
-    before = Work(journal, path, ABSENT, ABSENT)
+    work = Work(journal, path, baseline, baseline)
     for version in versions:
-        after = Work(journal, path, baseline, version.content)
+        work, _, new = work.changed_to(version.content)
         if version.kind != "found":
             authors = (author_of(version.turns),)
-            new = before.compared_with(after)[1]
-            credits.add([piece._replace(authors=authors) for piece in new], after.pieces)
-        before = after
+            credits.add([piece._replace(authors=authors) for piece in new], work.pieces)
         if version.commit_id is not None:
-            baseline, before = version.content, Work(journal, path, ABSENT, ABSENT)
+            work = Work(journal, path, version.content, version.content)
     credits.save()

@@ -1,23 +1,25 @@
 """Uncommitted work, line by line: what a file has beyond its baseline, and who wrote each piece.
 
 The baseline is the file in the last commit that is safe. So a line that came and went is nobody's
-work, and neither is one that has been committed. Authors are remembered by what a line says, and
-not by where it stands, so they outlast a rebase or a visit to another branch.
+work, and neither is one that has been committed. Authors are remembered by where each line stands,
+and also by what it says, so that they outlast a rebase or a visit to another branch.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from hashlib import blake2b
+from itertools import groupby
 from typing import NamedTuple
 
 from monitor.workspace.files import ABSENT, blob_of, content_of, mode_of
 from monitor.workspace.journal import Journal, NoCopy
-from monitor.workspace.lines import Hunk, hunks, squeezed, words_of
+from monitor.workspace.lines import Hunk, hunks, hunks_around, origins, squeezed, words_of
 
 # An author is a turn's id, or PERSON. If it was one of several, they are joined by "|".
 Authors = tuple[str, ...]
 PERSON = "0"
 _CREATOR = "creator"  # of a new file, whose lines need no credit of their own
+_PLACES = "places"
 _WHOLE, _MODE = "file ", "mode "
 _SPARE_CREDITS = 8  # for each line, beyond those that stand: they may be on another branch
 
@@ -60,8 +62,22 @@ class Credits:
     """One file's authors: for each piece's key, those who wrote it, oldest first."""
 
     def __init__(self, journal: Journal, path: bytes) -> None:
-        self._journal, self._path = journal, path
+        self._journal, self.path = journal, path
         self.baseline, self._written = journal.credits(path)
+        # Of the last work that was seen: its baseline, content and hunks, and runs of authors.
+        self._places = self._written.pop(_PLACES, None)
+
+    def place(self, work: "Work") -> None:
+        if work.pieces and all(piece.authors for piece in work.pieces):
+            runs = [(who, len([*run])) for who, run in groupby(e.authors for e in work.pieces)]
+            self._places = [work.baseline, work.content, work.hunks, runs]
+
+    def places(self, baseline: str, content: str) -> tuple[list[Hunk], list[Authors]] | None:
+        """The hunks and each piece's authors, if this is the work that was last seen."""
+        if not self._places or self._places[:2] != [baseline, content]:
+            return None
+        authors = [tuple(who) for who, count in self._places[3] for _ in range(count)]
+        return list(map(Hunk._make, self._places[2])), authors
 
     def candidates(self, key: str, count: int, is_new_file: bool, default: Authors) -> set[Authors]:
         found = {tuple(each.split("+")) for each in self._written.get(key, [])[-count:]}
@@ -90,33 +106,45 @@ class Credits:
 
     def drop(self, turns: Collection[int]) -> None:
         """Their work has been taken out."""
-        gone = set(map(str, turns))
+        gone, self._places = set(map(str, turns)), None
         for key, written in self._written.items():
             rest = ("+".join(a for a in each.split("+") if a not in gone) for each in written)
             self._written[key] = list(filter(None, rest))
 
     def turns(self) -> set[int | None]:
         entries = {entry for written in self._written.values() for entry in written}
+        entries.update("+".join(who) for who, _ in (self._places[3] if self._places else ()))
         return {turn for entry in entries for a in entry.split("+") for turn in turns_of(a)}
 
     def save(self) -> None:
-        self._journal.save_credits(self._path, self.baseline, self._written)
+        self._journal.save_credits(
+            self.path, self.baseline, self._written | {_PLACES: self._places}
+        )
 
 
 class Work:
     """The pieces by which `content` differs from `baseline`."""
 
-    def __init__(self, journal: Journal, path: bytes, baseline: str, content: str) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        path: bytes,
+        baseline: str,
+        content: str,
+        align: Callable[[list[bytes], list[bytes]], list[Hunk]] = hunks,
+    ) -> None:
         self._journal, self.path, self.baseline, self.content = journal, path, baseline, content
         self._old: list[bytes] = []
         self._new: list[bytes] = []
+        self.hunks: list[Hunk] = []
         self.pieces: list[Piece] = []
         if blob_of(baseline) != blob_of(content):
             try:
                 self._new = journal.text(content, path).splitlines(keepends=True)
                 if self._new:
                     self._old = journal.text(baseline, path).splitlines(keepends=True)
-                    self.pieces = self._lines()
+                    self.hunks = align(old := _bare(self._old), new := _bare(self._new))
+                    self.pieces = self._lines(old, new)
             except NoCopy:
                 self._new = []
             whole = Piece(_WHOLE + blob_of(content), is_layout=bool(self._new))
@@ -124,10 +152,9 @@ class Work:
         if ABSENT not in (baseline, content) and mode_of(baseline) != mode_of(content):
             self.pieces.append(Piece(_MODE + mode_of(content)))
 
-    def _lines(self) -> list[Piece]:
-        old, new = ([line.rstrip(b"\r\n") for line in each] for each in (self._old, self._new))
+    def _lines(self, old: list[bytes], new: list[bytes]) -> list[Piece]:
         pieces = []
-        for hunk in hunks(old, new):
+        for hunk in self.hunks:
             sides = old[hunk.start : hunk.end], new[hunk.first : hunk.last]
             removed, added = ([*map(squeezed, side)] for side in sides)
             is_rewrapped = b"".join(removed) == b"".join(added)
@@ -141,16 +168,22 @@ class Work:
                     pieces.append(Piece(key, start + number, hunk, line, is_layout))
         return pieces
 
-    def credit(self, credits: Credits, default: Authors = (PERSON,)) -> "Work":
-        """Fills in the authors. `default` wrote what nobody was seen to write."""
-        counts = Counter(piece.key for piece in self.pieces)
-        is_new = self.baseline == ABSENT
-        found = {key: credits.candidates(key, n, is_new, default) for key, n in counts.items()}
-        by_hunk = defaultdict(list)
-        for piece in self.pieces:
-            by_hunk[piece.hunk].append(piece)
-        self.pieces = [each for hunk in by_hunk.values() for each in _with_authors(hunk, found)]
-        return self
+    @classmethod
+    def credited(
+        cls, journal: Journal, credits: Credits, baseline: str, content: str, default: Authors
+    ) -> "Work":
+        """With the pieces' authors. `default` wrote what nobody was seen to write."""
+        placed, authors = credits.places(baseline, content) or (None, [])
+        work = cls(journal, credits.path, baseline, content, lambda *both: placed or hunks(*both))
+        if len(authors) == len(work.pieces):
+            options = [{each} for each in authors]
+        else:
+            counts, is_new = Counter(piece.key for piece in work.pieces), baseline == ABSENT
+            found = {key: credits.candidates(key, n, is_new, default) for key, n in counts.items()}
+            options = [found[piece.key] for piece in work.pieces]
+        by_hunk = groupby(zip(work.pieces, options, strict=True), lambda pair: pair[0].hunk)
+        work.pieces = [each for _, pairs in by_hunk for each in _with_authors(list(pairs))]
+        return work
 
     def without(self, pieces: Collection[Piece]) -> str:
         """The content as it would be had these pieces never been written."""
@@ -181,52 +214,60 @@ class Work:
         self._journal.keep(content := content_of(mode, data), data, self.path)
         return content
 
-    def compared_with(self, later: "Work") -> tuple[list[Piece], list[Piece]]:
-        """The pieces that `later` lacks, and those that only it has."""
-        gone, new = self.pieces, later.pieces
-        # Of lines that read the same, the one with the same neighbours is the one that stayed.
-        tests: tuple[Callable[[Work, Piece], Hashable], ...] = (
-            lambda work, piece: (piece.key, piece.hunk.start, work._around(piece, -1, 1)),
-            lambda work, piece: (piece.key, piece.hunk.start, work._around(piece, -1)),
-            lambda work, piece: (piece.key, piece.hunk.start),
-            lambda work, piece: piece.key,
-        )
-        for test in tests:
-            if gone and new:
-                ours, theirs = [test(self, e) for e in gone], [test(later, e) for e in new]
-                gone, new = _unmatched(gone, ours, theirs), _unmatched(new, theirs, ours)
-        if later.content == ABSENT and self.baseline != ABSENT:  # no line has come back
-            gone = [piece for piece in gone if not piece.is_removed]
-        return gone, new
+    def changed_to(self, content: str) -> tuple["Work", list[Piece], list[Piece]]:
+        """The work that `content` has, the pieces that it lacks, and those that only it has.
 
-    def _around(self, piece: Piece, *steps: int) -> tuple[bytes, ...]:
-        lines = self._new if piece.is_added else self._old
-        return tuple(lines[n] for step in steps if 0 <= (n := piece.at + step) < len(lines))
+        The pieces that stay keep their authors.
+        """
+        was_at: list[int | None] = []
+
+        def align(old: list[bytes], new: list[bytes]) -> list[Hunk]:
+            afresh = hunks(old, new)
+            if not self.hunks:
+                return afresh
+            # Of lines that read the same, only the edits' own order tells which one is new.
+            was_at.extend(origins(hunks(_bare(self._new), new), len(new)))
+            earlier = origins(self.hunks, len(self._new))
+            followed = hunks_around(old, new, [None if e is None else earlier[e] for e in was_at])
+            return min(followed, afresh, key=lambda each: sum(e.last - e.first for e in each))
+
+        later = Work(self._journal, self.path, self.baseline, content, align)
+        gone = {(piece.key, piece.at): piece for piece in self.pieces}
+        unplaced = []
+        for number, piece in enumerate(later.pieces):
+            at = was_at[piece.at] if piece.is_added and was_at else piece.at
+            if at is not None and (same := gone.pop((piece.key, at), None)):
+                later.pieces[number] = piece._replace(authors=same.authors)
+            else:
+                unplaced.append(number)
+        moved, new = defaultdict(list), []
+        for piece in reversed(gone.values()):
+            moved[piece.key].append(piece)
+        for number in unplaced:
+            if moved[(piece := later.pieces[number]).key]:
+                same = gone.pop((piece.key, moved[piece.key].pop().at))
+                later.pieces[number] = piece._replace(authors=same.authors)
+            else:
+                new.append(piece)
+        is_deleted = content == ABSENT  # so no line has come back
+        return later, [e for e in gone.values() if not (is_deleted and e.is_removed)], new
 
 
-def _unmatched(pieces: list[Piece], keys: list[Hashable], others: list[Hashable]) -> list[Piece]:
-    left = Counter(others)
-    rest = []
-    for piece, key in zip(pieces, keys, strict=True):
-        if left[key]:
-            left[key] -= 1
-        else:
-            rest.append(piece)
-    return rest
+def _bare(lines: list[bytes]) -> list[bytes]:
+    return [line.rstrip(b"\r\n") for line in lines]
 
 
-def _with_authors(pieces: list[Piece], found: dict[str, set[Authors]]) -> list[Piece]:
-    """One hunk's. A line that several parties wrote somewhere goes with its neighbours."""
-    sure = [next(iter(c)) if len(c := found[each.key]) == 1 else None for each in pieces]
+def _with_authors(pairs: list[tuple[Piece, set[Authors]]]) -> list[Piece]:
+    """One hunk's pieces. One that several parties may have written goes with its neighbours."""
+    sure = [next(iter(options)) if len(options) == 1 else None for _, options in pairs]
     if None in sure:
         above, below = _carried(sure), _carried(sure[::-1])[::-1]
-        for number, piece in enumerate(pieces):
+        for number, (_, options) in enumerate(pairs):
             if sure[number] is None:
-                near = (above[number], below[number])[:: 1 if piece.text.strip() else -1]
-                options = found[piece.key]
                 either = author_of(t for each in options for a in each for t in turns_of(a))
+                near = (above[number], below[number])
                 sure[number] = next((each for each in near if each in options), (either,))
-    pieces = [e._replace(authors=a or ()) for e, a in zip(pieces, sure, strict=True)]
+    pieces = [e._replace(authors=a or ()) for (e, _), a in zip(pairs, sure, strict=True)]
     added = [each for each in pieces if each.is_added]
     if not 0 < len(pieces) - len(added) <= len(added):
         return pieces

@@ -124,7 +124,8 @@ def test_a_background_subagent_stashes_across_its_chats_stop(
     if who_pops == "the subagent":
         helper.sh("git stash pop")
     helper.stop()
-    chat.send(chat.PROMPT, prompt="<task-notification>") if who_pops == "the subagent" else None
+    if who_pops == "the subagent":
+        chat.send(chat.PROMPT, prompt="<task-notification>")
     chat.sh("git stash pop" if who_pops == "the chat" else "true")
     assert (chat.stop(background_tasks=[]), worked.verdicts("--all")) == ({}, [])
 
