@@ -55,6 +55,7 @@ def test_celery(tmp_path):
         "redelivered": REPEATED._replace(unverified="abandoned_branch"),
     }
     assert "the worker ended with 0" in outcome.stdout
+    assert 'key = "celery' not in outcome.said  # its own books are nothing to declare
     assert len({event["source"] for event in outcome.events}) > 4
 
 

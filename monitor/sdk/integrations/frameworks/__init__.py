@@ -17,5 +17,7 @@ INTEGRATIONS = (
     ),
     Integration("temporalio", "temporalio.worker", "temporal", ("1.38", "2")),
     Integration("celery", "celery.signals", "celery", ("5.3", "6")),
+    Integration("celery", "celery.app.task", "celery", ("5.3", "6")),
+    Integration("celery", "celery.backends.base", "celery", ("5.3", "6")),
     Integration("tenacity", "tenacity", "tenacity", ("8.2", "10")),
 )

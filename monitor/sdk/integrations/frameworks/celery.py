@@ -3,7 +3,13 @@
 from types import ModuleType
 from typing import Any
 
-from monitor.sdk.integrations.base import current_branch, shielded, trace_labels
+from monitor.sdk.integrations.base import (
+    Observation,
+    around,
+    current_branch,
+    shielded,
+    trace_labels,
+)
 from monitor.sdk.integrations.frameworks.scopes import TurnScope, begin_attempt, options, turns
 
 _FINISHED = ("SUCCESS", "IGNORED")  # a task that replaces itself is ignored
@@ -12,8 +18,23 @@ _running: dict[int, TurnScope] = {}  # by request
 
 
 def attach(module: ModuleType) -> None:
-    module.task_prerun.connect(begin, weak=False)
-    module.task_postrun.connect(end, weak=False)
+    if module.__name__ == "celery.app.task":
+        around(module.Task, "retry")(keep_books)
+    elif module.__name__ == "celery.backends.base":
+        around(module.Backend, "store_result")(keep_books)
+    else:
+        module.task_prerun.connect(begin, weak=False)
+        module.task_postrun.connect(end, weak=False)
+
+
+def keep_books(*_: Any, **__: Any) -> Observation:
+    """Celery's own writes to its broker and its results are meant to outlast a failed attempt."""
+    if (branch := current_branch()) is not None and branch.is_discovered:
+        branch.__exit__()
+        try:
+            yield
+        finally:
+            branch.__enter__()
 
 
 @shielded

@@ -3,9 +3,7 @@
 from typing import Literal
 
 from monitor.sdk.instrument import process
-from monitor.sdk.instrument.patterns import key_pattern
-from monitor.sdk.instrument.seen import seen
-from monitor.sdk.integrations.base import current_branch, the_watch
+from monitor.sdk.integrations.base import current_branch, saw_write, the_watch
 
 ABSENT = object()
 
@@ -25,8 +23,6 @@ def report(
     key, digest = core.digests.key(key), "" if value is ABSENT else core.digests.of(value)
     if op == "write":
         core.emit(core.channel(namespace), branch, op, key=key, digest=digest, discovered=True)
-        # The summary's lines must hold for the next process too, whose suffix is another.
-        if branch is not None and not core.settings.policy.is_atomic(namespace, key):
-            seen.touch(branch, ("atomic", f"{family}*" if family else namespace, key_pattern(key)))
+        saw_write(namespace, key, f"{family}*" if family else None)
     elif branch is not None:
         core.emit(core.channel(namespace), branch, op, key=key, digest=digest)
