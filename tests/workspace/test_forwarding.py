@@ -15,7 +15,7 @@ def erase(author, eraser, name):
     with author:
         author.change(name, "line 3\n", "a secret line\n")
     with eraser:
-        return eraser.sh("git stash")
+        return eraser.sh("git checkout .")
 
 
 def test_the_fleet_gets_the_same_alert_after_an_outage(
