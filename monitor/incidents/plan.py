@@ -68,7 +68,8 @@ def make_plan(
     run_again = _step(branch for branch in in_turn if not branch.condemned)
 
     advice = [lost]
-    if compensate.left or any(each.irreversible for each in run_again.left):
+    is_owed = any(not effect.is_in_doubt for effect in compensate.left)
+    if is_owed or any(each.irreversible for each in run_again.left):
         advice.append("never")
     # When all is repaired, a discarded branch is still condemned, and a repeated deed stands once.
     if any(discard) or any(effect.how == "repeated" for effect in compensate.done):

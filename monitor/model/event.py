@@ -9,7 +9,7 @@ Op = Literal[
     "fork", "read", "write", "advance", "undo", "restore", "replay", "commit", "abort", "presence"
 ]
 Status = Literal["start", "alive", "end"]
-EffectStatus = Literal["sent", "done", "failed"]
+EffectStatus = Literal["sent", "done", "failed", "kept"]
 
 ABSENT = ""
 """The digest of a key that holds nothing. `None` is a digest that nobody reported."""

@@ -23,6 +23,7 @@ _TASKS = {
     "discard": ("branch", "branches", "to discard"),
     "run_again": ("branch", "branches", "to run again"),
 }
+_TO_CHECK = ("effect", "effects", "to ask the receiver about")
 _KEY_REASONS = {
     "leftover": "left behind by ",
     "erased": "erased by ",
@@ -34,6 +35,8 @@ _EFFECT_REASONS = {
     "derived": "done by the harmed ",
     "earlier": "would be done twice by a retry of ",
     "repeated": "done once too often, by ",
+    "maybe_repeated": "perhaps done once too often, by ",
+    "maybe_left": "perhaps done by the rolled-back ",
 }
 _BRANCH_REASONS = {"read": "read ", "forked": "forked from ", "returned": "took the result of "}
 _BATCH_WORDS: dict[Retry, str] = {
@@ -48,17 +51,24 @@ _PATH_SHOWN = 8
 
 def title(plan: Plan, step: str) -> str:
     """Running again is safe only once the other steps are taken."""
+    if step == "compensate" and _only_doubts(plan):
+        return "Ask the receiver, and only then compensate"
     waits = (
         step == "run_again" and plan.run_again.left and (plan.compensate.left or plan.repair.left)
     )
     return "Only then, run again" if waits else TITLES[step]
 
 
+def _only_doubts(plan: Plan) -> bool:
+    return bool(plan.compensate.left) and all(each.is_in_doubt for each in plan.compensate.left)
+
+
 def what_is_left(plan: Plan) -> str:
     """Such as "1 key to repair and 2 branches to run again"; empty if nothing is."""
+    tasks = _TASKS | ({"compensate": _TO_CHECK} if _only_doubts(plan) else {})
     parts = [
         f"{counted(len(plan.steps[name].left), one, many)} {task}"
-        for name, (one, many, task) in _TASKS.items()
+        for name, (one, many, task) in tasks.items()
         if plan.steps[name].left
     ]
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
@@ -122,6 +132,8 @@ class PlanWording:
         )
         if key.is_effect:
             doubt = "; first find out whether it happened" if key.unconfirmed else ""
+            if key.how == "maybe_repeated":
+                doubt = "; first find out how often the deed was done"
             return [_EFFECT_REASONS[key.how], *who, doubt]
         remedy: Phrase = []
         if key.put_back == ABSENT and not key.take_out:
@@ -158,6 +170,14 @@ def plain_name(item: Harmed) -> str:
     if isinstance(item, HarmedKey):
         return printable(f'"{item.key}" in {item.namespace}')
     return printable(f"{item.run}/{item.branch}")
+
+
+def task_name(item: Harmed) -> str:
+    """Where no reason follows it. Several calls of one deed differ only in who made them."""
+    if not isinstance(item, HarmedKey) or not item.is_effect:
+        return plain_name(item)
+    doubt = ", if confirmed" if item.is_in_doubt or item.unconfirmed else ""
+    return f"{plain_name(item)} (by {printable(f'{item.run}/{item.branch}')}{doubt})"
 
 
 def checklist(plan: Plan) -> str:

@@ -15,7 +15,11 @@ RETRY_WORDS: dict[Retry, str] = {
     "unknown": "Not known to be safe",
     "never": "Not safe",
 }
-_CALLS: dict[str | None, str] = {"sent": "sends a call for ", "failed": "fails to do "}
+_CALLS: dict[str | None, str] = {
+    "sent": "sends a call for ",
+    "failed": "fails to do ",
+    "kept": "keeps the earlier ",
+}
 _NAME_FIELDS = ("run", "branch", "key", "prefix", "journal_key", "retry_of", "parent")
 _HASH = re.compile(r"((?:[\w-]{1,16}[:=])?.{7}).{10,}", re.DOTALL)
 
@@ -113,7 +117,7 @@ class Wording:
         if event.gap is not None:
             remarks.append([f"admits a gap: {event.gap}"])
         plain = {
-            "irreversible": event.irreversible and event.status != "failed",
+            "irreversible": event.irreversible and event.status not in ("failed", "kept"),
             "discovered, not declared": event.discovered,
             "only its own part": event.partial,
             "in no known order": event.unordered,

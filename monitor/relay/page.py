@@ -18,7 +18,7 @@ from monitor.model.text import printable
 from monitor.present.formats.common import fit, json_line, rule_title
 from monitor.present.formats.ocsf import finding_within
 from monitor.present.links import trace_link
-from monitor.present.plan import doubts, plain_name, summary_under, title
+from monitor.present.plan import doubts, summary_under, task_name, title
 
 _T = TypeVar("_T")
 
@@ -179,7 +179,7 @@ def leading(items: list[_T], max_bytes: int) -> list[_T]:
 
 def _plan_lines(plan: Plan, incident: str) -> list[str]:
     lines = [
-        f"{title(plan, name)}: {_some(list(map(plain_name, step.left[:5])), len(step.left))}"
+        f"{title(plan, name)}: {_some(list(map(task_name, step.left[:5])), len(step.left))}"
         for name, step in plan.steps.items()
         if step.left
     ]

@@ -143,7 +143,8 @@ class Core:
                 elif op == "commit":  # or another namespace would call it safe to run again
                     fields["irreversible"] = branch.is_irreversible
                 elif fields.get("irreversible"):
-                    branch.count_effect({"done": 0, "failed": -1}.get(fields.get("status", ""), 1))
+                    changes = {"done": 0, "kept": 0, "failed": -1}
+                    branch.count_effect(changes.get(fields.get("status", ""), 1))
                 if op in ("commit", "abort"):
                     fields["count"] = branch.counts[channel]
                     is_unwanted = branch.is_rejected and channel.name == EFFECTS
@@ -218,6 +219,8 @@ class Core:
                 culprit = BranchName(alert.culprit_run or "", alert.culprit or "")
                 if RULES[alert.rule].topic == "missing_events" and culprit in self.travelled:
                     continue  # the rest of its events are another process's
+                if self.reporter.stream is not None and _awaits_a_retry(alert):
+                    continue  # another process may make it, which only the worker would see
                 if error_for(alert):
                     self._condemn(alert)
                 self.alerts.append(alert)
@@ -234,6 +237,12 @@ class Core:
     def wind_up(self) -> None:
         for companion in list(self.companions.values()):
             companion.close()
+
+
+def _awaits_a_retry(alert: Alert) -> bool:
+    """Whether it is about a loser's one effect, and that has an idempotency key."""
+    is_a_losers = alert.rule in ("irreversible_effect", "unconfirmed_effect")
+    return is_a_losers and alert.key_count == 1 and any(e.idempotency_key for e in alert.evidence)
 
 
 def _release(branches: Sequence[BranchState]) -> None:

@@ -12,7 +12,7 @@ from monitor.engine.engine import Engine
 from monitor.engine.history import judge
 from monitor.engine.order.stretch import MICROS
 from monitor.engine.rules.deeds import to_compensate
-from monitor.engine.state.deeds import calls_of
+from monitor.engine.state.deeds import calls_of, was_made
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import (
     LOST,
@@ -107,7 +107,7 @@ class Flow:
                 self.writes.setdefault(step.branch, []).append(step)
             elif step.kind == WRITE:
                 self._set_by_hand[step.key] = step.id
-        self._calls = {call.at: call for call in self.space.calls.values()}
+        self._calls = {call.at: call for call in self.space.calls.values() if was_made(call)}
         for scans in self._scans.values():
             scans[:] = sorted((each for each in scans if each.reader.state != LOST), key=_MOMENT)
         self._prefix_lengths = sorted(set(map(len, self._scans)))
@@ -181,7 +181,7 @@ class Flow:
 
     def unwanted_effects(self, run: str | None, key: str) -> list[Step]:
         """The writes of a deed that are to be compensated, or have been."""
-        calls = self.calls(run, key)
+        calls = filter(was_made, self.calls(run, key))
         unwanted = [*to_compensate(self.space, run, key), *(each for each in calls if each.undo)]
         return [self.space.steps[call.at] for call in unwanted]
 

@@ -8,9 +8,12 @@ from monitor.model.alert import BranchName
 
 ACCEPTED_BY = "accepted_by"  # the label of an outsider's write that accepts a leftover
 
-KeyHarm = Literal["leftover", "erased", "derived", "earlier", "repeated"]
+KeyHarm = Literal[
+    "leftover", "erased", "derived", "earlier", "repeated", "maybe_repeated", "maybe_left"
+]
 """An `earlier` write came before its branch was harmed. It is right, but running the branch again
-would apply it twice. A `repeated` one is an effect that another attempt had already made."""
+would apply it twice. A `repeated` one is an effect that another attempt had already made. The last
+two are effects of unverified alerts, which only the receiver can confirm."""
 
 BranchHarm = Literal["read", "forked", "returned", "invalidated"]
 """`returned` is a parent that went on after a harmed child had committed into it."""
@@ -35,6 +38,10 @@ class HarmedKey(Struct, kw_only=True):
     repaired: bool = False
     repaired_by: str = ""
     read_outside: bool = False  # by an outsider, whom nobody can follow
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.how in ("maybe_repeated", "maybe_left")
 
     @property
     def acceptable(self) -> bool:

@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from monitor.engine.rules.deeds import REPEATED_EFFECT
+from monitor.engine.rules.deeds import (
+    DUPLICATE_EFFECT,
+    POSSIBLE_REPEAT,
+    REPEATED_EFFECT,
+    possible_extras,
+)
+from monitor.engine.rules.effects import UNCONFIRMED_EFFECT
 from monitor.engine.state.rows import LOST, OPEN, Step
 from monitor.engine.verdicts.catalog import RULES
 from monitor.model.alert import Alert
@@ -15,6 +21,7 @@ from monitor.trace.result import BranchHarm, HarmedBranch, HarmedKey, KeyHarm, T
 _Harm = tuple[Part, Sight | None]  # from when a branch is harmed; None is from its start
 # Once the keys are right again, nothing is left of the branches that these rules condemn.
 _MENDED_BY_REPAIR = ("orphaned_effect", "retry_after_violation")
+DOUBTS_ABOUT_EFFECTS = (POSSIBLE_REPEAT.name, DUPLICATE_EFFECT.name, UNCONFIRMED_EFFECT.name)
 
 
 class Search:
@@ -53,6 +60,15 @@ class Search:
                 value = Value("leftover" if has_lost else "derived", write.id, write.branch)
                 is_repeat = alert.rule == REPEATED_EFFECT.name
                 self._add_key(flow, value, "repeated" if is_repeat else "leftover", 0, None, [])
+
+    def add_doubts(self, flow: Flow, alert: Alert) -> None:
+        """Effects to ask the receiver about. Those that are proven must be on the list already."""
+        space, run = flow.space, alert.culprit_run
+        for key in alert.keys:
+            extras = [space.steps[call.at] for call in possible_extras(space, run, key)]
+            for write in (*extras, *flow.unwanted_effects(run, key)):
+                how: KeyHarm = "maybe_repeated" if write in extras else "maybe_left"
+                self._add_key(flow, Value("derived", write.id, write.branch), how, 0, None, [])
 
     def add_culprit(self, flow: Flow, alert: Alert) -> None:
         """A branch that ran on corrupt state is harmed from its start, though it read nothing."""

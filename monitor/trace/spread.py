@@ -17,7 +17,7 @@ from monitor.trace.fleet import Fleet
 from monitor.trace.flows import Flow, Value, judge_flows
 from monitor.trace.repairs import GoodValues, advise, tick_off
 from monitor.trace.result import Trace
-from monitor.trace.search import Search
+from monitor.trace.search import DOUBTS_ABOUT_EFFECTS, Search
 
 MAX_ITEMS = 100_000  # branches and values, in one trace
 _LEAST_ITEMS = 100
@@ -142,6 +142,9 @@ class Scene:
         search.follow()
         search.add_earlier_work()
         search.add_orders(proven)
+        for alert in alerts:
+            if alert.rule in DOUBTS_ABOUT_EFFECTS and alert.namespace in self.flows:
+                search.add_doubts(self.flows[alert.namespace], alert)
         tick_off(search)
         return search
 
@@ -172,7 +175,10 @@ class Scene:
 
     def _gaps(self, search: Search, alerts: Sequence[Alert]) -> Iterator[str]:
         result = search.result
-        if rules := sorted({a.rule for a in alerts if a.event_class == "unverified_rollback"}):
+        unverified = {a.rule for a in alerts if a.event_class == "unverified_rollback"}
+        if rules := sorted(unverified.intersection(DOUBTS_ABOUT_EFFECTS)):
+            yield f"Only the receiver of the calls knows what took place: {', '.join(rules)}."
+        if rules := sorted(unverified.difference(DOUBTS_ABOUT_EFFECTS)):
             yield f"Part of the incident is unverified, and cannot be traced: {', '.join(rules)}."
         found = {(key.namespace, key.key) for key in result.keys}
         if rules := sorted(

@@ -92,7 +92,7 @@ def test_a_charge_after_an_unrepaired_resolve_reopens_pages_and_is_never_everywh
     monitor.publish(CHARGE)
     monitor.listed(state="open", reopened=True, retry="never")
     _, page = monitor.pages(2)
-    monitor.check(page, "never", 'Compensate: "charge" in payments')
+    monitor.check(page, "never", 'Compensate: "charge" in payments (by pay/C)')
     [row], [traced] = monitor.command("incidents"), monitor.command("trace", "--incident", incident)
     assert row["retry"] == traced["plan"]["retry"] == "never"
     assert row["to_do"] == {"compensate": 1, "repair": 1, "discard": 0, "run_again": 2}

@@ -293,7 +293,7 @@ def test_a_page_gives_the_plan_and_the_same_news_from_a_server_does_not_page_aga
     [plan] = plans_now(alerts, events)
     desk = Desk(trace=lambda _: plan.trace)
     [page] = desk.step(NOW, *alerts)
-    assert (page.advice, page.plan[0]) == ("never", 'Compensate: "charge" in payments')
+    assert (page.advice, page.plan[0]) == ("never", 'Compensate: "charge" in payments (by pay/C)')
     desk.restart()
     [news] = worse_news(plan, alerts, NOW)
     assert desk.step(NOW, news) == []

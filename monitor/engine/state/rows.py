@@ -146,6 +146,7 @@ class Call(Row):
     line: tuple[int, ...]  # the attempts that made it: its own, then its ancestors
     undo: Exhibit | None = None  # its compensation
     is_kept: bool = False  # an alert has said to compensate its twins instead
+    shared: int = 0  # if a retry has kept an effect: its call, on that call and on the retry's
 
 
 class Attempt(Row):

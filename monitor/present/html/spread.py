@@ -24,6 +24,8 @@ _HOW_OF_EFFECTS = {
     "leftover": "Loser's effect",
     "earlier": "Earlier effect",
     "repeated": "Repeated",
+    "maybe_repeated": "Perhaps repeated",
+    "maybe_left": "Unanswered call",
 }
 
 

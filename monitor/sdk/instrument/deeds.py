@@ -1,6 +1,5 @@
 """Reports a declared call as an effect: which deed it is, and whose."""
 
-import asyncio
 import os
 import time
 from collections import OrderedDict, deque
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from monitor.model.policy import DeclaredCall
 from monitor.sdk.branches import Branch, Run
 from monitor.sdk.core import Core
-from monitor.sdk.effects import Effect, enclosing
+from monitor.sdk.effects import Effect, enclosing, is_on_a_loop
 from monitor.sdk.guard import outcomes
 from monitor.sdk.guard.commit import commit
 from monitor.sdk.instrument import baggage
@@ -135,7 +134,7 @@ class _Effect(Call):
             # Until Kafka has heard of this process, a death in the call would leave no trace.
             is_first, memory.has_called = not memory.has_called, True
         with self._own or nullcontext():
-            effect.begin(guard=False, wait=is_first and not _is_on_a_loop())
+            effect.begin(guard=False, wait=is_first and not is_on_a_loop())
         if core.reporter.stream is not None:
             core.reporter.stream.hurry(0)
 
@@ -177,7 +176,3 @@ def _remember(latest: OrderedDict[str, Any], name: str, value: object) -> None:
     latest[name] = value
     if len(latest) > _MOST_REMEMBERED:
         latest.popitem(last=False)
-
-
-def _is_on_a_loop() -> bool:
-    return asyncio._get_running_loop() is not None
