@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any, Literal, Self, TypeVar, cast
 
+from monitor.engine.rules.deeds import REPEATED_EFFECT
 from monitor.model.event import EffectStatus
 from monitor.sdk.core import EFFECTS, Core
 from monitor.sdk.errors import grounds, refusal
@@ -21,7 +22,7 @@ log = logging.getLogger("rollwatch")
 NAMESPACE = EFFECTS
 SEND_WAIT = 2.0  # the most seconds that Kafka is given to take a `sent` or a compensation
 
-State = Literal["new", "sent", "done", "failed", "compensated"]
+State = Literal["new", "sent", "done", "failed", "kept", "compensated"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The `with` block that the caller is in. Integrations leave the calls inside it to that block.
@@ -101,6 +102,17 @@ class Effect:
         if self.state == "done":  # the block had ended before the code read the reply
             self.compensated()
 
+    def kept(self) -> None:
+        """The caller skips the call, and takes an earlier attempt's effect for its own."""
+        fields = self._describe()
+        with self._core.lock:
+            if self.state != "new":
+                raise RuntimeError("only an effect that has not begun can keep an earlier one")
+            self._branch, self._fields = self._core.caller(), fields
+            if self._branch is not None:
+                self._name_the_work(self._branch)
+                self._report("kept")
+
     def compensated(self) -> None:
         """It was taken back, as by a refund. If it never began, an earlier attempt's was."""
         key = self._core.digests.key(self._key)
@@ -110,7 +122,7 @@ class Effect:
             branch = self._core.caller() if self.state == "new" else self._branch
             if branch is not None:
                 self._core.emit(self._channel, branch, "undo", key=key, partial=True)
-                if self.state != "new":
+                if self.state in ("sent", "done"):
                     branch.count_effect(-1)
             elif self.state == "new" and not self._discovered:
                 log.warning("the compensation of %r is outside any branch, and is not counted", key)
@@ -188,10 +200,14 @@ class Effect:
         if inspect.iscoroutine(result):
             return self._awaiting(result)
         if isinstance(result, Future | asyncio.Future):
-            result.add_done_callback(lambda f: f.cancelled() or f.exception() or self.done())
+            result.add_done_callback(self._end_if_it_succeeded)
         else:
             self.done()
         return result
+
+    def _end_if_it_succeeded(self, call: Future[Any] | asyncio.Future[Any]) -> None:
+        if not call.cancelled() and call.exception() is None:
+            self.done()
 
     async def _awaiting(self, call: Coroutine[Any, Any, object]) -> object:
         self._enclose()
@@ -233,6 +249,9 @@ class Effect:
         draft = Draft(self._core)
         draft.add(self._channel, branch, "write", status="done", **self._fields)
         if alerts := grounds(draft.alerts()):
+            if any(alert.rule == REPEATED_EFFECT.name for alert in alerts):
+                # If the branch goes on and commits, the effect that it asked for is wanted.
+                self._core.emit(self._channel, branch, "write", status="kept", **self._fields)
             raise refusal(f"Refused a call by {branch.name!r}. If it went ahead:", alerts)
 
     def _report(self, status: EffectStatus) -> None:

@@ -88,14 +88,45 @@ def test_the_guard_refuses_before_the_call(watch, first, error, rule, key):
     child = retry(second).branch("child")
     with child, watch.effect("mail/7", "another deed"):
         pass
-    with (
-        child,
-        watch.refuses(RepeatedEffectError, rule) as caught,
-        watch.effect("charge/7", 41, key),
-    ):
+    with child, pytest.raises(RepeatedEffectError) as caught, watch.effect("charge/7", 41, key):
         pytest.fail("the call was made")
+    assert caught.value.alert.rule == rule
+    assert statuses(watch).count("sent") == 2
     assert not caught.value.retry_safe
     assert pickle.loads(pickle.dumps(caught.value)).alert == caught.value.alert
+
+
+@pytest.mark.parametrize(
+    ("error", "usd", "end", "rules"),
+    [
+        (None, 40, "commit", []),
+        (None, 40, "rollback", ["irreversible_effect"]),
+        (None, 41, "commit", ["irreversible_effect"]),
+        (TimeoutError, 40, "commit", ["unconfirmed_effect"]),
+    ],
+)
+def test_a_retry_that_skips_the_refused_call_keeps_the_effect(watch, first, error, usd, end, rules):
+    with first, suppress(TimeoutError), watch.effect("charge/7", 40):
+        if error:
+            raise error
+    first.abort()
+    with retry(first) as second, suppress(RepeatedEffectError), watch.effect("charge/7", usd):
+        pytest.fail("the call was made")
+    assert not second.is_irreversible
+    getattr(second, end)()
+    watch.close()
+    assert [alert.rule for alert in watch.alerts] == watch.verdicts() == rules
+
+
+def test_a_retry_that_has_asked_the_receiver_keeps_the_effect(watch, first):
+    with first, suppress(TimeoutError), watch.effect("charge/7", 40):
+        raise TimeoutError
+    first.abort()
+    with retry(first) as second:
+        watch.effect("charge/7").kept()
+    second.commit()
+    watch.close()
+    assert (watch.alerts, watch.verdicts()) == ([], [])
 
 
 def test_it_refuses_again_after_the_alert_has_gone_out(watch, first):
@@ -352,3 +383,14 @@ def test_with_kafka_down_only_the_first_call_waits(monkeypatch):
     watch.effect("mail/2", 2).begin().done()
     assert statuses(watch) == ["sent", "done"] * 2
     watch.close(0)
+
+
+@pytest.mark.parametrize(("key", "rules"), [("order-7", []), (None, ["irreversible_effect"])])
+def test_a_process_that_streams_leaves_room_for_a_retry_in_another(monkeypatch, key, rules):
+    monkeypatch.setattr(effects, "SEND_WAIT", 0)
+    watch = Taped(settings=replace(Settings(), kafka=f"127.0.0.1:{free_port()}"))
+    with watch.run("order-7").branch() as branch, watch.effect("charge/7", 40, key):
+        pass
+    branch.abort()
+    watch.close(0)
+    assert [alert.rule for alert in watch.alerts] == rules

@@ -27,6 +27,23 @@ VERDICTS = {
         f"A pays; {B} B pays; B abort; A abort",
         ["irreversible_effect B", *REPEAT],
     ),
+    "the retry keeps it": (f"A pays; A abort; {B} B keeps; B commit", []),
+    "it keeps one with a key": (f"A pays k1; A abort; {B} B keeps; B commit", []),
+    "it keeps one that was only sent": (f"A sends; A abort; {B} B keeps; A pays; B commit", []),
+    "the third keeps it": (f"A pays; A abort; {B} B keeps; B abort; {C} C keeps; C commit", []),
+    "it keeps it and loses": (f"A pays; A abort; {B} B keeps; B abort", ["irreversible_effect A"]),
+    "it keeps it and refunds": (f"A pays; A abort; {B} B keeps; B undo pay; B abort", []),
+    "it keeps it and pays": (f"A pays; A abort; {B} B keeps; B pays; B commit", REPEAT),
+    "it keeps one of two": (
+        f"A pays; A abort; {B} B pays; B abort; {C} C keeps; C commit",
+        REPEAT,
+    ),
+    "it keeps what nobody did": (f"A fails; A abort; {B} B keeps; B abort", []),
+    "it keeps other arguments": (
+        f"A pays; A abort; {B} B write pay usd41 irreversible status=kept; B commit",
+        ["irreversible_effect A"],
+    ),
+    "a sibling cannot keep it": ("A pays; A abort; B keeps; B commit", ["irreversible_effect A"]),
     "at a distance": (
         f"A pays; A abort; {B} B abort; {C} C pays; C commit",
         ["repeated_effect C"],

@@ -15,6 +15,7 @@ from monitor.engine.state.deeds import (
     original,
     rival_attempts,
     telling,
+    was_made,
 )
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, OUTSIDER, SURVIVED, Attempt, Branch, Call, Finding
@@ -109,7 +110,7 @@ def suspect_repeat(space: Space, branch: Branch, call: Call) -> None:
 def _effects(call: Call, others: Iterable[Call]) -> list[Call]:
     """One call for each effect that the receiver may have made of them, besides this call's."""
     own, found = call.event.idempotency_key, dict[object, Call]()
-    for each in others:
+    for each in filter(was_made, others):
         key = each.event.idempotency_key
         if each.id != call.id and not (key and key == own):
             name = key or each.id
@@ -269,15 +270,29 @@ def is_an_extra(inquiry: Inquiry, call: Call) -> bool:
     return True
 
 
-def to_compensate(space: Space, run: str | None, key: str) -> list[Call]:
-    """A call for each effect of the deed that stands, and that is a repeat or only a loser's."""
+def _standing(space: Space, run: str | None, key: str) -> list[Call]:
+    """A call for each effect of the deed that was not compensated."""
     calls = deeds.calls_of(space, Event(space.name, "write", run, key=key))
     effects = {each.id: each for each in (telling(alike(space, call)) for call in calls)}
-    standing = [each for each in effects.values() if each.undo is None]
+    return [each for each in effects.values() if each.undo is None and was_made(each)]
+
+
+def possible_extras(space: Space, run: str | None, key: str) -> list[Call]:
+    """Those that are one too many if every call for the deed took place, and was meant once."""
+
+    def is_extra(call: Call) -> bool:
+        rank, rivals = _rank(space, call), (e for e in _rivals(space, call) if e.undo is None)
+        return any(_rank(space, each) > rank for each in rivals) or bool(_duplicates(space, call))
+
+    return list(filter(is_extra, _standing(space, run, key)))
+
+
+def to_compensate(space: Space, run: str | None, key: str) -> list[Call]:
+    """A call for each effect of the deed that stands, and that is a repeat or only a loser's."""
 
     def is_unwanted(call: Call) -> bool:
         rank = _rank(space, call)
         twins = (e for e in _rivals(space, call) if e.undo is None and is_done(e))
         return not rank[0] or any(_rank(space, each) > rank for each in twins)
 
-    return list(filter(is_unwanted, standing))
+    return list(filter(is_unwanted, _standing(space, run, key)))

@@ -44,8 +44,8 @@ IRREVERSIBLE_EFFECT = Rule(
     captions=Captions("Cannot be undone", "outlives", "Nothing compensates it"),
     meaning="A loser did something marked `irreversible`, such as a payment or an email. Within "
     "`effect_wait` (30 seconds) of its loss, no `undo` said that it was compensated, and no "
-    "survivor made the call with the same idempotency key. A retry that is under way extends "
-    "that wait, if the effect has such a key.",
+    "survivor made the call with the same idempotency key, or said that it keeps the effect. A "
+    "retry that is under way extends that wait, if the effect has such a key.",
     remedy="Compensate it by hand. **Do not retry**, which would do it twice, unless the retry "
     "sends the same idempotency key. Hold such effects back until the branch has won.",
     blind_spot="Effects that are not marked, and whether a compensation really worked.",
@@ -127,6 +127,8 @@ def _judge_losers_call(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return None
     since = max(call.time, maker(space, call).time)
     advice = _COMPENSATE
+    if call.shared and _is_kept_by_a_retry(inquiry, call):
+        return None
     if call.event.idempotency_key:
         # The guard lets such a branch roll back, since that is how its retry begins.
         if space.cautious or _may_be_adopted(inquiry, call):
@@ -140,6 +142,15 @@ def _judge_losers_call(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     rule = IRREVERSIBLE_EFFECT if is_done(call) else UNCONFIRMED_EFFECT
     prove = showing(call.at, call.event, branch)
     return Verdict(rule, branch, call.event.key, prove, detail=advice)
+
+
+def _is_kept_by_a_retry(inquiry: Inquiry, call: Call) -> bool:
+    """Or may be, by one that is undecided."""
+    keepers = (maker(inquiry.space, each) for each in alike(inquiry.space, call))
+    if any(not each.lost and inquiry.survives(each.branch) for each in keepers):
+        inquiry.dismiss()
+        return True
+    return bool(inquiry.waits)
 
 
 def _may_be_adopted(inquiry: Inquiry, call: Call) -> bool:

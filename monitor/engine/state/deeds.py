@@ -25,8 +25,16 @@ def _entries(call: Call) -> Iterator[_Entry]:
     event = call.event
     yield "run", event.run
     yield "deed", event.run, event.key
+    if effect := effect_name(call):
+        yield effect
+
+
+def effect_name(call: Call) -> _Entry | None:
+    """What it shares with other calls that stand for the same effect, if there can be any."""
+    event = call.event
     if event.idempotency_key:
-        yield "idempotency", event.key, event.idempotency_key
+        return "idempotency", event.key, event.idempotency_key
+    return ("kept", str(call.shared)) if call.shared else None
 
 
 def index_deeds(space: Space) -> None:
@@ -73,9 +81,8 @@ def has_too_many_calls(space: Space, event: Event) -> bool:
 
 
 def alike(space: Space, call: Call) -> list[Call]:
-    """The calls, of any run, that the receiver takes for this one. It is among them."""
-    event = call.event
-    ids = space.deed_index.get(("idempotency", event.key, event.idempotency_key), [])
+    """The calls, of any run, that stand for the same effect as this one. It is among them."""
+    ids = space.deed_index.get(effect_name(call) or (), [])
     return [space.calls[each] for each in sorted({call.id, *ids[-MOST_CALLS:]})]
 
 
@@ -83,9 +90,14 @@ def is_done(call: Call) -> bool:
     return call.event.status != "sent"
 
 
+def was_made(call: Call) -> bool:
+    """Or else it only says that a retry keeps an earlier attempt's effect."""
+    return call.event.status != "kept"
+
+
 def telling(calls: Iterable[Call]) -> Call:
     """Of calls that make one effect, that which was done first, or else sent first."""
-    return min(calls, key=lambda each: (not is_done(each), each.at))
+    return min(calls, key=lambda each: (not was_made(each), not is_done(each), each.at))
 
 
 def maker(space: Space, call: Call) -> Attempt:
@@ -164,12 +176,42 @@ def is_accounted_for(space: Space, branch: Branch, write: Event) -> bool:
 def note_call(space: Space, branch: Branch, write: Step) -> Call | None:
     """The call that an irreversible write begins or ends. None if it did not take place."""
     event = write.event
+    if event.status == "kept":
+        _note_keeping(space, branch, write)
+        return None
     if event.status != "sent":
         for call in reversed(calls_of(space, event)):
             if not is_done(call) and _answers(event, call.event):
                 return _end_call(space, call, write)
     if event.status == "failed":
         return None
+    return _add_call(space, _new_call(space, branch, write))
+
+
+def _note_keeping(space: Space, branch: Branch, write: Step) -> None:
+    """The branch takes one effect for its own, as it would by using the same idempotency key."""
+    event = write.event
+    calls = [each for each in calls_of(space, event) if was_made(each) and each.undo is None]
+    calls = [each for each in calls if event.digest in (None, each.event.digest)]
+    if not calls:
+        return
+    keeping = _new_call(space, branch, write)
+    earlier = [each for each in calls if rival_attempts(space, keeping, each)]
+    if not earlier:
+        return
+    # An alert about a repeat may have said already which one stays.
+    kept = max(earlier, key=lambda each: (each.is_kept, is_done(each), each.id))
+    if effect_name(kept) is None:
+        kept.shared = kept.id
+        space.dirty.add(kept.id)
+        space.deed_index[effect_name(kept) or ()] = [kept.id]
+    keeping.event = replace(event, idempotency_key=kept.event.idempotency_key)
+    keeping.shared = kept.shared
+    _add_call(space, keeping)
+
+
+def _new_call(space: Space, branch: Branch, write: Step) -> Call:
+    event = write.event
     if not has_deeds(space, event.run):
         for member in map(space.branches.__getitem__, space.runs[event.run].names.values()):
             if member.first.retry_of:
@@ -178,7 +220,10 @@ def note_call(space: Space, branch: Branch, write: Step) -> Call | None:
     line = [_attempt_for(space, each).id for each in members]
     if (parent := members[-1].first.parent) and not space.named(event.run, parent):
         line.append(_attempt_named(space, event.run, parent).id)  # its fork may yet come
-    call = Call(space.next_moment(), event, write.id, space.now, tuple(line))
+    return Call(space.next_moment(), event, write.id, space.now, tuple(line))
+
+
+def _add_call(space: Space, call: Call) -> Call:
     space.calls[call.id] = call
     _index_call(space, call)
     return call
