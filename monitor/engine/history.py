@@ -53,7 +53,7 @@ def _without_repeats(history: list[Event]) -> Iterator[Event]:
 def _as_it_happened(history: list[Event], engine: Engine, now: float) -> Iterable[Event]:
     name, timing = history[0].namespace, engine.timing
     past, sources = Judged(engine.find, name), set(map(_SOURCE, history))
-    if len(sources) > 1 and any(event.clock is not None for event in history):
+    if len(sources) > 1 and any(e.clock is not None and e.seq is not None for e in history):
         space = engine.admit(name, now)
         space.head.unvouched_until = inf  # a file does not say that it has every process
         if timing.reorder_wait and (

@@ -8,6 +8,7 @@ import pytest
 from monitor.codec.avro import decode_alert
 from monitor.model.event import Event
 from monitor.transport.roster import read_roster
+from tests.support.processes import run_rollwatch
 from tests.support.servers import KafkaServer
 from tests.support.waiting import wait_for
 from tests.worker.shards import SETTINGS, judge, take_over
@@ -72,3 +73,14 @@ def test_a_dead_source_is_reported_within_90_s_and_an_outage_reports_nobody(new_
 
         assert len(pipeline.settle()) == 1
         assert worker.metric("rollwatch_sources") >= 1
+
+
+def test_a_demo_that_has_exited_is_not_reporting(new_pipeline):
+    pipeline = new_pipeline(**SETTINGS)
+    run_rollwatch("demo", env=pipeline.env)
+    claim = take_over(pipeline)
+    judge(claim, pipeline.records(pipeline.settings.events_topic), then_wait=1)
+
+    listing = claim.shard.partition.sources.listing(claim.shard.clock.now)
+
+    assert {source.status for source in listing.sources} == {"ended"}

@@ -5,7 +5,7 @@ from monitor.engine.rules.gaps import EVIDENCE_GAP
 from monitor.engine.rules.unproven import race_verdict
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, OUTSIDER, UNTIL_FURTHER_NOTICE, Branch, Finding, Step
-from monitor.engine.state.stamps import follows, raced
+from monitor.engine.state.stamps import apart, follows, raced
 from monitor.engine.state.versions import read_back_undo
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, judges
@@ -66,9 +66,8 @@ def _follows_a_read_back(space: Space, verdict: Verdict) -> bool:
     value, at, read = verdict.sight
     if (undo := read_back_undo(space, value)) is None:
         return False
-    if read.clock is None or undo.event.clock is None:
-        return at > undo.id
-    return follows(read, undo.event, space.timing.clock_skew)
+    seconds = apart(undo.event, read)
+    return at > undo.id if seconds is None else seconds >= space.timing.clock_skew
 
 
 @signals.SAW_UNWRITTEN.listen
