@@ -1,8 +1,11 @@
 """A mapping private to this process, whose reads and writes are reported and can be rolled back."""
 
+import copy
+import operator
 from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict
-from collections.abc import ItemsView, Iterator, MutableMapping, ValuesView
-from typing import Any, TypeVar
+from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
+from contextlib import suppress
+from typing import Any, Self, TypeVar, cast
 
 from monitor.sdk.adapters.key_names import KeyNames
 from monitor.sdk.adapters.loans import IMMUTABLE, Kept, Loans
@@ -14,6 +17,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _IN_MEMORY = (dict, defaultdict, OrderedDict, Counter, UserDict, ChainMap)
+_OWN_COPIES = (defaultdict, OrderedDict, Counter)
 _STORAGE_METHODS = ("__getitem__", "__setitem__", "__delitem__", "get", "__missing__")
 
 
@@ -29,10 +33,26 @@ def is_private(data: object) -> bool:
     return False
 
 
+def _on_a_copy(operate: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], ...]:
+    """An operator's method, and its reflection."""
+    return (
+        lambda self, other: operate(self.copy(), other),
+        lambda self, other: operate(other, self.copy()),
+    )
+
+
 class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
     """Works on the mapping that it was given, in place. Safe for threads."""
 
     can_be_held = is_private = True
+
+    def __new__(cls, name: str, data: MutableMapping[K, V]) -> "WatchedMapping[K, V]":
+        kind: type[WatchedMapping[Any, Any]] = cls
+        if isinstance(data, Counter):
+            kind = _WatchedCounter
+        elif isinstance(data, OrderedDict):
+            kind = _WatchedOrderedDict
+        return object.__new__(kind)
 
     def __init__(self, name: str, data: MutableMapping[K, V]) -> None:
         super().__init__(name)
@@ -101,6 +121,31 @@ class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
                 raise KeyError(key)
             return value
 
+    def popitem(self) -> tuple[K, V]:
+        """The newest, if it wraps a dict."""
+        return self._pop_end(last=isinstance(self._data, dict))
+
+    def _pop_end(self, last: bool) -> tuple[K, V]:
+        with self.core.lock:
+            self._scan()
+            if not self._data:
+                raise KeyError("popitem(): the mapping is empty")
+            key = next(reversed(cast("dict[K, V]", self._data)) if last else iter(self._data))
+            return key, self.pop(key)
+
+    __or__, __ror__ = _on_a_copy(operator.or_)
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[misc]
+        self.update(other)
+        return self
+
+    def __reversed__(self) -> Iterator[K]:
+        return reversed(list(iter(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is of the contents, and is not watched."""
+        return copy.copy, (self.copy(),)
+
     def clear(self) -> None:
         with self.core.lock:
             branch = self._admit()
@@ -124,7 +169,8 @@ class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
             for name, key in self._loans.lent():
                 self._look(key, name)
             branch = self._scan()
-            found = dict(self._data)
+            data: Any = self._data
+            found: dict[K, V] = data.copy() if type(data) in _OWN_COPIES else dict(data)
             for key, value in found.items():
                 if type(value) not in IMMUTABLE and branch is not None:
                     name = self._name_of(key)
@@ -211,3 +257,63 @@ class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
 
     # The SDK files stores by identity, and a Mapping has no hash.
     __hash__ = object.__hash__
+
+
+class _WatchedOrderedDict(WatchedMapping[K, V]):
+    _data: OrderedDict[K, V]
+
+    def popitem(self, last: bool = True) -> tuple[K, V]:
+        return self._pop_end(last)
+
+    def move_to_end(self, key: K, last: bool = True) -> None:
+        """The order of the keys is neither reported nor rolled back."""
+        with self.core.lock:
+            self._admit()
+            self._data.move_to_end(key, last)
+
+
+def _in_place(operate: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def method(self: "_WatchedCounter[Any]", other: Any) -> Any:
+        with self.core.lock:
+            before = self.copy()
+            after = operate(before.copy(), other)
+            for key in before.keys() - after.keys():
+                del self[key]
+            for key, count in after.items():
+                if before.get(key) != count:
+                    self[key] = count
+        return self
+
+    return method
+
+
+class _WatchedCounter(WatchedMapping[K, int]):
+    def update(self, counts: Any = None, /, **more: int) -> None:
+        self._add(Counter(counts, **more), 1)
+
+    def subtract(self, counts: Any = None, /, **more: int) -> None:
+        self._add(Counter(counts, **more), -1)
+
+    def _add(self, counts: Counter[Any], sign: int) -> None:
+        with self.core.lock:
+            for key, count in counts.items():
+                self[key] += sign * count
+
+    def __delitem__(self, key: K) -> None:
+        with suppress(KeyError):
+            super().__delitem__(key)
+
+    def most_common(self, n: int | None = None) -> list[tuple[K, int]]:
+        return Counter(self.copy()).most_common(n)
+
+    def elements(self) -> Iterator[K]:
+        return Counter(self.copy()).elements()
+
+    def total(self) -> int:
+        return sum(self.values())
+
+    __add__, __radd__ = _on_a_copy(operator.add)
+    __sub__, __rsub__ = _on_a_copy(operator.sub)
+    __and__, __rand__ = _on_a_copy(operator.and_)
+    __iadd__, __isub__ = _in_place(operator.iadd), _in_place(operator.isub)
+    __iand__, __ior__ = _in_place(operator.iand), _in_place(operator.ior)
