@@ -57,8 +57,32 @@ def test_a_key_that_was_evicted_for_a_losers_expiry_comes_back(fleet, plain, act
     assert (contents(plain), plain.ttl(key), fleet.verdicts()) == (before, -1, [])
 
 
-def test_a_large_key_that_a_loser_let_expire_is_not_lost_in_silence(fleet, plain):
-    plain.hset("h", mapping=dict.fromkeys(range(5000), "x" * 100))
+@pytest.mark.parametrize("key", ["k", "h"])
+@pytest.mark.parametrize("change", [None, "write", "rollback"])
+def test_a_large_key_comes_back_unless_it_changed_after_its_copy(fleet, plain, key, change):
+    plain.set("k", "x" * 1_000_000)
+    plain.hset("h", mapping=dict.fromkeys(range(300), "x" * 1000))
+    before, loser, other = contents(plain), fleet.branch(), fleet.branch()
+    if change == "rollback":
+        other.db("HSET", "h", "f", 1)
+    loser.db("EXPIRE", key, 600)
+    loser.db("EXPIRE", key, 500)
+    if change == "write":
+        loser.outside("HSET", "h", "f", 1)
+        before["h"]["f"] = "1"
+    other.rollback()
+    plain.config_set("maxmemory", 1, "maxmemory-policy", "volatile-lru")
+    wait_for(lambda: not plain.exists(key), "the eviction")
+    loser.rollback()
+    if change and key == "h":
+        assert (plain.exists("h"), fleet.verdicts()) == (0, ["evidence_gap"])
+    else:
+        assert (contents(plain), plain.ttl(key), fleet.verdicts()) == (before, -1, [])
+    assert bookkeeping(plain) == set()
+
+
+def test_a_huge_key_that_a_loser_let_expire_is_not_lost_in_silence(fleet, plain):
+    plain.hset("h", mapping=dict.fromkeys(range(8000), "x" * 100))
     (loser := fleet.branch()).db("PEXPIRE", "h", 20)
     wait_for(lambda: not plain.exists("h"), "the expiry")
     loser.rollback()

@@ -128,16 +128,43 @@ CLAIMS = {
     "SADD": lambda db: db.sadd("paid", "order"),
     "INCR": lambda db: db.incr("paid") == 1,
     "ZADD NX": lambda db: db.zadd("paid", {"order": 1}, nx=True),
+    "ZADD": lambda db: db.zadd("paid", {"order": 1}),
+    "EXISTS, RPUSH": lambda db: not db.exists("paid") and db.rpush("paid", "order"),
+    "XLEN, XADD": lambda db: not db.xlen("paid") and db.xadd("paid", {"order": 1}),
+    "TTL": lambda db: db.ttl("paid") == -2 and db.set("paid", 1),
+    "KEYS": lambda db: not db.keys("pai*") and db.set("paid", 1),
+    "HGETALL": lambda db: "order" not in db.hgetall("hash") and db.hset("hash", "order", 1),
+    "LPOS": lambda db: db.lpos("list", "order") is None and db.rpush("list", "order"),
 }
 
 
 @pytest.mark.parametrize("claim", CLAIMS)
 def test_an_automatic_undo_keeps_a_claim(watch, plain, claim):
-    plain.set("stock", 5)
+    do(plain.execute_command, "SET stock 5, HSET hash earlier 1, RPUSH list earlier")
     assert flaky_payment(watch, watch.redis("db", plain), CLAIMS[claim], True) == 1
     assert (plain.get("stock"), plain.ttl("paid") > 0) == ("4", claim == "SET NX")
     assert [alert.rule for alert in watch.alerts] == ["incomplete_undo"]
     assert "incomplete_undo" in watch.verdicts()
+
+
+def test_an_automatic_undo_takes_out_what_claims_nothing(watch, plain):
+    def work(db):
+        do(db.execute_command, "KEYS paid:*, SET draft 1, LRANGE chat 0 -1, RPUSH chat b")
+        return True
+
+    do(plain.execute_command, "SET stock 5, RPUSH chat a")
+    flaky_payment(watch, watch.redis("db", plain), work, True)
+    assert (contents(plain), watch.alerts) == ({"stock": "4", "draft": "1", "chat": ["a", "b"]}, [])
+
+
+@pytest.mark.parametrize(
+    "move", ["LMOVE jobs doing LEFT LEFT", "BLMOVE jobs doing LEFT LEFT 1", "SMOVE set doing a"]
+)
+def test_an_undone_move_leaves_the_job_in_one_place(watch, plain, move):
+    do(plain.execute_command, SHOP)
+    before = contents(plain)
+    die_after(watch, watch.redis("db", plain, lease=0.2), f"EXISTS doing, {move}")
+    assert (contents(plain), watch.verdicts()) == (before, [])
 
 
 def test_a_pattern_lets_a_claim_be_undone(watch, plain):
@@ -367,6 +394,35 @@ def test_scripts_that_change_nothing_in_the_end_raise_nothing(fleet, plain):
     loser.db("EVAL", "return redis.call('DEL', KEYS[1])", 1, "lock")
     loser.rollback()
     assert (contents(plain), fleet.verdicts()) == ({}, [])
+
+
+@both_modes
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_lock_that_a_script_released_ties_nobody_to_its_last_holder(
+    fleet, plain, observe, is_held
+):
+    def lock_of(branch):
+        return redis.lock.Lock(branch.watch.redis("db", plain), "lock", timeout=500)
+
+    loser, other = fleet.branch(observe=observe), fleet.branch(observe=observe)
+    for _ in range(2):
+        with loser, lock_of(loser):
+            pass
+    with other, lock_of(other):
+        if is_held:
+            loser.rollback()
+    if not is_held:
+        loser.rollback()
+    other.commit()
+    assert (contents(plain), bookkeeping(plain)) == ({}, set())
+    assert fleet.verdicts() == rules(loser) == rules(other) == []
+
+
+def test_the_bookkeeping_is_neither_counted_nor_picked(fleet):
+    branch = fleet.branch(observe=True)
+    assert do(branch.db, "SET k 1, DEL k, DBSIZE, RANDOMKEY")[2:] == [0, None]
+    branch.db("SET", "k", 1)
+    assert {(branch.db("DBSIZE"), branch.outside("RANDOMKEY")) for _ in range(20)} == {(1, "k")}
 
 
 def test_a_reader_of_an_unknown_act_is_refused_once(fleet, plain):

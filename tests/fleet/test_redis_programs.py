@@ -56,6 +56,7 @@ xadd(X, {M: V}, id="1-1") | xadd(X, {M: V}, id=ID, nomkstream=True) | xrevrange(
 xread({X: 0}) | xread({X: "$"}, block=1) | xtrim(X, 1, approximate=False) | xdel(X, LAST)
 xgroup_create(X, "g", 0, mkstream=True) | xreadgroup("g", "c", {X: ">"}) | xack(X, "g", LAST)"""
 KEYS = """
+dbsize() | randomkey()
 delete(K, K) | unlink(K) | exists(K, K) | type(K) | expire(K, 5000) | expire(K, 9000, gt=True)
 expire(K, 7000, nx=True) | pexpire(K, -1) | expireat(K, 2**32) | pexpireat(K, 2**42) | persist(K)
 ttl(K) | pttl(K) | expiretime(K) | pexpiretime(K) | keys("*") | scan(0, count=10000) | rename(K, K)
@@ -104,6 +105,8 @@ async def settled(result):
 
 
 def comparable(call, reply):
+    if call.startswith("randomkey"):
+        return type(reply), "rollwatch" in repr(reply)
     name = call.partition("(")[0]
     if isinstance(reply, Exception):
         return repr(reply)

@@ -1,7 +1,7 @@
 """What an adapter builds on, to report a store and take part in its branches' outcomes."""
 
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from monitor.engine.engine import Engine
@@ -11,8 +11,8 @@ from monitor.model.alert import Alert
 from monitor.model.event import Event, Op
 from monitor.model.text import printable
 from monitor.sdk.core import Core
-from monitor.sdk.errors import grounds, refusal
-from monitor.sdk.tree import BranchState, Channel, Participant
+from monitor.sdk.errors import Objection, grounds, refusal
+from monitor.sdk.tree import BranchState, Channel, Participant, named
 
 
 class Adapter(Participant):
@@ -94,6 +94,10 @@ class SharedAdapter(Adapter):
                 if not each.decided:
                     each.notes.setdefault(self, {})
             return branch.notes.get(self, {})
+
+    def check_commit(self, branches: Sequence[BranchState], waiting: bool) -> None:
+        """Raises the refusal of a commit in which other stores go first, as `conclude` would."""
+        Objection(self.against_commit(branches, ())).refuse(f"Refused to commit {named(branches)}")
 
     def publish(self, event: Event) -> None:
         """Send an event that is complete as it is."""

@@ -9,6 +9,7 @@ from functools import partial
 from monitor.codec.validate import validate
 from monitor.model.alert import Alert
 from monitor.model.event import Event
+from monitor.sdk.adapters.base import SharedAdapter
 from monitor.sdk.core import Core
 from monitor.sdk.errors import Objection, RollbackError
 from monitor.sdk.guard import checks
@@ -37,6 +38,14 @@ def commit(
     work.carry_out()
 
 
+def _would_hold_up_tasks() -> bool:
+    """Whether sleeping would stop tasks of this thread's event loop, other than the caller."""
+    try:
+        return bool(asyncio.all_tasks() - {asyncio.current_task()})
+    except RuntimeError:  # no loop is running
+        return False
+
+
 class _Commit:
     def __init__(
         self,
@@ -49,7 +58,7 @@ class _Commit:
         self._core, self._generation, self._checked, self._wait = core, generation, checked, wait
         self._branches = [each for each in branches if each.is_open or each.lost]
         self._stores = core.stores_of(self._branches)
-        self._shared = [store for store in self._stores if store.is_shared]
+        self._shared = [store for store in self._stores if isinstance(store, SharedAdapter)]
         self._pauses: Iterator[float] | None = None
         self._interruption: BaseException | None = None
         self.has_hooks = any(store.is_shared or store.can_fail_to_commit for store in self._stores)
@@ -60,6 +69,7 @@ class _Commit:
             self._ask_guard()
         except RollbackError as error:
             if not (error.is_pending and self._can_wait_for(error.alerts)):
+                self._advise(error)
                 raise
             return False
         return True
@@ -81,14 +91,19 @@ class _Commit:
         is_last_word = self._checked and not any(store.can_fail_to_commit for store in own)
         # A shared store can check as it concludes only if nothing has been made final by then.
         if self._checked:
-            for store in self._shared[1:] if is_last_word else self._shared:
-                Objection(self._objects(store)).refuse(self._what)
+            for shared in self._shared[1:] if is_last_word else self._shared:
+                self._patiently(partial(self._check, shared))
         for store in self._stores:
             store.prepare(self._branches)
         for store in own:
             store.commit(self._branches)
         for store in self._shared:
             self._patiently(partial(store.conclude, self._branches, "commit", is_last_word))
+
+    def _check(self, store: SharedAdapter, waiting: bool) -> None:
+        # Others may count on this commit only if no other shared store is going to refuse it.
+        others = (each for each in self._shared if each is not store)
+        store.check_commit(self._branches, waiting and not any(map(self._objects, others)))
 
     def announce(self) -> None:
         with self._core.lock:
@@ -138,7 +153,7 @@ class _Commit:
     def _patiently(self, ask: Callable[[bool], object]) -> None:
         """Asks while it rests on undecided writers. The last time, `waiting` is false."""
         if self._pauses is None:
-            self._pauses = pauses(self._seconds() if self._checked else 0.0)
+            self._pauses = pauses(self._seconds if self._checked else 0.0)
         for pause in self._pauses:
             try:
                 ask(True)
@@ -154,16 +169,19 @@ class _Commit:
                 # Others may be counting on this commit, so it is settled before that is raised.
                 self._interruption, self._pauses = interruption, iter(())
                 break
-        ask(False)
-
-    def _seconds(self) -> float:
-        if self._wait is not None:
-            return self._wait
         try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            return WAIT
-        return 0.0  # sleeping would stop every task of the loop
+            ask(False)
+        except RollbackError as error:
+            self._advise(error)
+            raise
+
+    def _advise(self, error: RollbackError) -> None:
+        if error.is_pending and self._wait is None and _would_hold_up_tasks():
+            error.add_note("On an event loop, `await branch.acommit()` waits for that writer.")
+
+    @property
+    def _seconds(self) -> float:
+        return WAIT if self._wait is None else self._wait
 
     def _can_wait_for(self, alerts: Sequence[Alert]) -> bool:
         """A branch that this very thread made is not going to end while the thread sleeps."""
@@ -172,7 +190,7 @@ class _Commit:
         with self._core.lock:
             writers = [self._core.find(culprit_of(alert)) for alert in alerts]
         me = threading.get_ident()
-        return self._seconds() > 0 and not any(each and each.thread == me for each in writers)
+        return not (any(each and each.thread == me for each in writers) or _would_hold_up_tasks())
 
     @property
     def _what(self) -> str:

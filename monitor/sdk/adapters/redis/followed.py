@@ -22,6 +22,8 @@ _KINDS = {
     "read.exists": "EXISTS/1+ TYPE/1",
     "read.expiry": "TTL/1 PTTL/1 EXPIRETIME/1 PEXPIRETIME/1",
     "read.scan": "SCAN/1+ KEYS/1",
+    "read.count_keys": "DBSIZE/0",
+    "read.random_key": "RANDOMKEY/0",
     "write.set": "SET/2+! SETNX/2! GETSET/2! SETEX/3! PSETEX/3!",
     "write.set_many": "MSET/2+! MSETNX/2+!",
     "write.delete": "DEL/1+ UNLINK/1+",

@@ -157,6 +157,9 @@ class Journal(SharedAdapter):
         losing = [member.id for each in losers if (member := self._member(each))]
         return self.rows.against_commit(self._ask("check", branches, ids=losing))
 
+    def check_commit(self, branches: Sequence[BranchState], waiting: bool) -> None:
+        self._refuse(branches, is_waiting=waiting, has_other_stores=True)
+
     def conclude(
         self, branches: Sequence[BranchState], op: Op, checked: bool, waiting: bool = False
     ) -> None:
@@ -177,12 +180,17 @@ class Journal(SharedAdapter):
             self._end_unrecorded(branches, op)
 
     def _commit(self, branches: Sequence[BranchState], waiting: bool) -> None:
-        if not (objections := self._ask("commit", branches, ids=(), is_waiting=waiting)):
-            return
+        if self._refuse(branches, is_waiting=waiting):
+            self._ask("force_commit", branches, ids=())
+
+    def _refuse(self, branches: Sequence[BranchState], **header: bool) -> bool:
+        """Asks for the commit. Returns whether Redis has objections, all muted by the policy."""
+        if not (objections := self._ask("commit", branches, (), ids=(), **header)):
+            return False
         lost = self.rows.against_commit([each for each in objections if each[0] == b"lost"])
         undecided = self.rows.against_commit([each for each in objections if each[0] != b"lost"])
         Objection(lost + undecided, not lost).refuse(f"Refused to commit {named(branches)}")
-        self._ask("force_commit", branches, ids=())  # the policy mutes them all
+        return True
 
     def _force_commit(self, branches: Sequence[BranchState]) -> None:
         objections = self._ask("force_commit", branches, ids=())

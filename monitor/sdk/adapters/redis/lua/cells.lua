@@ -15,6 +15,8 @@
 --
 -- `key` is a table from open_key, in keys.lua.
 
+local NO_KEY = -2  -- as an expiry
+
 local function digest_of(value)
   return value and redis.sha1hex(value) or ''
 end
@@ -255,9 +257,20 @@ local function note_miss(branch, key, name)
   if is_undecided(branch) then add_note(branch, key, name, 'missed') end
 end
 
+-- After a search among the keys. Only the start that all of a branch's patterns share is kept.
+local function note_search(branch, pattern)
+  if not is_undecided(branch) then return end
+  local start = pattern:match('^[^*?[\\]*')
+  while branch.searched and branch.searched:sub(1, #start) ~= start do start = start:sub(1, -2) end
+  branch.searched, changed[branch.id] = start, true
+end
+
 local function has_missed(branch, cell)
+  local key = cell.key
   while branch do
-    if note_of(branch, cell.key, cell.name) or note_of(branch, cell.key, '') then return true end
+    local start = key.expiry == NO_KEY and branch.searched
+    if start and key.name:sub(1, #start) == start then return true end
+    if note_of(branch, key, cell.name) or note_of(branch, key, '') then return true end
     branch = record_of(branch.parent)
   end
 end
@@ -270,7 +283,9 @@ local function note_write(branch, cell, version, value)
   if cell.kind ~= '?' then
     emit(branch, 'write', cell.key.name, cell.name, version.told, cell.digest)
   end
-  local is_created = value and not cell.value and cell.kind:find('[sfmz]')
+  -- What was moved here claims nothing: to keep it would leave it in two places.
+  local is_created = value and not cell.value and cell.kind ~= 'e' and not cell.is_moved
+  if cell.kind ~= 'e' then cell.key.is_rewritten = true end
   if is_created and is_undecided(branch) and (cell.is_claimed or has_missed(branch, cell)) then
     add_note(branch, cell.key, cell.name, 'claimed', 'HSET')
   end

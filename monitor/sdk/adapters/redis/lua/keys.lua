@@ -8,8 +8,8 @@
 --   was_absent   whether a stream began with an undecided entry
 --   is_at_risk   whether an undecided branch has shortened its life, and `evictions` by then
 
-local NO_KEY = -2  -- as an expiry
-local SMALL_BYTES = 65536  -- a key up to this size is copied or hashed whole
+local SMALL_BYTES = 65536  -- a key up to this size is copied or hashed whole, at each change
+local LARGE_BYTES = 4194304  -- one up to this size is copied once
 local MOST_UNTRACKED = 128  -- cells that are reported one by one where no rollback needs them
 
 local keys = {}
@@ -29,8 +29,8 @@ local function size_of(key)
   return SIZE_COMMANDS[kind] and call(SIZE_COMMANDS[kind], key.name) or kind == 'none' and 0 or 1
 end
 
-local function is_small(key)
-  return (try(false, 'MEMORY', 'USAGE', key.name) or math.huge) <= SMALL_BYTES
+local function fits_in(key, bytes)
+  return (try(false, 'MEMORY', 'USAGE', key.name) or math.huge) <= bytes
 end
 
 local function can_follow(branch, key, count)
@@ -45,13 +45,25 @@ end
 local function fingerprint_of(key)
   local kind, expires = type_of(key), call('PEXPIRETIME', key.name) > 0 and '+' or ''
   if kind == 'none' then return '' end
-  local contents = is_small(key) and try(false, kind == 'string' and 'GET' or 'DUMP', key.name)
+  local contents = fits_in(key, SMALL_BYTES)
+    and try(false, kind == 'string' and 'GET' or 'DUMP', key.name)
   return contents and digest_of(contents) .. expires
 end
 
 local function add_unknown_act(branch, key, fingerprint)
   add_version(branch, recall_cell(key, '?'), {delta = '1', told = ''})
   if is_undecided(branch) then add_note(branch, key, '?', fingerprint or 'unknown') end
+end
+
+-- If a branch's acts have cancelled out, as a lock's release does its taking, nothing rests on them.
+local function drop_if_cancelled(branch, key)
+  local acts = recall_cell(key, '?')
+  if not (is_undecided(branch) and acts.versions and #acts.versions == 2) then return end
+  local was = acts.versions[2].writer == branch.id and note_of(branch, key, '?')
+  if not was or was ~= fingerprint_of(key) then return end
+  store(acts, nil)
+  call('HDEL', P .. 'notes:' .. branch.id, pack({key.name, '?'}))
+  emit(nil, 'write', key.name, 's', digest_of(try(false, 'GET', key.name)))
 end
 
 -- After a command that changed the key in a way that is not known. No rollback can take a write
@@ -68,7 +80,7 @@ local function note_unknown(branch, key, fingerprint, old_type)
   if expiries or (expiry > 0) ~= (key.expiry > 0) then
     emit(nil, 'write', key.name, 'e', digest_in({kind = 'e'}, expiry_text(expiry)))
   end
-  key.expiry = expiry
+  key.expiry, key.is_rewritten = expiry, true
   for _, name in ipairs(known_names(key)) do
     local cell = recall_cell(key, name)
     if cell.kind ~= 'x' and cell.kind ~= '?' then
@@ -88,6 +100,7 @@ local function note_unknown(branch, key, fingerprint, old_type)
   key.list, key.head.list = nil, nil
   emit(branch, 'write', key.name, '?')
   add_unknown_act(branch, key, fingerprint)
+  drop_if_cancelled(branch, key)
 end
 
 -- After each write. `version` is given if the command sets the expiry, or drops it on purpose.
@@ -210,12 +223,16 @@ local function guard_against_lapse(key)
   for _, version in ipairs(key.expiry > 0 and versions or {}) do
     if not version.value or tonumber(version.value) > key.expiry then is_at_risk = true end
   end
-  if head.is_at_risk then call('DEL', key.copy) end
+  local was_at_risk = head.is_at_risk
+  -- A small key is copied anew in any case, which takes in what plain clients have written.
+  local keeps_copy = is_at_risk and not key.is_rewritten and not fits_in(key, SMALL_BYTES)
+  if was_at_risk and not keeps_copy then call('DEL', key.copy) end
   head.is_at_risk = is_at_risk
   local strings = is_at_risk and recall_cell(key, 's').versions
   local is_new = strings and #strings == 2 and not strings[1].value
   head.evictions = is_at_risk and not is_new and (head.evictions or eviction_count()) or nil
-  if is_at_risk and not strings and is_small(key) then
+  if is_at_risk and not strings and fits_in(key, was_at_risk and SMALL_BYTES or LARGE_BYTES)
+    and size_of(key) <= MOST_CELLS then
     call('COPY', key.name, key.copy)
     call('PERSIST', key.copy)
   end

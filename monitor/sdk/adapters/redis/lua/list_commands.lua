@@ -32,7 +32,7 @@ function commands.move_entry(branch, words)
   open_list(target)
   local source = pop(branch, words, (words[4] or 'R'):sub(1, 1):upper())
   if type(last_reply) == 'string' then
-    note_push(branch, target, (words[5] or 'L'):sub(1, 1):upper(), last_reply)
+    note_push(branch, target, (words[5] or 'L'):sub(1, 1):upper(), last_reply, true)
     note_expiry(branch, source)
     note_expiry(branch, target)
   end

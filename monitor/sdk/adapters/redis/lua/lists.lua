@@ -135,9 +135,10 @@ local function close_list(key)
   end
 end
 
-local function note_push(branch, key, side, value)
-  key.list.pushed_at = side
-  note_write(branch, entry_cell(key, add_entry(key, side)), {}, value)
+local function note_push(branch, key, side, value, is_moved)
+  local cell = entry_cell(key, add_entry(key, side))
+  key.list.pushed_at, cell.is_moved = side, is_moved
+  note_write(branch, cell, {}, value)
 end
 
 -- The cell of an entry that a command has just removed.

@@ -172,6 +172,7 @@ local function take_out(key, cells, losers)
     if cell.kind == 'e' then expiry = cell else values[#values + 1] = cell end
   end
   put_back(key, values)
+  key.is_rewritten = key.is_rewritten or values[1] ~= nil
   for _, cell in ipairs(values) do
     if cell.is_stuck then
       tell_unsure(cell, losers)

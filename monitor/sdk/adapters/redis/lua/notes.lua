@@ -8,6 +8,7 @@ local LOOK_MS = 60000
 function notes.reads(branch, words)
   local key = open_key(words[2])
   if words[1] == 'PFCOUNT' then return read_key(branch, key.name) end  -- it rewrites a cached sum
+  if words[1] == 'LPOS' then note_miss(branch, key, '') end  -- it asks whether an entry is there
   if type_of(key) == 'string' then
     return note_reads(branch, {open_cell(read_key(branch, key.name), 's')}, VALUE)
   end
@@ -108,13 +109,15 @@ function notes.moved_entry(branch, words)
       return found == 1 and try(false, 'LINDEX', key.name, END_INDEX[side]) == value
     end))
   end
-  if is_behind then return note_push(branch, key, side, value) end
+  if is_behind then return note_push(branch, key, side, value, true) end
   -- The entry has a position already, perhaps behind those of other consumers.
   local rank = side == 'L' and 1 or -1
   local equal = try({}, 'LPOS', key.name, value, 'RANK', rank, 'COUNT', 0, 'MAXLEN', MOST_STRAYS)
   for _, index in ipairs(equal) do
     if not recall_cell(key, (entry_at(key, index))).versions then
-      return note_write(branch, rename_entry(key, index, new_entry_name()), {}, value)
+      local cell = rename_entry(key, index, new_entry_name())
+      cell.is_moved = true
+      return note_write(branch, cell, {}, value)
     end
   end
   note_unknown(branch, key)

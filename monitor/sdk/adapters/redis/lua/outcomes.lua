@@ -17,11 +17,12 @@ end
 -- Why `branches` cannot commit as one set, once those in `losing` have been rolled back, and
 -- those in `along` commit too.
 local function objections_to(branches, losing, along)
-  local same_fate, objections = {}, {}
+  local same_fate, objections, is_cleared = {}, {}, true
   for _, branch in ipairs(branches) do
+    is_cleared = is_cleared and branch.is_cleared
     while branch do same_fate[branch], branch = true, record_of(branch.parent) end
   end
-  local function is_sure(branch) return same_fate[branch] or along[branch] end
+  local function is_sure(branch) return is_cleared or same_fate[branch] or along[branch] end
   for _, reader in ipairs(with_descendants(branches, is_committed)) do
     local saw, count = P .. 'saw:' .. reader.id, 0
     local function fate_of(id)
@@ -173,18 +174,28 @@ function actions.check(branches)
   return objections, objections.forgetful and 'forgotten'
 end
 
+-- With `has_other_stores` it only says whether they may commit. If any of a closed set has other
+-- stores to commit first, all of it is cleared instead, and each process then commits its own.
 function actions.commit(branches)
   local objections, status = actions.check(branches)
   local together = not status and (not objections[1] and branches or closed_set(branches))
   if together then
-    commit(together)
+    local is_put_off = request.has_other_stores
+    for _, branch in ipairs(together) do
+      is_put_off = is_put_off or branch.waits_with and branch.has_other_stores
+    end
+    for _, branch in ipairs(is_put_off and objections[1] and together or {}) do
+      branch.is_cleared, branch.waits_with, changed[branch.id] = true, nil, true
+    end
+    if not request.has_other_stores then commit(is_put_off and branches or together) end
     forget_ended()
     return {}
   end
   local ids = {}
   for at, branch in ipairs(branches) do ids[at] = branch.id end
   for _, branch in ipairs(request.is_waiting and branches or {}) do
-    branch.waits_with, changed[branch.id] = ids, true
+    branch.waits_with, branch.has_other_stores = ids, request.has_other_stores
+    changed[branch.id] = true
   end
   return objections, status
 end

@@ -104,6 +104,7 @@ end
 function commands.expiry(branch, words)
   local key = read_key(branch, words[2])
   local cell = key.expiry ~= NO_KEY and open_cell(key, 'e')
+  if not cell then note_miss(branch, key, '') end
   note_existence(branch, key)
   if cell and cell.versions then note_read(branch, cell, VALUE) end
   return run(words)
@@ -121,12 +122,36 @@ function commands.scan(branch, words)
   local is_paged = words[1] == 'SCAN'
   local pattern = is_paged and (option(words, 3, 'MATCH') or '*') or words[2]
   emit(branch, 'scan')
+  note_search(branch, pattern)
   for _, name in ipairs(matching('HSCAN', P .. 'heads', pattern)) do
     note_existence(branch, open_key(name))
   end
   local reply = run(words)
   if has_failed(reply) then return reply end
   return is_paged and {reply[1], without_journals(reply[2])} or without_journals(reply)
+end
+
+local MOST_COUNTED = 10000  -- to go through more keys would hold Redis up
+
+function commands.count_keys(_, words)
+  local count = run(words)
+  local names = not has_failed(count) and count <= MOST_COUNTED and try(false, 'KEYS', '*')
+  return names and #without_journals(names) or count
+end
+
+function commands.random_key(_, words)
+  for _ = 1, 100 do
+    local name = run(words)
+    if type(name) ~= 'string' or without_journals({name})[1] then return name end
+  end
+  -- Nearly all keys are bookkeeping, so the application has few.
+  local cursor = '0'
+  repeat
+    local page = call('SCAN', cursor, 'COUNT', 1000)
+    local names = without_journals(page[2])
+    if names[1] then return names[seq % #names + 1] end
+    cursor = page[1]
+  until cursor == '0'
 end
 
 return commands

@@ -94,6 +94,9 @@ local function serve()
       if branch.waits_with and request.action ~= 'check' then
         branch.waits_with, changed[branch.id] = nil, true
       end
+      if branch.is_cleared and request.action == 'run' then  -- it may now read something else
+        branch.is_cleared, changed[branch.id] = nil, true
+      end
       if branch.unsent then
         events[#events + 1], branch.unsent, changed[branch.id] = branch.unsent, nil, true
         if branch.state == 'survived' then retire(branch) end

@@ -119,11 +119,15 @@ function commands.set_new_field(branch, words)
   return write(branch, words, key, cells[1].value and {} or cells)
 end
 
+-- The reply says whether a member was new, which is how applications tell a first time.
+local function as_claims(cells)
+  for _, cell in ipairs(cells) do cell.is_claimed = true end
+  return cells
+end
+
 function commands.add_members(branch, words)
   local key = open_key(words[2])
-  local cells = members(key, words)
-  for _, cell in ipairs(cells) do cell.is_claimed = true end  -- the reply says that it was new
-  return write(branch, words, key, cells)
+  return write(branch, words, key, as_claims(members(key, words)))
 end
 
 function commands.remove_members(branch, words)
@@ -181,7 +185,7 @@ function commands.add_scores(branch, words, is_ignored)
   end
   local cells, compares = named(key, 'z', words, first + 1, nil, 2), has.GT or has.LT
   if not (compares or has.NX or has.XX) then
-    if not (has.INCR and cells[1]) then return write(branch, words, key, cells) end
+    if not (has.INCR and cells[1]) then return write(branch, words, key, as_claims(cells)) end
     return add(branch, words, cells[1], words[first], true, is_ignored)
   end
   note_unknown_acts(branch, key)
@@ -199,6 +203,7 @@ function commands.move_member(branch, words)
   local source, target = read_key(branch, words[2]), open_key(words[3])
   local from, to = open_cell(source, 'm' .. words[4]), open_cell(target, 'm' .. words[4])
   note_reads(branch, {from}, VALUE)
+  to.is_moved = true
   if run(words) == 1 and source ~= target then
     for _, cell in ipairs({from, to}) do
       note_write(branch, cell, {})
