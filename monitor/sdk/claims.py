@@ -59,15 +59,15 @@ class UndoScope(NamedTuple):
         return cls(policy, patterns)
 
     def covers(self, namespace: str, key: str, is_claim: bool) -> bool:
-        if self._is_meant_to_stay(namespace, key):
+        if is_meant_to_stay(self.policy, namespace, key):
             return False
         return not is_claim or any(fnmatchcase(key, each) for each in self.patterns)
 
-    def _is_meant_to_stay(self, namespace: str, key: str) -> bool:
-        """Whether the policy mutes a leftover there, or the reading of one."""
-        return any(
-            (RULES[name].topic == "leftover" or RULES[name].action == "reexecute")
-            and self.policy.is_muted(name, namespace, key, time.time())
-            for mute in self.policy.mutes
-            for name in mute.rules
-        )
+
+def is_meant_to_stay(policy: Policy, namespace: str, key: str) -> bool:
+    """Whether the policy mutes a leftover there."""
+    return any(
+        RULES[name].topic == "leftover" and policy.is_muted(name, namespace, key, time.time())
+        for mute in policy.mutes
+        for name in mute.rules
+    )

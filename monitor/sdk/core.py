@@ -241,7 +241,7 @@ class Core:
 
 def _awaits_a_retry(alert: Alert) -> bool:
     """Whether it is about a loser's one effect, and that has an idempotency key."""
-    is_a_losers = alert.rule in ("irreversible_effect", "unconfirmed_effect")
+    is_a_losers = RULES[alert.rule].topic == "leftover"
     return is_a_losers and alert.key_count == 1 and any(e.idempotency_key for e in alert.evidence)
 
 

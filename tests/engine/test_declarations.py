@@ -57,6 +57,12 @@ def test_the_core_knows_no_rule():
             assert not named.search(path.read_text("utf-8")), name
 
 
+def test_the_sdk_names_no_rule():
+    named = re.compile("|".join(f'"{name}"' for name in RULES))
+    sources = {name: path.read_text("utf-8") for name, path in MODULES.items() if ".sdk." in name}
+    assert [name for name, source in sources.items() if named.search(source)] == []
+
+
 def test_no_files_import_each_other_in_a_circle():
     graph = {name: set(imports(path)) & MODULES.keys() for name, path in MODULES.items()}
     assert set(TopologicalSorter(graph).static_order()) == MODULES.keys()

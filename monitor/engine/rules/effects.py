@@ -52,6 +52,7 @@ IRREVERSIBLE_EFFECT = Rule(
 )
 UNCONFIRMED_EFFECT = Rule(
     name="unconfirmed_effect",
+    topic="leftover",
     event_class="unverified_rollback",
     action="investigate",
     refusal=None,

@@ -1,6 +1,5 @@
 """What the script's rows say, as events and as the alerts that the engine raises for those."""
 
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +7,7 @@ from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Event, Op
 from monitor.model.text import quoted
 from monitor.sdk.adapters.base import Adapter
+from monitor.sdk.claims import is_meant_to_stay
 from monitor.sdk.errors import grounds
 from monitor.sdk.tree import BranchState
 
@@ -94,7 +94,7 @@ class Rows:
         is_proven = {
             name: digest is not None
             for name, digest in ((self.key_of(key, cell), digest) for key, cell, digest, _ in left)
-            if not policy.is_muted("incomplete_undo", self._name, name, time.time())
+            if not is_meant_to_stay(policy, self._name, name)
         }
         names = list(is_proven)
         # A gap would keep the engine from calling a proven leftover damage.
