@@ -136,6 +136,10 @@ class Core:
                     self.join(channel, branch)
                 elif branch.state == "lost" and op in ("write", "advance"):
                     self._remind_of_loss(channel, branch)
+                fate = branch.effects_fate if channel.name == EFFECTS else None
+                is_discovered = branch.is_discovered and fate != "rejected"
+                if op == "commit" and fate == "interrupted":
+                    op, fields, is_discovered = "abort", {}, True
                 if op == "advance":
                     branch.run.advanced[channel] = None
                 elif op == "abort":
@@ -147,8 +151,7 @@ class Core:
                     branch.count_effect(changes.get(fields.get("status", ""), 1))
                 if op in ("commit", "abort"):
                     fields["count"] = branch.counts[channel]
-                    is_unwanted = branch.is_rejected and channel.name == EFFECTS
-                    fields["discovered"] = branch.is_discovered and not is_unwanted
+                    fields["discovered"] = is_discovered
                 elif branch.claims is not None:
                     branch.claims.note(channel.name, op, fields)
                 branch.counts[channel] += 1

@@ -17,6 +17,9 @@ from monitor.sdk.errors import Objection
 
 State = Literal["open", "committed", "survived", "lost"]
 Outcome = Literal["commit", "abort"]
+# Rejected work was turned down, so its abort declares that nobody wants its effects. Interrupted
+# work failed where it could have been resumed, so its effects are in doubt though it commits.
+EffectsFate = Literal["rejected", "interrupted"]
 Report = tuple["BranchState", Op, dict[str, Any]]  # an event that is not numbered yet
 
 next_number = count().__next__  # orders the branches of a process, and moments between them
@@ -150,7 +153,7 @@ class RunState:
 
 class BranchState:
     is_discovered = False  # an integration inferred it, and the application did not declare it
-    is_rejected = False  # its work was turned down, so nobody wants its effects
+    effects_fate: EffectsFate | None = None  # where it is not that of its writes
     undo_scope: UndoScope | None = None  # set for the time of an automatic undo
     standing: Callable[[], Standing] | None = None  # set while it waits to commit
     named_work_in: tuple[Channel, ...] = ()  # the namespaces that have heard of its `work`

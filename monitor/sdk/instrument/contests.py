@@ -185,7 +185,7 @@ def _give_up(losers: Sequence[Branch]) -> None:
         core = losers[0].run.core
         with core.lock:
             for each in subtrees(losers):
-                each.is_rejected = True
+                each.effects_fate = "rejected"
         outcomes.give_up(core, losers)
 
 
