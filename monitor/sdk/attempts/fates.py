@@ -1,4 +1,4 @@
-"""How an attempt joins its run, and the losses that are not a plain abort."""
+"""How an attempt joins its run, commits, and is aborted from another process."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -40,22 +40,6 @@ def keep(branch: Branch) -> None:
 
 def _has_enlisted_children(branch: Branch) -> bool:
     return bool(branch.children) and any(each.notes for each in branch.subtree())
-
-
-def lose_effects(branch: Branch) -> None:
-    """Abort it in the namespace of effects alone. Its stores hear of its fate later.
-
-    A failure that can be resumed leaves the stores as they should be, and the effects in doubt.
-    """
-    core = branch.run.core
-    with core.lock:
-        channel = core.channel(EFFECTS)
-        if channel in branch.counts and not branch.decided:
-            is_discovered, branch.is_discovered = branch.is_discovered, True
-            core.emit(channel, branch, "abort")
-            branch.is_discovered = is_discovered
-            del branch.counts[channel]
-            channel.open.discard(branch)
 
 
 def abort_elsewhere(run: Run, losers: Iterable[Abandoned], store: str, is_discovered: bool) -> None:

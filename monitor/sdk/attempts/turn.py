@@ -64,6 +64,10 @@ class Turn:
     _tokens: set[str] = field(default_factory=set)
     _replaced: set[str] = field(default_factory=set)  # of the abandoned
 
+    @property
+    def outermost(self) -> Branch:
+        return self.holder or self.branch
+
     @contextmanager
     def attempt(
         self, task: Task, labels: Labels = None, pauses: Exceptions = ()

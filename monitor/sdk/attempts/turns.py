@@ -10,7 +10,7 @@ from secrets import token_hex
 from typing import Literal, cast
 
 from monitor.sdk.attempts.attempt import Attempt, Call, Options, settle
-from monitor.sdk.attempts.fates import Abandoned, abort_elsewhere, add, keep, lose_effects
+from monitor.sdk.attempts.fates import Abandoned, abort_elsewhere, add, keep
 from monitor.sdk.attempts.inner import enclosing
 from monitor.sdk.attempts.turn import Labels, Thread, Turn
 from monitor.sdk.branches import Branch, Run
@@ -123,7 +123,7 @@ class Turns:
     def reject(self, turn: Turn) -> None:
         """The application has thrown the whole turn away."""
         if not turn.branch.decided:
-            turn.branch.is_rejected = True
+            turn.branch.effects_fate = "rejected"
             abort(self.core, [turn.branch])
 
     def abort_abandoned(
@@ -180,7 +180,7 @@ class Turns:
             if turn.holder is not None:
                 keep(turn.branch)
             with self.core.lock:
-                (turn.holder or turn.branch).is_resting = True
+                turn.outermost.is_resting = True
                 self._rewindable[turn] = time.monotonic() + turn.options.rewind_window
                 self._resting.setdefault(turn.thread, []).append(turn)
         else:
@@ -194,7 +194,7 @@ class Turns:
             if earlier.is_cut_short and (ending == "finished" or not turn.resumes):
                 earlier.is_cut_short = False
                 if not turn.resumes:
-                    lose_effects(earlier.branch)
+                    earlier.outermost.effects_fate = "interrupted"
 
     def _can_rest(self, turn: Turn) -> bool:
         branch = turn.branch
@@ -208,7 +208,7 @@ class Turns:
 
     def _make_final(self, turn: Turn) -> None:
         if turn.is_cut_short:
-            lose_effects(turn.branch)
+            turn.outermost.effects_fate = "interrupted"
         keep(turn.branch)
         if turn.holder is not None:
             keep(turn.holder)
@@ -220,7 +220,7 @@ class Turns:
             turns = self.resting(thread)
             for attempt in (each for turn in turns for each in turn.attempts()):
                 if attempt.task.checkpoint >= checkpoint:
-                    attempt.doomed = attempt.is_rejected = True
+                    attempt.doomed, attempt.effects_fate = True, "rejected"
             ours = {a.task.first_attempt for turn in turns for a in turn.call.attempts.values()}
             self._abandoned[thread] = [each for each in abandoned if each.branch not in ours]
             if len(self._abandoned) > MAX_REWINDABLE:
