@@ -31,6 +31,7 @@ from monitor.engine.state.versions import (
     with_digest,
 )
 from monitor.model.event import Event
+from monitor.model.parts import is_row_change
 
 
 def check_rollback(space: Space, key: Key, branch: Branch, look: Event, digest: str) -> bool:
@@ -69,7 +70,7 @@ def take_before(space: Space, key: Key, branch: Branch, event: Event, before: st
     if held.digest is None:
         learn(space, key, held, before)
         return
-    shown = _loser_shown(space, key, held, before)
+    shown = None if is_row_change(event) else _loser_shown(space, key, held, before)
     if shown is not None and not reported and _is_the_only_source(space, key, shown, event):
         _reveal(space, key, event, shown)
         return

@@ -26,6 +26,7 @@ from monitor.engine.store.marks import Traces, checksum, subject
 from monitor.engine.store.recall import OutOfReach
 from monitor.engine.store.resident import Resident
 from monitor.model.event import Event
+from monitor.model.parts import is_row_change
 
 _ON_KEYS: Final = frozenset({"read", "write", "undo", "restore"})
 
@@ -105,7 +106,7 @@ def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | N
     elif key is None or not space.steps[key.steps[0]].under:
         return None
     number = space.pack_below(name) if key and _needs_last_steps(space, key, event) else 0
-    if not number and event.before is not None:
+    if not number and event.before is not None and not is_row_change(event):
         number = _for_value(space, traces, name, event, event.before, is_look=True)
     if not number and op != "write" and event.digest is not None:
         number = _for_value(space, traces, name, event, event.digest, is_look=op == "read")
