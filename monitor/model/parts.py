@@ -3,6 +3,8 @@
 from hashlib import blake2b
 from typing import Final
 
+from monitor.model.event import Event
+
 UNREAD: Final = "*"
 """In a read's digest, a column that the reader did not use."""
 UNTOLD: Final = "?"
@@ -25,6 +27,12 @@ def join_parts(parts: list[str]) -> str:
 
 def split_parts(digest: str) -> list[str]:
     return digest.split(".")[1:]
+
+
+def is_row_change(event: Event) -> bool:
+    """Its `before` comes from the database, as does every undo's digest. So a value that no event
+    explains is an unwatched client's write, whatever the row held in the past."""
+    return event.exact and (event.digest or event.before or "").partition(".")[0] == _START
 
 
 def is_whole(seen: str) -> bool:

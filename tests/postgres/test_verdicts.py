@@ -62,6 +62,10 @@ COMPENSATIONS = {
         [f"L: {SELL}", f"psql: {SELL_3}", f"L: {PUT_BACK}", LOSE],
         ["orphaned_effect", "unreported_write"],
     ),
+    "an unwatched client sets the loser's value again": (
+        [f"L: {SELL}", f"L: {ADD_BACK}", LOSE, f"psql: {SELL}", f"W: {SELL}"],
+        [],
+    ),
     "adds back on top": ([f"L: {SELL}", f"W: {SELL_3}", f"L: {ADD_BACK}", LOSE], ["unproven_read"]),
     "adds back in a later step": (
         [f"L/a: {SELL}", "L/a: commit!", f"W: {SELL_3}", f"L/b: {ADD_BACK}", LOSE],

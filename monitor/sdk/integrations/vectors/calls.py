@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from monitor.sdk.instrument import process
 from monitor.sdk.integrations.base import Observation, around, current_branch, settings, shielded
+from monitor.sdk.integrations.vectors.points import Points, Write
 
 if TYPE_CHECKING:
     from monitor.sdk.integrations.vectors.collection import Collection
@@ -15,16 +16,6 @@ if TYPE_CHECKING:
 MOST_POINTS = 10_000
 
 Arguments = dict[str, Any]
-Points = dict[str, object]
-"""The contents of points by id, without their vectors. A content may be ABSENT or UNKNOWN."""
-
-
-class Write(NamedTuple):
-    ids: Sequence[Any] | None  # None if they cannot be told
-    filters: Sequence[Any] = ()  # that choose more points
-    deletes: bool = False
-    merges: bool = False  # it keeps a part of what a point held
-    is_prompt: bool = True  # the store has applied it when the call returns
 
 
 class Library(NamedTuple):

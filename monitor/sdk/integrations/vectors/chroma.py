@@ -12,11 +12,10 @@ from monitor.sdk.integrations.vectors.calls import (
     MOST_POINTS,
     Arguments,
     Library,
-    Points,
-    Write,
     follow_reads,
     follow_writes,
 )
+from monitor.sdk.integrations.vectors.points import Points, Write
 
 _FILTERS = ("where", "where_document")
 _unwatched_get = {kind: kind.get for kind in (Collection, AsyncCollection)}

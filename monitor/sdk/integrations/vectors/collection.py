@@ -8,7 +8,7 @@ from monitor.model.parts import join_parts
 from monitor.sdk.integrations.base import saw_write, the_watch
 from monitor.sdk.integrations.postgres.row_store import RowStore
 from monitor.sdk.integrations.postgres.values import NO_ROW, Row
-from monitor.sdk.integrations.vectors.calls import Points, Write
+from monitor.sdk.integrations.vectors.points import Points, Write
 from monitor.sdk.report.digests import ABSENT, UNKNOWN
 from monitor.sdk.tree import BranchState
 

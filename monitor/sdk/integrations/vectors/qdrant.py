@@ -14,11 +14,10 @@ from monitor.sdk.integrations.vectors.calls import (
     MOST_POINTS,
     Arguments,
     Library,
-    Points,
-    Write,
     follow_reads,
     follow_writes,
 )
+from monitor.sdk.integrations.vectors.points import Points, Write
 
 _MERGES = ("set_payload", "delete_payload")
 
