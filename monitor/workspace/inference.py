@@ -313,7 +313,7 @@ class _Look:
         if written and ABSENT == step.before.baseline == step.change.old.content:
             credits.create(creator := Counter(e.authors for e in written).most_common(1)[0][0])
             written = [piece for piece in written if piece.authors != creator]
-        credits.add(written, step.after.pieces)
+        credits.add(credits.as_first_written(written), step.after.pieces)
         if step.after.pieces or step.gone or "head" not in self._journal.state:
             credits.save()
 

@@ -86,6 +86,17 @@ class Credits:
             found.add(tuple(creator) if creator else default)
         return found
 
+    def as_first_written(self, pieces: list[Piece]) -> list[Piece]:
+        """A committed line that was only formatted is its writer's, should that commit be lost."""
+        committed = [
+            piece._replace(key=key, authors=tuple(self._written[key][-1].split("+")))
+            for piece in pieces
+            if piece.is_removed and self._written.get(key := "+" + piece.key[1:])
+        ]
+        found = heirs(committed, pieces)
+        writers = {new: old.authors for new, (old, is_layout) in found.items() if is_layout}
+        return [piece._replace(authors=writers.get(piece, piece.authors)) for piece in pieces]
+
     def create(self, authors: Authors) -> None:
         self._written = {_CREATOR: list(authors)}
 
