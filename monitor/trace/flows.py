@@ -80,6 +80,8 @@ class Flow:
         self._exposures: dict[str, dict[Value, Exposure]] = {}
         self._at_end: dict[str, set[Value]] = {}
         self._first_reads: dict[tuple[str, int], int] = {}  # by key and branch
+        self._outside_readers: dict[str, set[str]] = {}  # by key: sources, since its last write
+        self._outside_updates: set[int] = set()
         self._folded_in: dict[str, set[int]] = {}
         self._calls: dict[int, Call] = {}  # by the write that has the last word on each
         self._set_by_hand: dict[str, int] = {}
@@ -93,6 +95,24 @@ class Flow:
         """`note_read` is not told of a key that nobody has written yet."""
         if reader := self.space.named(event.run, event.branch):
             self._first_reads.setdefault((key, reader.id), self.space.head.moment)
+        elif event.branch is None and event.source is not None:
+            self._outside_readers.setdefault(key, set()).add(event.source)
+
+    def note_write(self, event: Event, key: str) -> None:
+        """An outsider has no name, but its source ties its write to its read."""
+        readers = self._outside_readers.pop(key, ())
+        if event.branch is None and event.source in readers and key in self.space.keys:
+            write = self.space.steps[self.space.keys[key].steps[-1]]
+            if write.kind == WRITE and not write.branch and not self._takes_back(write):
+                self._outside_updates.add(write.id)
+
+    def _takes_back(self, write: Step) -> bool:
+        """Whether it gives the key the value that it had before its last writer's changes."""
+        earlier = islice(self.owed(write.key), 1, LOOK_BACK)
+        last = next(earlier, None)
+        if last is None or not last.branch or write.digest is None:
+            return False
+        return next((s.digest for s in earlier if s.branch != last.branch), None) == write.digest
 
     def note_scan(self, event: Event) -> None:
         space = self.space
@@ -192,9 +212,12 @@ class Flow:
         return not write.retracted_by and self.is_update(write)
 
     def is_update(self, write: Step) -> bool:
-        """Whether its branch had read the key, so that the new value holds the old one."""
+        """Whether its writer had read the key, so that the new value holds the old one."""
         read_at = self._first_reads.get((write.key, write.branch), write.id)
-        return read_at < write.id
+        return read_at < write.id or write.id in self._outside_updates
+
+    def is_updated_outside(self, name: str) -> bool:
+        return not self._outside_updates.isdisjoint(self.folded_in(name))
 
     def folded_in(self, name: str) -> set[int]:
         """The writes that are part of what the key ought to hold: the last, and through each
@@ -316,6 +339,8 @@ class _Witness(Engine):
                 flow.note_scan(event)
             else:
                 flow.note_first_read(event, event.key)
+        elif event.op == "write" and event.key is not None:
+            flow.note_write(event, event.key)
         return alerts
 
 

@@ -51,8 +51,7 @@ class GoodValues:
 
 def tick_off(search: Search) -> None:
     _place_in_families(search)
-    _tick_retried(search)
-    _tick_keys(search)
+    _tick_keys(search, _tick_retried(search))
     _tick_discarded(search)
     _mark_irreversible(search)
     _give_turns(search)
@@ -62,6 +61,7 @@ def advise(search: Search, good_values: Callable[[], GoodValues]) -> None:
     for key, (flow, _) in zip(search.result.keys, search.values, strict=True):
         if not key.repaired and not key.is_effect:
             key.put_back, key.take_out = good_values().of(flow, key.key)
+            key.changed_outside = bool(key.take_out) and flow.is_updated_outside(key.key)
 
 
 def _place_in_families(search: Search) -> None:
@@ -83,14 +83,18 @@ def _eldest(search: Search) -> list[int]:
     return [eldest[place] for place in range(len(branches))]
 
 
-def _tick_retried(search: Search) -> None:
+def _tick_retried(search: Search) -> dict[int, Part]:
+    """Returns the retry of each branch that has had one, by the branch's place."""
+    retries: dict[int, Part] = {}
     replaced: dict[PartId, Part | None] = {}
     redone: dict[PartId, Part | None] = {}  # the retry of the branch, or else of an ancestor
-    for branch, part in zip(search.result.branches, search.parts, strict=True):
+    for place, (branch, part) in enumerate(zip(search.result.branches, search.parts, strict=True)):
         if part.branch.state == LOST:
             branch.repaired, branch.repaired_by = True, "it was rolled back"
         elif not branch.condemned and (retry := _redone_by(search, part, replaced, redone)):
             branch.repaired, branch.repaired_by = True, f"retried as {'/'.join(retry.name)}"
+            retries[place] = retry
+    return retries
 
 
 def _redone_by(
@@ -134,8 +138,25 @@ def _clean_retry(search: Search, first: Part, known: dict[PartId, Part | None]) 
     return None
 
 
-def _tick_keys(search: Search) -> None:
+def _changed_by(search: Search, retry: Part) -> set[tuple[str, str]]:
+    """The keys to which a retry or its descendants added, and the effects that they made."""
+    changed: set[tuple[str, str]] = set()
+    seen, stack = set[PartId](), [retry]
+    while stack:
+        if (part := stack.pop()).id not in seen:
+            seen.add(part.id)
+            stack += (*search.fleet.elsewhere(part), *search.fleet.children(part))
+            changed.update(
+                (part.flow.space.name, write.key)
+                for write in filter(part.flow.would_be_repeated, part.writes)
+                if write.digest is None or write.digest != write.event.before
+            )
+    return changed
+
+
+def _tick_keys(search: Search, retries: dict[int, Part]) -> None:
     keys, branches = search.result.keys, search.result.branches
+    changed: dict[PartId, set[tuple[str, str]]] = {}
     for key, (flow, value) in zip(keys, search.values, strict=True):
         key.held = flow.space.keys[key.key].held == value.step
         is_update = key.how == "earlier" and not key.is_effect
@@ -146,7 +167,12 @@ def _tick_keys(search: Search) -> None:
         )
         key.repaired = not is_left
         if is_left and key.how == "earlier" and branches[key.via or 0].repaired:
-            key.repaired, key.repaired_by = True, "its branch is not to be run again"
+            if (retry := retries.get(key.via or 0)) and retry.id not in changed:
+                changed[retry.id] = _changed_by(search, retry)
+            if retry and (key.namespace, key.key) in changed[retry.id]:
+                key.done_twice = True
+            else:
+                key.repaired, key.repaired_by = True, "its branch is not to be run again"
     bad = {(key.namespace, key.key) for key in keys if not key.repaired}
     for key, (flow, value) in zip(keys, search.values, strict=True):
         if key.repaired and not key.repaired_by:

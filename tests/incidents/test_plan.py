@@ -9,7 +9,7 @@ from monitor import trace
 from monitor.engine.rules.spread import SPREAD_RULES
 from monitor.incidents.plan import make_plan
 from monitor.incidents.worse_news import worse_news
-from monitor.present.plan import checklist
+from monitor.present.plan import checklist, under_plan
 from tests.engine.histories import NOW, alerts_of, case, history
 from tests.incidents.plans import CHARGE, DIRTY, INVOICE, plans_now, plans_of
 
@@ -166,3 +166,54 @@ def test_worse_news_is_raised_once_and_only_when_no_alert_has_said_it():
 def test_a_trace_knows_nothing_of_incidents():
     for path in Path(trace.__file__).parent.glob("*.py"):
         assert "monitor.incidents" not in path.read_text(), path
+
+
+STOCK = f"A read stock 10; A write stock 9 before=10; {DIRTY.replace('A fork;', '')}; A commit"
+
+
+def plan_after(text):
+    [plan] = plans_now(alerts_of(history(STOCK)), history(f"{STOCK}; {text}"))
+    return plan
+
+
+def test_a_retry_that_came_before_the_repair_leaves_the_key_to_repair():
+    retry = "A2 fork retry_of=A; A2 read stock 9; A2 write stock 8 before=9; A2 commit"
+    plan = plan_after(retry)
+    assert (plan.repaired, lists(plan)) == (False, {"repair": ["stock"]})
+    assert 'again by the retry of r/A; put back "8", without the change by r/A' in checklist(plan)
+    assert plan_after(f"{retry}; - write stock 9").repaired
+
+
+@pytest.mark.parametrize("work", ["", "A2 read stock 9; A2 write stock 9 before=9;"])
+def test_a_retry_that_did_not_change_the_key_again_needs_no_repair(work):
+    assert plan_after(f"A2 fork retry_of=A; {work} A2 commit").repaired
+
+
+@pytest.mark.parametrize(
+    ("outsider", "retry"),
+    [
+        ("- read stock 9 source=p; - write stock 14 before=9 source=p", "after_repair"),
+        ("- read stock 9 source=p; - write stock 10 before=9 source=p", "safe"),
+        ("- read stock 9 source=q; - write stock 14 before=9 source=p", "safe"),
+        ("- read stock 9 source=p; - write stock 14 source=p; - write stock 15 source=p", "safe"),
+    ],
+)
+def test_an_outsider_who_adds_to_a_counter_has_not_repaired_it(outsider, retry):
+    plan = plan_after(outsider)
+    assert plan.retry == retry
+    remedy = 'put back "14", without the change by r/A; if an outsider'
+    assert (remedy in checklist(plan)) == (retry == "after_repair")
+
+
+@pytest.mark.parametrize("key", ["charge", "a; b", '5" disk'])
+def test_an_alert_gives_no_order_that_the_plan_has_overtaken(key):
+    *events, undo = (
+        replace(each, key=each.key and key)
+        for each in history("L fork; L write k c irreversible; L abort; L undo k")
+    )
+    [alert], [plan] = alerts_of(events), plans_of(events)
+    assert under_plan(plan, alert) == alert
+    [after] = plans_now([alert], [*events, undo])
+    assert under_plan(after, alert).summary == alert.summary.replace(
+        "; compensate it, and do not retry", ""
+    )
