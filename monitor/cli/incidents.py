@@ -238,7 +238,7 @@ def _show(incident: _Incident, log: KafkaIncidentLog, format_name: str) -> None:
         headline = {
             "run": alert.culprit_run,
             "namespace": alert.namespace,
-            "summary": alert.summary,
+            "summary": summary_under(plan, alert),
         }
         print(to_json(row | headline))
         return

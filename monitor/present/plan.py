@@ -1,9 +1,13 @@
 """A plan in words, for the terminal, the browser and the pagers alike."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from monitor.incidents.plan import Plan, gravity_of
+from monitor.incidents.state import RETRY_RANK
 from monitor.model.alert import Alert, Retry
 from monitor.model.event import ABSENT
 from monitor.model.text import printable
@@ -45,7 +49,8 @@ _BATCH_WORDS: dict[Retry, str] = {
     "after_repair": "to repair first",
     "safe": "safe to retry",
 }
-_RUN_AGAIN = "run the reader again."
+# A summary says what happened and then, after its last semicolon outside quotes, what to do.
+_SUMMARY = re.compile(r'(?P<facts>.*); (?:[^"]|"[^"]*")*')
 _PATH_SHOWN = 8
 
 
@@ -74,15 +79,26 @@ def what_is_left(plan: Plan) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
+def under_plan(plan: Plan, alert: Alert) -> Alert:
+    """The alert as it is shown with its incident: with the plan's advice in place of its own."""
+    if alert.event_class == "hazard":
+        return alert
+    summary = summary_under(plan, alert)
+    return replace(alert, summary=summary, retry=plan.retry, retry_safe=plan.retry == "safe")
+
+
 def summary_under(plan: Plan, alert: Alert) -> str:
-    """An alert's order to run its reader again stands only while the plan calls that safe."""
-    if alert.summary.endswith(_RUN_AGAIN) and is_overruled(plan, alert):
-        return alert.summary.removesuffix(_RUN_AGAIN) + "follow the incident's plan."
+    """An alert's own order stands only while the plan agrees with it."""
+    if is_overruled(plan, alert) and (parts := _SUMMARY.fullmatch(alert.summary)):
+        return parts["facts"] + ("." if plan.repaired else "; follow the incident's plan.")
     return alert.summary
 
 
 def is_overruled(plan: Plan, alert: Alert) -> bool:
-    return alert.action == "reexecute" and (plan.repaired or plan.retry != "safe")
+    if alert.event_class != "byzantine_rollback":
+        return False
+    has_eased = RETRY_RANK[plan.retry] < RETRY_RANK[alert.retry]
+    return plan.repaired or has_eased or (alert.action == "reexecute" and plan.retry != "safe")
 
 
 def short_advice(plan: Plan) -> str:
@@ -134,7 +150,8 @@ class PlanWording:
             doubt = "; first find out whether it happened" if key.unconfirmed else ""
             if key.how == "maybe_repeated":
                 doubt = "; first find out how often the deed was done"
-            return [_EFFECT_REASONS[key.how], *who, doubt]
+            reason = "was done again by the retry of " if key.done_twice else None
+            return [reason or _EFFECT_REASONS[key.how], *who, doubt]
         remedy: Phrase = []
         if key.put_back == ABSENT and not key.take_out:
             remedy = ["; delete it"]
@@ -143,7 +160,10 @@ class PlanWording:
             remedy = ["; put back ", value]
         for each in key.take_out:
             remedy += [", without the change by ", self.name(each.run), "/", self.name(each.branch)]
-        return [_KEY_REASONS[key.how], *who, *remedy]
+        if key.changed_outside:
+            remedy.append("; if an outsider's later change was that repair, set the key as it is")
+        reason = "was changed again by the retry of " if key.done_twice else _KEY_REASONS[key.how]
+        return [reason, *who, *remedy]
 
     def _of_branch(self, branch: HarmedBranch) -> Phrase:
         source = self._trace.source(branch)

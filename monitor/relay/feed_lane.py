@@ -11,9 +11,11 @@ from msgspec.structs import asdict
 from prometheus_client import Counter
 
 from monitor.errors import UserError
+from monitor.incidents.plan import make_plan
 from monitor.incidents.state import Change
 from monitor.model.alert import Alert, Severity
 from monitor.present.formats.common import FindingChange, Report
+from monitor.present.plan import under_plan
 from monitor.relay.config import Destination
 from monitor.relay.destinations.base import Feed
 from monitor.relay.lane import Intake, RelayLane
@@ -48,7 +50,9 @@ class FeedLane(RelayLane):
 
     def _deliver(self, intake: Intake) -> bool:
         self.meter.unrouted.inc(len(intake.unrouted))
-        self._send(intake.routed, self.meter.delivered)
+        # A record goes out before the spread is known, so it cannot call a retry safe.
+        alerts = [(under_plan(make_plan([a], None), a), message) for a, message in intake.routed]
+        self._send(alerts, self.meter.delivered)
         if time.monotonic() - self._findings_read_at > _FINDINGS_KEPT:
             self._findings = None  # or it would hold on to what Kafka has deleted
         if self._findings is not None:

@@ -18,7 +18,7 @@ from monitor.model.text import printable
 from monitor.present.formats.common import fit, json_line, rule_title
 from monitor.present.formats.ocsf import finding_within
 from monitor.present.links import trace_link
-from monitor.present.plan import doubts, summary_under, task_name, title
+from monitor.present.plan import doubts, task_name, title, under_plan
 
 _T = TypeVar("_T")
 
@@ -116,8 +116,7 @@ def precedence(alert: Alert) -> tuple[bool, int, bool]:
 
 
 def incident_page(alert: Alert, plan: Plan, links: Links, now: float) -> Page:
-    summary = summary_under(plan, alert)
-    alert = replace(alert, summary=summary, retry=plan.retry, retry_safe=plan.retry == "safe")
+    alert = under_plan(plan, alert)
     return Page(
         id=alert.id,
         created_at=now,

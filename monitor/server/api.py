@@ -13,6 +13,7 @@ from monitor.errors import UserError
 from monitor.incidents.plan_json import batch_to_dict, incident_to_dict, plan_to_dict, trace_to_dict
 from monitor.incidents.state import VERBS
 from monitor.present.html.page import Status
+from monitor.present.plan import under_plan
 from monitor.present.ranking import in_reading_order, root_cause
 from monitor.server.console.desk import STATE_CHOICES, IncidentDesk, IncidentView, status_for
 from monitor.server.console.listing import ListQuery, as_of, page_number
@@ -90,7 +91,7 @@ class IncidentApi:
             **_summary(incident),
             "plan": plan_to_dict(incident.plan),
             "history": history,
-            "alert_list": [alert_to_dict(each.alert) for each in alerts],
+            "alert_list": [alert_to_dict(under_plan(incident.plan, each.alert)) for each in alerts],
             "next": str(request.rel_url.with_query(page=page + 1)) if more else None,
         }
 
@@ -154,7 +155,7 @@ async def _act(
 
 
 def _summary(incident: IncidentView) -> dict[str, Any]:
-    root = root_cause(incident.alerts).alert
+    root = under_plan(incident.plan, root_cause(incident.alerts).alert)
     return incident_to_dict(incident.id, incident.changes, incident.alerts, incident.plan) | {
         "lost_alerts": incident.loss is not None,
         "root_cause": {

@@ -17,6 +17,8 @@ from monitor.relay.destinations.base import TryAgain
 from monitor.settings import load_settings
 from monitor.transport.clients import consumer_config
 from monitor.transport.topics import ensure_topics
+from tests.engine.histories import alerts_of
+from tests.incidents.plans import INVOICE
 from tests.relay.alerts import hard_alerts, make_alert, make_change
 from tests.relay.harness import write_config
 from tests.support.servers import free_port
@@ -54,6 +56,18 @@ def test_each_finding_is_created_and_closed_as_plain_json(relay_to, topics):
     ]
     assert len({each["metadata"]["uid"] for each in values}) == 5
     assert json.loads(documents[-1].value())["rollwatch"]["state"] == "resolved"
+
+
+def test_no_record_calls_a_retry_safe_since_the_spread_is_not_yet_known(relay_to, topics):
+    topic = f"ocsf-{uuid.uuid4()}"
+    [alert] = alerts_of(INVOICE)
+    assert alert.retry_safe and alert.summary.endswith("run the reader again.")
+    topics.publish(alert)
+    with relay_to(ocsf={"type": "kafka", "topic": topic}):
+        [record] = records(topics.settings, topic, 1)
+    finding = json.loads(record.value())
+    assert (finding["unmapped"]["retry"], finding["unmapped"]["retry_safe"]) == ("unknown", False)
+    assert finding["message"].endswith("follow the incident's plan.")
 
 
 def test_the_largest_alerts_fit_and_one_that_cannot_holds_up_no_other(tmp_path, pipeline_env):
