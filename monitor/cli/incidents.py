@@ -11,8 +11,9 @@ from monitor.cli.terminal import say
 from monitor.cli.trace import MAX_EVENTS, ReadingProgress, add_format_option, looked, prepare_stdout
 from monitor.codec.jsonl import to_json
 from monitor.errors import UserError
-from monitor.incidents.accept import accept_leftovers
+from monitor.incidents.accept import acceptances
 from monitor.incidents.alerts import alerts_of, stored_alerts
+from monitor.incidents.discard import discards
 from monitor.incidents.log import KafkaIncidentLog
 from monitor.incidents.plan import Plan, gravity_of, make_plan
 from monitor.incidents.plan_json import batch_to_dict, incident_to_dict
@@ -36,6 +37,7 @@ from monitor.server.console.store import AlertStore, StoredAlert
 from monitor.settings import Settings, add_options, load_settings
 from monitor.trace.kafka import Tracer
 from monitor.trace.result import Trace
+from monitor.transport.producer import EventProducer
 
 _MAX_TRACED = 5000  # of a list, the latest
 _MAX_LIST_EVENTS = 200_000  # of each namespace, so that a list takes seconds
@@ -67,6 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--accept-all", action="store_true", help="with resolve: accept every leftover"
+    )
+    parser.add_argument(
+        "--discarded",
+        action="store_true",
+        help="with resolve: the results of the plan's branches to discard have been thrown away",
     )
     parser.add_argument(
         "--no-trace", action="store_true", help="do not look for what is unrepaired"
@@ -102,6 +109,8 @@ def _check_usage(args: argparse.Namespace) -> None:
         raise UserError("--matching is for the list, ack and resolve, in place of an ID")
     if (args.accept or args.accept_all) and (args.verb != "resolve" or args.no_trace or is_batch):
         raise UserError("only resolve can accept a leftover, and not with --no-trace or --matching")
+    if args.discarded and (args.verb != "resolve" or args.no_trace or is_batch):
+        raise UserError("--discarded is for resolve, and not with --no-trace or --matching")
 
 
 def _list(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -> None:
@@ -185,8 +194,8 @@ def _change_one(args: argparse.Namespace, settings: Settings, log: KafkaIncident
     stored, _ = _store_of(alerts).incident(args.incident)
     accepted: list[tuple[str, str]] = []
     trace = None
-    if args.accept or args.accept_all:
-        trace, accepted = _accept(args, settings, alerts, by)
+    if args.accept or args.accept_all or args.discarded:
+        trace, accepted = _vouch(args, settings, alerts, by)
     elif not args.no_trace:
         max_events = MAX_EVENTS if args.verb == "resolve" else _MAX_LIST_EVENTS
         trace = _traces(settings, {args.incident: stored}, max_events).get(args.incident)
@@ -197,19 +206,23 @@ def _change_one(args: argparse.Namespace, settings: Settings, log: KafkaIncident
     _show(incident, log, args.format)
 
 
-def _accept(
+def _vouch(
     args: argparse.Namespace, settings: Settings, alerts: list[Alert], by: str
 ) -> tuple[Trace, list[tuple[str, str]]]:
-    """Returns the trace as it is afterwards, and what was accepted."""
+    """Publishes what was accepted or discarded. Returns the new trace, and the accepted keys."""
     tracer = Tracer(settings, MAX_EVENTS)
     trace = tracer.trace(alerts, ReadingProgress())
     places = [(namespace, key) for namespace, key in args.accept]
     if args.accept_all:
         places += [(each.namespace, each.key) for each in trace.keys if each.acceptable]
-    if places := list(dict.fromkeys(places)):
-        accept_leftovers(settings, trace, places, by)
+    events = acceptances(trace, places, by)
+    if args.discarded:
+        events += discards(make_plan(alerts, trace), by)
+    if events:
+        with EventProducer(settings) as producer:
+            producer.publish(events)
         trace = tracer.trace(alerts, ReadingProgress())
-    return trace, places
+    return trace, list(dict.fromkeys(places))
 
 
 def _change(

@@ -38,7 +38,7 @@ from monitor.model.alert import Alert
 from monitor.model.event import ABSENT, Event
 from monitor.model.policy import Policy
 from monitor.model.timing import Timing
-from monitor.trace.result import ACCEPTED_BY
+from monitor.trace.result import ACCEPTED_BY, DISCARDED_BRANCH, DISCARDED_BY, DISCARDED_RUN
 
 _MOMENT = attrgetter("moment")
 
@@ -74,6 +74,7 @@ class Flow:
         self.alerts: list[Alert] = []
         self.events = 0
         self.writes: dict[int, list[Step]] = {}  # by branch, oldest first
+        self.discarded_by: dict[int, str] = {}  # by branch
         self._reads: dict[str, list[tuple[Sight, Step]]] = {}
         self._scans: dict[str, list[Sight]] = {}
         self._prefix_lengths: list[int] = []
@@ -113,6 +114,10 @@ class Flow:
         if last is None or not last.branch or write.digest is None:
             return False
         return next((s.digest for s in earlier if s.branch != last.branch), None) == write.digest
+
+    def note_discard(self, labels: dict[str, str]) -> None:
+        if branch := self.space.named(labels.get(DISCARDED_RUN), labels.get(DISCARDED_BRANCH)):
+            self.discarded_by[branch.id] = labels[DISCARDED_BY]
 
     def note_scan(self, event: Event) -> None:
         space = self.space
@@ -341,6 +346,8 @@ class _Witness(Engine):
                 flow.note_first_read(event, event.key)
         elif event.op == "write" and event.key is not None:
             flow.note_write(event, event.key)
+        elif event.labels and DISCARDED_BY in event.labels:
+            flow.note_discard(event.labels)
         return alerts
 
 

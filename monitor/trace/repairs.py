@@ -91,6 +91,8 @@ def _tick_retried(search: Search) -> dict[int, Part]:
     for place, (branch, part) in enumerate(zip(search.result.branches, search.parts, strict=True)):
         if part.branch.state == LOST:
             branch.repaired, branch.repaired_by = True, "it was rolled back"
+        elif branch.condemned and (by := part.flow.discarded_by.get(part.branch.id)):
+            branch.repaired, branch.repaired_by = True, f"discarded by {by}"
         elif not branch.condemned and (retry := _redone_by(search, part, replaced, redone)):
             branch.repaired, branch.repaired_by = True, f"retried as {'/'.join(retry.name)}"
             retries[place] = retry

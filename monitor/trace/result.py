@@ -7,6 +7,8 @@ from msgspec import Struct
 from monitor.model.alert import BranchName
 
 ACCEPTED_BY = "accepted_by"  # the label of an outsider's write that accepts a leftover
+# The labels of an outsider's look that says who has thrown away which branch's result.
+DISCARDED_BY, DISCARDED_RUN, DISCARDED_BRANCH = "discarded_by", "discarded_run", "discarded_branch"
 
 KeyHarm = Literal[
     "leftover", "erased", "derived", "earlier", "repeated", "maybe_repeated", "maybe_left"

@@ -6,7 +6,7 @@ import pytest
 
 from monitor.cli.main import main
 from monitor.transport.producer import EventProducer
-from tests.engine.histories import history
+from tests.engine.histories import case, history
 from tests.server.support import SPREAD
 from tests.support.pipeline import settings_from
 from tests.support.processes import Worker
@@ -55,11 +55,27 @@ def test_from_open_to_resolved_and_open_again(pipeline_env, rollwatch):
         assert (row["state"], row["reopened"]) == ("open", True)
 
 
+def test_saying_that_a_branch_was_discarded_repairs_and_raises_nothing(pipeline_env, rollwatch):
+    with Worker(pipeline_env) as worker, EventProducer(settings_from(pipeline_env)) as producer:
+        producer.publish(case("replay-diverges"))
+        [row] = worker.wait_until(lambda: rollwatch("incidents"), "the incident was listed")
+        assert row["to_do"]["discard"] and not row["repaired"]
+        [row] = rollwatch("incidents", "resolve", row["incident"], "--discarded", "--by", "me")
+        assert (row["repaired"], row["retry"]) == (True, "never")
+        assert "discarded by me" in rollwatch.err
+
+        # The worker has judged the discard once it has judged what came after it.
+        producer.publish(history("next/L write k v; next/L abort", row["namespace"], 500))
+        [later] = worker.wait_until(lambda: rollwatch("incidents"), "the next one was listed")
+        assert later["run"] == "next"
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["incidents", "ack"], "needs an incident's ID"),
         (["incidents", "ack", "i", "--accept-all"], "only resolve"),
+        (["incidents", "ack", "i", "--discarded"], "is for resolve"),
         (["incidents", "ack", "i", "--by", "me"], 'no alert of an incident "i"'),
         (["incidents", "resolve", "--matching", " ", "--yes"], "has no words"),
         (["incidents", "resolve", "i", "--matching", "x"], "in place of an ID"),

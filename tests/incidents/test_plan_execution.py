@@ -3,8 +3,10 @@
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from monitor.demo.fleet import run_fleet
+from monitor.incidents.discard import discards
 from monitor.incidents.plan_json import plan_to_dict
 from monitor.model.event import Event
 from monitor.present.plan import checklist
@@ -56,12 +58,11 @@ def check(seeds, one_incident):
             met[plan["retry"]] += 1
         carry_out(trial, plans)
         assert trial.world.state == trial.right.state, seed
+        said = (event for plan in plans_now(before, events) for event in discards(plan, "on-call"))
+        events += [replace(event, seq=seq) for seq, event in enumerate(said, len(events))]
         after = [alert for alert in alerts_of(events) if alert.event_class != "hazard"]
         assert {alert.id for alert in after} <= {alert.id for alert in before}, seed
-        for plan, now in zip(plans, plans_now(before, events), strict=True):
-            # No event shows that a branch was discarded, unless a key had to be repaired too.
-            assert now.repaired or (plan["discard"] and not plan["repair"]), seed
-            assert not (now.compensate.left or now.repair.left or now.run_again.left), seed
+        assert all(plan.repaired for plan in plans_now(before, events)), seed
     return met
 
 
