@@ -34,7 +34,7 @@ def with_a_past(namespace, runs):
     loser = "L write k lost before=o; L undo k o; L abort"
     others = (f"t{n}/A write f{n} a before=; t{n}/A commit" for n in range(runs))
     later = vouched(history("- read k lost; L write j late", namespace, first_seq=10**6))
-    return history(";".join((loser, *others)), namespace), later
+    return vouched(history(";".join((loser, *others)), namespace)), later
 
 
 def make(pipeline):

@@ -14,6 +14,7 @@ from monitor.worker.shard import Shard
 PIN = TopicPin("topic-id", 1)
 METRICS = Metrics()
 SETTINGS = {"partitions": 1, "ancestor_wait": 100, "branch_timeout": 200, "publish_hazards": "on"}
+SETTINGS["effect_wait"] = 100
 
 
 def new_tables(pipeline):
