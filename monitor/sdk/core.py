@@ -55,6 +55,7 @@ class Core:
         self.holds = Holds(self.lock)
         self.labels: dict[str, str] | None = None
         self.hazards = False
+        self.inherited_caller: Callable[[], BranchState | None] = lambda: None  # a new thread's
         self.on_alert: Callable[[Alert], object] = _log_alert
         self.alerts: deque[Alert] = deque(maxlen=KEPT_ALERTS)
         self.runs: WeakValueDictionary[str, RunState] = WeakValueDictionary()
@@ -69,7 +70,7 @@ class Core:
         for core, branch in reversed(_callers.get()):
             if core is self:
                 return branch
-        return None
+        return self.inherited_caller()
 
     def enter(self, branch: BranchState) -> None:
         _callers.set((*_callers.get(), (self, branch)))
