@@ -138,3 +138,38 @@ def test_a_hedge_warns_and_an_explicit_abort_pages_with_no_policy(tmp_path, env)
     outcome = run_once(tmp_path, app, env=env)
     assert by_run(outcome) == {"best_of": ["undeclared_read"], "explicit": ["incomplete_undo"]}
     assert "Alerts: 1 damage, 1 unverified" in outcome.said
+
+
+def test_a_retry_that_finds_its_change_already_made_is_clean(tmp_path, env):
+    app = """
+        import os, redis, tenacity
+        def attempts(name, *works):
+            left = list(works)
+            def work():
+                left.pop(0)()
+                assert not left
+            work.__name__ = name
+            tenacity.retry(work)()
+        db, at = redis.from_url(os.environ["REDIS"]), os.environ["PREFIX"].__add__
+        db.sadd(at("members"), "a", "b"), db.zadd(at("ranks"), {"a": 1})
+        db.hset(at("fields"), "a", 1), db.set(at("plain"), 1), db.sadd(at("full"), "a")
+        steps = {
+            "sadd": lambda: db.sadd(at("new"), "a"),
+            "srem": lambda: db.srem(at("members"), "a"),
+            "zrem": lambda: db.zrem(at("ranks"), "a"),
+            "hdel": lambda: db.hdel(at("fields"), "a"),
+            "del": lambda: db.delete(at("plain")),
+        }
+        for name, step in steps.items():
+            attempts(name, step, step)
+        attempts("more", lambda: db.sadd(at("m"), "a"), lambda: db.sadd(at("m"), "a", "b"))
+        attempts("other", lambda: db.sadd(at("o"), "a"), lambda: db.sadd(at("full"), "a"))
+        claim = lambda: db.setnx(at("claim"), 1)
+        attempts("claim", claim, claim)
+        nothing = lambda: (db.sadd(at("full"), "a"), db.delete(at("none")))
+        attempts("nothing", nothing, nothing, list)
+        again = lambda: db.sadd(at("left"), "a")
+        attempts("left", again, again, list)
+    """
+    found = by_run(run_once(tmp_path, app, policy=ATOMIC, env=env))
+    assert found == {name: ["incomplete_undo"] for name in ("other", "claim", "left")}

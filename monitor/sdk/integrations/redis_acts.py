@@ -18,6 +18,7 @@ class Act(NamedTuple):
     value: Any = UNKNOWN
     before: Any = UNKNOWN
     amount: int = 0
+    is_idle: bool = False  # it found the cell as it would have left it
 
 
 Acts = Iterable[Act]
@@ -58,7 +59,9 @@ def _each_or_none(count: int, acts: list[Act]) -> Acts:
     """A reply that counts the changes says which they were only if it is all, or none."""
     if count == len(acts):
         return acts
-    return [act._replace(value=UNKNOWN, before=UNKNOWN) for act in acts] if count else ()
+    if count:
+        return [act._replace(value=UNKNOWN, before=UNKNOWN) for act in acts]
+    return [act._replace(kind="write", before=act.value, is_idle=True) for act in acts]
 
 
 @_follows("GET GETEX")

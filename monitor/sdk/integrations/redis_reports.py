@@ -69,6 +69,9 @@ class Database:
         StoreBacklog(self._core, self._channel, self._is_atomic)
 
     def report(self, branch: Branch | None, act: Act, key: str) -> None:
+        # A retry that finds its change made has taken that over from the attempt that failed.
+        if act.is_idle and not _is_retry(branch):
+            return
         key = self._digests.key(key)
         with self._core.lock:
             if act.kind in ("read", "list"):
@@ -120,7 +123,7 @@ class Database:
             del known.cells[part][branch]
             return self._emit(branch, "undo", key, part, digest=digest, before=before, partial=True)
         # Others seldom use the sum that they are told, but a retry counts its work twice.
-        if branch and not own and any(each.retry_of for each in branch.lineage()):
+        if not own and _is_retry(branch):
             self._emit(branch, "read", key, part, digest=before)
         total = act.amount if own is None else None if own.sum is None else own.sum + act.amount
         self._put(branch, key, known, part, act.value, act.before, total)
@@ -213,6 +216,10 @@ class Database:
         data = _bytes(value)
         # A counter that was made and taken back holds 0, which Redis's commands take for nothing.
         return NOTHING if data == b"0" else self._digests.of(data)
+
+
+def _is_retry(branch: Branch | None) -> bool:
+    return branch is not None and any(each.retry_of for each in branch.lineage())
 
 
 def _bytes(value: object) -> bytes:
