@@ -68,7 +68,7 @@ def test_langgraph_and_langchain(tmp_path):
         "order_waits_for_resume": NOTHING,
     }
     assert re.search(r"Runs: \d+ of langgraph", outcome.said)
-    assert 'call = "tool pay"' in outcome.said
+    assert 'call = "tool pay"' not in outcome.said  # its request is declared
     assert re.search(r'namespace = "langgraph-store\*"\s+key = "notes/\*"', outcome.said)
 
 

@@ -106,7 +106,9 @@ class ToolCall(Inner):
     token = ""  # if a resumption in any process can tell the call by it
 
     def work(self) -> str | None:
-        return f"{self.tool}-{self.run.core.digests.of(self.token)}" if self.token else None
+        """Timelines show it after "a retry of", though most calls have no earlier one."""
+        digest = self.token and self.run.core.digests.of(self.token)
+        return f"any earlier {self.tool} call with id {digest[:16]}" if digest else None
 
 
 class ToolCalls:

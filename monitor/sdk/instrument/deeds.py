@@ -9,9 +9,10 @@ from secrets import token_hex
 from typing import Any, NamedTuple
 
 from monitor.model.policy import DeclaredCall
+from monitor.sdk.attempts.inner import ToolCall
 from monitor.sdk.branches import Branch, Run
 from monitor.sdk.core import Core
-from monitor.sdk.effects import Effect, enclosing, is_on_a_loop
+from monitor.sdk.effects import Effect, is_on_a_loop
 from monitor.sdk.guard import outcomes
 from monitor.sdk.guard.commit import commit
 from monitor.sdk.instrument import baggage
@@ -19,8 +20,9 @@ from monitor.sdk.instrument.calls import UNREADABLE, Call
 from monitor.sdk.instrument.declared import NEEDS_TRUE, can_be_taken_back, takes_back
 from monitor.sdk.instrument.patterns import call_pattern
 from monitor.sdk.instrument.process import the_watch
-from monitor.sdk.instrument.seen import seen
+from monitor.sdk.instrument.seen import LONE_CALLS, MAX_UNDECLARED, seen
 from monitor.sdk.instrument.shield import shielded
+from monitor.sdk.instrument.threads import enclosing_effect
 from monitor.sdk.report.digests import UNKNOWN
 
 RETRY_WINDOW = 300.0  # seconds in which a call outside any run retries an unanswered one
@@ -57,12 +59,14 @@ class _Memory:
 def begin_effect(
     call: str, declaration: DeclaredCall | None, arguments: Any, idempotency_key: object
 ) -> Call | None:
-    if enclosing.get() is not None or _only_prepares(call, arguments):
+    if enclosing_effect() is not None or _only_prepares(call, arguments):
         return None
     watch = the_watch()
     core, branch = watch._core, watch.current
     if branch is not None and branch.state == "survived":
         branch = None  # a task that a run started, and that has outlived it
+    if branch is not None and not call.startswith("tool "):
+        _cover_tool(branch)
     if declaration and declaration.compensates and branch is not None:
         with core.lock:
             made = _Memory.of(core).refundable.get(branch.run.name, ())
@@ -77,6 +81,12 @@ def begin_effect(
     deed = f"{call_pattern(call)}#{(watch.digest(f'{call} {which or token_hex(16)}') or '')[:16]}"
     effect = watch.effect(deed, of_all or UNKNOWN, idempotency_key)
     return _Effect(core, call, deed, effect, branch)
+
+
+def _cover_tool(branch: Branch) -> None:
+    tool = next((each.tool for each in branch.lineage() if isinstance(each, ToolCall)), None)
+    if tool is not None and len(seen.covered) < MAX_UNDECLARED:
+        seen.covered.add(call_pattern(f"tool {tool}"))
 
 
 def _only_prepares(call: str, arguments: Any) -> bool:
@@ -141,7 +151,7 @@ class _Effect(Call):
     def _fork(self, memory: _Memory) -> Branch:
         earlier = memory.unanswered.pop(self._deed, None)
         if earlier is None or time.monotonic() - earlier.time > RETRY_WINDOW:
-            seen.runs["lone calls"] += 1
+            seen.runs[LONE_CALLS] += 1
             branch = Run(self._core, f"call-{token_hex(6)}").branch("attempt-1")
         else:
             number = int(earlier.branch.rpartition("-")[2]) + 1

@@ -15,6 +15,7 @@ from monitor.sdk.instrument.backlog import EffectsBacklog
 from monitor.sdk.instrument.seen import seen
 from monitor.sdk.instrument.shield import shielded
 from monitor.sdk.instrument.summary import as_labels
+from monitor.sdk.instrument.threads import follow_threads
 from monitor.sdk.report.reporter import Recording
 from monitor.sdk.watch import Watch
 from monitor.settings import Settings
@@ -38,6 +39,7 @@ def make_watch(settings: Settings, options: dict[str, Any]) -> Watch:
         # With no events to send, a short process would end before Kafka had heard of it.
         atexit.register(lambda: seen.events or watch.flush(_GREETING_WAIT))
     EffectsBacklog(core, watch.namespace(EFFECTS).channel)
+    shielded(follow_threads)(core)
     return watch
 
 

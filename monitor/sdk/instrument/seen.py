@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from monitor.sdk.tree import BranchState
 
+LONE_CALLS = "lone calls"  # counted as runs, since each declared call outside a run is one
 MAX_UNDECLARED = 200
 _FIRST_SWEEP = 64
 _MOST_BRANCHES = 10_000  # some may never end
@@ -34,6 +35,7 @@ class Seen:
         self.events = 0
         self.reporting_children = 0
         self.undeclared: Counter[Undeclared] = Counter()  # patterns, by how many attempts
+        self.covered: set[str] = set()  # the tools that have made a declared call
         self._touches: dict[BranchState, _Touches] = {}
         self._sweep_at = _FIRST_SWEEP
         self._lock = threading.RLock()
@@ -75,6 +77,11 @@ class Seen:
                     del self._touches[branch]
             self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._touches))
 
+    def suggestions(self) -> list[tuple[Undeclared, int]]:
+        """To declare a tool as well as its request would only add warnings to each retry."""
+        counts = self.undeclared.copy().most_common()
+        return [(what, count) for what, count in counts if what[1] not in self.covered]
+
     def as_note(self) -> dict[str, Any]:
         self.sweep()
         return {
@@ -83,6 +90,7 @@ class Seen:
             "faults": self.faults,
             "alerts": self.alerts,
             "events": self.events,
+            "covered": list(self.covered),
             "undeclared": [[*what, count] for what, count in list(self.undeclared.items())],
         }
 
@@ -91,6 +99,7 @@ class Seen:
         self.runs.update(note["runs"])
         self.faults.update(note["faults"])
         self.alerts.update(note["alerts"])
+        self.covered.update(note["covered"])
         self.events += note["events"]
         self.reporting_children += note["events"] > 0
         for table, name, key, count in note["undeclared"]:

@@ -4,10 +4,11 @@ import json
 from itertools import islice
 
 from monitor.model.text import printable
-from monitor.sdk.instrument.seen import Seen, Undeclared
+from monitor.sdk.instrument.seen import LONE_CALLS, Seen, Undeclared
 
 _MOST_SHOWN = 20
 _MOST_IN_LABELS, _LONGEST_LABEL = 5, 100  # the worker keeps no more of a source's labels
+_TOOL_OR_REQUEST = ". If the request that this tool makes is listed, declare that instead."
 _CLASSES = {"byzantine_rollback": "damage", "unverified_rollback": "unverified"}
 
 
@@ -20,6 +21,11 @@ def summary(seen: Seen, apart: int) -> str:
         lines.append(f"Events: {seen.events:,}. Alerts: {alerts or 'none'}.")
     else:
         lines.append(f"This application gave no events, so nothing was verified. {_why(seen)}")
+    if lone := seen.runs[LONE_CALLS]:
+        lines.append(
+            f"Declared calls outside any run: {lone:,}. A repeat of one that was answered is not "
+            "seen. If a retry can repeat them, see the limits in docs/run.md."
+        )
     if apart > 1:
         lines.append(
             f"Each of {apart:,} processes judged only its own events. To judge them together, set "
@@ -27,17 +33,19 @@ def summary(seen: Seen, apart: int) -> str:
         )
     if seen.faults:
         lines.append(f"Events are missing, since these failed: {', '.join(seen.faults)}.")
-    if seen.undeclared:
+    if seen.suggestions():
         lines.append("Failed or repeated attempts touched these, which cannot page until declared.")
         lines.append("Paste those that matter into the policy:")
     return "\n".join(lines)
 
 
 def policy_to_paste(seen: Seen) -> str:
-    lines = []
-    for what, count in seen.undeclared.most_common(_MOST_SHOWN):
-        lines += [f"# {count:,} {'attempt' if count == 1 else 'attempts'}", *policy_lines(what)]
-    if (more := len(seen.undeclared) - _MOST_SHOWN) > 0:
+    lines, suggestions = [], seen.suggestions()
+    for what, count in suggestions[:_MOST_SHOWN]:
+        caution = _TOOL_OR_REQUEST if what[0] == "effect" and what[1].startswith("tool ") else ""
+        lines.append(f"# {count:,} {'attempt' if count == 1 else 'attempts'}{caution}")
+        lines += policy_lines(what)
+    if (more := len(suggestions) - _MOST_SHOWN) > 0:
         lines.append(f"# and {more:,} more")
     return "\n".join(lines)
 
@@ -47,7 +55,7 @@ def as_labels(seen: Seen) -> dict[str, str]:
     seen.sweep()
     labels = {"attached": ", ".join(list(seen.attached)) or "nothing", "runs": _runs(seen)}
     labels["events"] = f"{seen.events:,}" if seen.events else "none, so nothing is verified"
-    tables = ("\n".join(policy_lines(what)) for what, _ in seen.undeclared.copy().most_common())
+    tables = ("\n".join(policy_lines(what)) for what, _ in seen.suggestions())
     whole = islice((each for each in tables if len(each) <= _LONGEST_LABEL), _MOST_IN_LABELS)
     return labels | {f"undeclared.{number}": each for number, each in enumerate(whole, 1)}
 

@@ -1,5 +1,6 @@
 """Celery's tasks. A retry and a redelivery keep the task's id, on whichever worker they run."""
 
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -29,12 +30,15 @@ def attach(module: ModuleType) -> None:
 
 def keep_books(*_: Any, **__: Any) -> Observation:
     """Celery's own writes to its broker and its results are meant to outlast a failed attempt."""
-    if (branch := current_branch()) is not None and branch.is_discovered:
-        branch.__exit__()
-        try:
-            yield
-        finally:
-            branch.__enter__()
+    if (branch := current_branch()) is None or not branch.is_discovered:
+        return
+    from monitor.sdk.instrument.threads import nothing_inherited
+
+    with nothing_inherited(), ExitStack() as stack:
+        if current_branch() is branch:
+            branch.__exit__()
+            stack.callback(branch.__enter__)
+        yield
 
 
 @shielded
