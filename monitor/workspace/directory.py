@@ -11,8 +11,9 @@ from monitor.model.text import printable
 from monitor.workspace import inference
 from monitor.workspace.git import checkout_of
 from monitor.workspace.ignoring import IGNORED
-from monitor.workspace.journal import FILE_NAME, Journal, folder_for, make_folder, opened
+from monitor.workspace.journal import FILE_NAME, Journal, folder_for, make_folder
 from monitor.workspace.keeping import claim_packing, prune
+from monitor.workspace.opening import opened
 from monitor.workspace.turns import LONGEST_SILENCE, Call, end_turn, is_alive, unverified_turn
 
 HOOK_TIMEOUT = 30  # seconds, after which the agent ends the hook

@@ -8,7 +8,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from hashlib import blake2b
 from typing import Any, Literal, NamedTuple
 
@@ -158,32 +158,6 @@ def key_of(path: bytes) -> str:
     return path.decode(errors="backslashreplace").encode()[:4096].decode(errors="ignore")
 
 
-@contextmanager
-def opened(root: str, folder: str, patience: float) -> Iterator["Journal"]:
-    """One transaction, which others wait for. `patience` is how many seconds this one waits."""
-    make_folder(folder)
-    path = os.path.join(folder, FILE_NAME)
-    if not os.path.exists(path):
-        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-    try:
-        with closing(sqlite3.connect(path, patience, isolation_level=None)) as database:
-            database.execute("PRAGMA synchronous = NORMAL")
-            database.execute("PRAGMA secure_delete = ON")
-            if not database.execute("PRAGMA user_version").fetchone()[0]:
-                database.execute("PRAGMA auto_vacuum = FULL")
-            database.execute("BEGIN IMMEDIATE")
-            journal = Journal(root, folder, database)
-            yield journal
-            journal.save_state()
-            database.execute("COMMIT")
-    except sqlite3.OperationalError as error:
-        raise UserError(f"cannot use the journal {path}: {error}") from None
-    except sqlite3.DatabaseError as error:
-        if type(error) is not sqlite3.DatabaseError:
-            raise
-        raise UserError(f"the journal {path} is damaged ({error}): delete it") from None
-
-
 class Journal:
     def __init__(self, root: str, folder: str, database: sqlite3.Connection) -> None:
         self.root, self.folder = root, folder
@@ -205,11 +179,6 @@ class Journal:
         self._data: dict[str, bytes] = {}  # by blob
         self._cached_bytes = 0
         self._private: set[bytes] | None = None
-        if found == 1:
-            from monitor.workspace.migration import from_format_1
-
-            from_format_1(self)
-            self.sql(f"PRAGMA user_version = {_FORMAT}")
 
     def _create(self) -> None:
         from socket import gethostname

@@ -6,7 +6,8 @@ import time
 from contextlib import suppress
 
 from monitor.workspace.git import GitError
-from monitor.workspace.journal import FILE_NAME, ROOT_NAME, Journal, opened
+from monitor.workspace.journal import FILE_NAME, ROOT_NAME, Journal
+from monitor.workspace.opening import opened
 from monitor.workspace.work import Credits, turns_of
 
 AGE = 7 * 86400

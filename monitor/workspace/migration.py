@@ -34,6 +34,7 @@ def from_format_1(journal: Journal) -> None:
     with suppress(GitError):
         if journal.git and journal.state.get("head"):
             journal.state |= {"tips": journal.git.tips(), "stashes": journal.git.stashes()}
+    journal.sql("PRAGMA user_version = 2")
 
 
 def _move_copies(journal: Journal) -> None:
