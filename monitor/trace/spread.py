@@ -194,6 +194,16 @@ class Scene:
             yield "A branch that the damage has reached has not ended."
         if result.has_undeclared_effect:
             yield "A branch that the damage has reached made a call that may be irreversible."
+        if built_on := [
+            key.key
+            for key, (flow, value) in zip(result.keys, search.values, strict=True)
+            if key.how == "derived" and key.repaired and key.read_outside
+            if value.step in flow.folded_in(key.key) and flow.is_updated_outside(key.key)
+        ]:
+            yield (
+                f"An outsider read {quoted(built_on[0])} and then changed it, so it may still be "
+                "wrong. Check it, and set it without reading it."
+            )
         reached: dict[str, list[Step]] = {}
         for flow, value in search.values:
             reached.setdefault(flow.space.name, []).append(flow.space.steps[value.step])

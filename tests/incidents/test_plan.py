@@ -205,6 +205,13 @@ def test_an_outsider_who_adds_to_a_counter_has_not_repaired_it(outsider, retry):
     assert (remedy in checklist(plan)) == (retry == "after_repair")
 
 
+def test_an_outsider_who_builds_on_a_bad_value_does_not_make_a_retry_safe():
+    added = f"{REPLY}; - read balance 40 source=p; - write balance 45 before=40 source=p"
+    [plan] = plans_of(added)
+    assert plan.retry == "unknown" and "may still be wrong" in checklist(plan)
+    assert plans_of(f"{added}; - write balance 55")[0].retry == "safe"
+
+
 @pytest.mark.parametrize("key", ["charge", "a; b", '5" disk'])
 def test_an_alert_gives_no_order_that_the_plan_has_overtaken(key):
     *events, undo = (
