@@ -1,6 +1,6 @@
 """A survivor depended on a loser, or on a write that might have lost."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from itertools import islice
 
 from msgspec.structs import replace
@@ -246,6 +246,27 @@ def _winner_before(space: Space, loser: Branch, reader: Branch, at: int) -> Bran
     return None
 
 
+def _replacing(space: Space, value: Step, read: Event, read_at: int) -> list[Step]:
+    """What had replaced a loser's value by its abort, and the rollback that then brought it back.
+    Without them, an excerpt would show the value left behind by that abort."""
+    key = space.keys[value.key]
+    cover = step_at(space, key, space.branch(space.branch(value.branch).lost_with).aborted_at)
+    state = space.branch(cover.branch).state
+    if cover.kind == WRITE and cover.id > read_at and state not in (OPEN, LOST):
+        return [cover]
+    # With no digest read, more events could cast doubt on the order, and so change the verdict.
+    if read.digest is None or cover.id <= value.id or cover.holds == value.id:
+        return []
+    if cover.id < read_at:
+        place = bisect_right(key.steps, cover.id)
+        after = [space.steps[each] for each in key.steps[place : place + 1]]
+        return [cover, *after] if after and after[0].holds == value.id else []
+    if cover.kind != WRITE or state == OPEN:
+        return []
+    undo = space.steps.get(cover.retracted_by)
+    return [cover, undo] if undo else [cover]
+
+
 def _verdict(space: Space, finding: Finding, rule: Rule, winner: Branch | None = None) -> Verdict:
     saw, reader, read = space.steps[finding.step], space.branch(finding.branch), finding.event
     assert read is not None
@@ -262,12 +283,8 @@ def _verdict(space: Space, finding: Finding, rule: Rule, winner: Branch | None =
         if undo and is_its_own and undo.id > finding.at and saw.digest is not None:
             proof.step(undo)
         elif saw.digest is not None:
-            # Or a survivor wrote over it. Without that, the excerpt would show a leftover.
-            ended = space.branch(space.branch(saw.branch).lost_with).aborted_at
-            cover = step_at(space, space.keys[saw.key], ended)
-            is_kept = space.branch(cover.branch).state not in (OPEN, LOST)
-            if cover.kind == WRITE and cover.id > finding.at and is_kept:
-                proof.step(cover)
+            for step in _replacing(space, saw, read, finding.at):
+                proof.step(step)
 
     detail = "scanned" if read.key is None else "read"
     writer = space.branch(saw.branch)

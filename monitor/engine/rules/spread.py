@@ -15,7 +15,7 @@ SPREAD_TO_EFFECT = Rule(
     has_victim=True,
     title="The damage reached what cannot be undone",
     sentence="the damage has spread to {victim}, which then made the effect {keys}; compensate "
-    "it, and do not retry.",
+    "it and follow the incident's plan before any retry.",
     captions=Captions("Cannot be undone"),
     meaning="A branch that an incident has harmed, at any distance, went on to do something "
     "marked `irreversible`, such as a payment or an email.",
