@@ -7,7 +7,7 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 from secrets import token_hex
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from monitor.codec.validate import validate
@@ -16,7 +16,6 @@ from monitor.model.alert import Alert
 from monitor.model.event import Event
 from monitor.sdk import handover
 from monitor.sdk.adapters.base import Adapter
-from monitor.sdk.adapters.directory import IGNORED, WatchedDirectory
 from monitor.sdk.adapters.manual import Namespace
 from monitor.sdk.adapters.mapping import WatchedMapping, is_private
 from monitor.sdk.attempts import Options
@@ -31,6 +30,10 @@ from monitor.sdk.report.digests import UNKNOWN, Digests
 from monitor.sdk.report.reporter import Recording
 from monitor.sdk.report.secret import digest_secret
 from monitor.settings import Settings, load_settings
+from monitor.workspace.ignoring import IGNORED
+
+if TYPE_CHECKING:
+    from monitor.sdk.adapters.directory import WatchedDirectory
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -139,7 +142,9 @@ class Watch(Contests):
         path: str | PathLike[str],
         *,
         ignore: Iterable[str] = IGNORED,
-    ) -> WatchedDirectory:
+    ) -> "WatchedDirectory":
+        from monitor.sdk.adapters.directory import WatchedDirectory  # slow to import
+
         return self.use(WatchedDirectory(name, Path(path).resolve(), ignore))
 
     def namespace(
