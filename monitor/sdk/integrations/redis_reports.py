@@ -3,7 +3,7 @@
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -65,7 +65,7 @@ class Database:
         self._channel = watch.namespace(name).channel
         self._digests = self._core.digests
         self._keys: OrderedDict[str, _Key] = OrderedDict()
-        self._is_atomic = partial(self._core.settings.policy.is_atomic, name)
+        self._is_atomic = lru_cache(_MOST_KEYS)(partial(self._core.settings.policy.is_atomic, name))
         StoreBacklog(self._core, self._channel, self._is_atomic)
 
     def report(self, branch: Branch | None, act: Act, key: str) -> None:
