@@ -176,3 +176,24 @@ print(*(name for name in names if name[0] != "_"))
     own = {"monitor", "sitecustomize", "msgspec", "typing_extensions", "zstandard"}
     outcome = run_once(tmp_path, app)
     assert "contaminated_read" in outcome.said and set(outcome.stdout.split()) <= own
+
+
+@pytest.mark.parametrize("is_on_pythonpath", [False, True])
+def test_modules_that_are_named_like_standard_ones_stay_the_applications(
+    tmp_path, is_on_pythonpath
+):
+    for name in ("statistics", "secrets", "fractions"):
+        (tmp_path / f"{name}.py").write_text(f"print('its own {name} ran')")
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "logging.py").touch()
+    app = """
+        import tenacity
+        import secrets
+        tenacity.retry(lambda: print("tried"))()
+        import asyncio, logging, statistics
+        print(asyncio.log.logger is logging.getLogger("asyncio"))
+    """
+    env = {"PYTHONPATH": f"{tmp_path}:{ROOT}"} if is_on_pythonpath else {}
+    outcome = both_ways(tmp_path, app, "--chdir=elsewhere", env=env)
+    assert outcome.stdout == "its own secrets ran\ntried\nits own statistics ran\nTrue\n"
+    assert "1 of tenacity" in outcome.said

@@ -10,10 +10,14 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _MOST_FOLDERS = 200
 
 
-def _has_another_monitor() -> bool:
+def _likely_folders() -> "list[str]":
     """Python adds the application's folder to the path later, and the application may add more."""
     script = os.path.dirname(os.path.realpath(sys.argv[0]))
-    named = [word.rpartition("=")[2] for word in sys.argv[1:_MOST_FOLDERS]]
+    return [script, ".", *(word.rpartition("=")[2] for word in sys.argv[1:_MOST_FOLDERS])]
+
+
+def _has_another_monitor() -> bool:
+    script, _, *named = _likely_folders()
     for folder in {*sys.path, *named, *_with_subfolders(script), *_with_subfolders(".")}:
         place = os.path.join(folder, "monitor")
         if os.path.isfile(place + ".py"):
@@ -34,6 +38,7 @@ def _with_subfolders(folder: str) -> "list[str]":
 
 
 def _watch() -> None:
+    preloaded = set(sys.modules)
     try:
         from importlib import import_module
         from importlib.machinery import PathFinder
@@ -49,7 +54,8 @@ def _watch() -> None:
             renamed = module_from_spec(spec)
             spec.loader.exec_module(renamed)
             package = renamed.load_renamed()
-        import_module(package + ".sdk.instrument.process").start()
+        namesakes = import_module(package + ".sdk.instrument.namesakes")
+        namesakes.start_beside(_likely_folders(), preloaded)
     except Exception as error:
         if "_ROLLWATCH_FAMILY" not in os.environ:  # a parent may be reading a child's stderr
             os.write(2, ("rollwatch: this process is not watched: " + str(error) + "\n").encode())
