@@ -49,7 +49,7 @@ def log(args: argparse.Namespace) -> int:
     for line in lines:
         print(line)
     if not count:
-        say("No change has been seen yet.")
+        say("No change to these paths has been seen." if paths else "No change has been seen yet.")
     elif 0 < args.n < count:
         say("There are earlier changes: -n 0 lists all.")
     return 0

@@ -6,13 +6,14 @@ Git is only asked what the command's paths and commits stand for. No word of it 
 import os
 import shlex
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
 from monitor.workspace.attribution import may_take_back
 from monitor.workspace.commands import Discard, discards
 from monitor.workspace.erasure import Keepers, lost_with, parts_of
-from monitor.workspace.files import ABSENT
+from monitor.workspace.files import ABSENT, blob_of
 from monitor.workspace.git import Git, GitError, checkout_of
 from monitor.workspace.journal import Journal, Turn
 from monitor.workspace.shell import Step, patterns, spelt_out
@@ -27,6 +28,7 @@ _MOST_PATHS_TO_NAME = 100
 class Question(NamedTuple):
     authors: dict[bytes, set[str]]  # of the work that would go, by file
     narrower: str | None = None  # a command that would discard only the chat's own
+    uncopied: Collection[bytes] = ()  # the files that nothing could bring back
 
 
 def question_for(journal: Journal, turn: Turn, steps: list[Step], cwd: str) -> Question:
@@ -44,7 +46,10 @@ class _Foresight:
         )
         # As the command's steps leave them.
         self._unsaved = {path for (path,) in journal.sql(changed) if not path.endswith(b"/")}
+        self._unsaved -= set(map(os.fsencode, journal.state.get("ignored", ())))
         self._added: set[bytes] = set()
+        self._stashed: set[bytes] = set()
+        self._uncopied: set[bytes] = set()
         self._have_commits_moved = False
         self._authors: dict[bytes, set[str]] = defaultdict(set)
 
@@ -52,8 +57,7 @@ class _Foresight:
         advice = []
         for number, step in enumerate(steps):
             if (discard := thrown.get(id(step))) and discard.how == "remove":
-                named = patterns(discard.names, self._journal.root, step.folder)
-                after = {path: ABSENT for path in self._unsaved if matches(named, path)}
+                after = dict.fromkeys(self._removed(discard), ABSENT)
                 advice.append(self._weigh(discard, after, self._keepers(after), cwd))
             elif git := self._git_at(step):
                 with suppress(GitError):  # as for a path outside the checkout: the step fails too
@@ -61,7 +65,15 @@ class _Foresight:
                         advice.append(self._discard(git, discard, steps[:number], cwd))
                     self._follow(git, step)
         narrower = [each for each in advice if each is not None]
-        return Question(self._authors, narrower[0] if len(narrower) == 1 and narrower[0] else None)
+        only = narrower[0] if len(narrower) == 1 else None
+        return Question(self._authors, only or None, self._uncopied)
+
+    def _removed(self, discard: Discard) -> list[bytes]:
+        step = discard.step
+        named = patterns(discard.names, self._journal.root, step.folder)
+        is_recursive = bool({"-r", "-R", "--recursive"} & step.options()[0].keys())
+        folders = is_recursive or step.program != "rm"
+        return [path for path in self._unsaved if matches(named, path, folders)]
 
     def _git_at(self, step: Step) -> Git | None:
         """None unless the step is git's, in this checkout."""
@@ -114,9 +126,13 @@ class _Foresight:
             self._unsaved -= {e for e in index if is_all or index[e] == self._now(e)}
         elif verb == "stash" and (names or ["push"])[0] in ("push", "save"):
             names = names[1:] if names[:1] == ["push"] else paths
-            self._unsaved -= self._tracked(git, step, names).keys()
+            self._stashed.update(self._tracked(git, step, names))
             if {"-u", "-a", "--include-untracked", "--all"} & options.keys():
-                self._unsaved -= self._untracked(git, step, names or [":/"], True)
+                self._stashed |= self._untracked(git, step, names or [":/"], True)
+            self._unsaved -= self._stashed
+        elif verb == "stash" and names[0] in ("pop", "apply", "branch"):
+            self._unsaved |= self._stashed
+            self._stashed.clear()
         self._have_commits_moved |= verb in _MOVE_COMMITS
 
     def _keepers(self, after: dict[bytes, str]) -> Keepers:
@@ -177,6 +193,10 @@ class _Foresight:
             if lost := [e for e in parts if not e.is_own and not keepers.keeps(work, e)]:
                 self._authors[path].update(each.author for each in lost)
                 is_harmful = True
+                is_copied = journal.value("SELECT 1 FROM copies WHERE blob = ?", blob_of(now))
+                is_in_git = discard.how == "stash" or now == keepers.at_old_head.get(path)
+                if now != ABSENT and not (is_copied or is_in_git):
+                    self._uncopied.add(path)
             elif parts and all(each.is_own for each in parts):
                 own.append(path)
         if not is_harmful:

@@ -79,6 +79,8 @@ def _discard(step: Step) -> Discard | None:
             source = [*options.get("-s", ()), *options.get("--source", ())]
             source += ["HEAD"] * has("-S", "--staged")
             return Discard("restore", step, names + paths, source[0] if source else None)
+        case "git show" if first and _is_shown_over_itself(step, first):
+            return Discard("restore", step, step.written[-1:], first.partition(":")[0] or None)
         case "git stash" if first in ("drop", "clear"):
             return Discard("drop", step, [] if first == "clear" else names[1:] or ["0"])
         case "git stash" if first in (None, "push", "save") and not has("-S", "--staged"):
@@ -97,6 +99,15 @@ def _discard(step: Step) -> Discard | None:
         case program if program in _REMOVERS and names + paths:
             return Discard("remove", step, names + paths)
     return None
+
+
+def _is_shown_over_itself(step: Step, shown: str) -> bool:
+    """As in `git show HEAD:app.py > app.py`."""
+    folder, path = os.path.realpath(step.folder), shown.partition(":")[2]
+    start = folder if path.startswith(("./", "../")) else checkout_of(folder)
+    if not (start and path and step.written):
+        return False
+    return os.path.realpath(os.path.join(start, path)) == os.path.realpath(step.written[-1])
 
 
 def tool_for(command: str, root: str, folder: str) -> Tool:

@@ -6,6 +6,7 @@ Where an agent cannot ask, the call is refused until the person's own prompt all
 import json
 import os
 import re
+from collections.abc import Collection
 from hashlib import blake2b
 
 from monitor.workspace import wording
@@ -26,14 +27,14 @@ def begin(
     if any(discards(payload.steps)):
         from monitor.workspace.asking import question_for
 
-        authors, narrower = question_for(journal, turn, payload.steps, payload.cwd)
+        authors, narrower, uncopied = question_for(journal, turn, payload.steps, payload.cwd)
         is_committed_first = any(step.program == "git commit" for step in payload.steps)
         for guest in () if is_committed_first else guests:
             if guest.author and (version := journal.version(guest.version)):
                 authors[version.path], narrower = {guest.author}, None
         if authors and _asks():
             tool = tool._replace(asked=tuple(map(os.fsdecode, sorted(authors))))
-            question = _question(journal, authors, narrower)
+            question = _question(journal, authors, narrower, uncopied)
             code = blake2b(json.dumps([payload.command, tool.asked]).encode(), digest_size=2)
             if payload.can_ask():
                 reply.questions.append(question)
@@ -55,13 +56,20 @@ def _asks() -> bool:
     return load_settings().workspace_ask
 
 
-def _question(journal: Journal, authors: dict[bytes, set[str]], narrower: str | None) -> str:
+def _question(
+    journal: Journal,
+    authors: dict[bytes, set[str]],
+    narrower: str | None,
+    uncopied: Collection[bytes],
+) -> str:
     paths: dict[str, list[bytes]] = {}
     for path, each in sorted(authors.items()):
         for author in sorted(each):
             paths.setdefault(wording.who(journal, author), []).append(path)
     work = "; and ".join(f"work of {who} in {wording.files(each)}" for who, each in paths.items())
     question = f"rollwatch: this command would discard {work}."
+    if uncopied:
+        question += f" There is no copy of {wording.files(sorted(uncopied))}, so that is final."
     return question + (f" To discard only this chat's own: `{narrower}`." if narrower else "")
 
 

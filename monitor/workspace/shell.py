@@ -6,6 +6,8 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from monitor.workspace.git import checkout_of
+
 _KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "{", "}", "!"}
 _WRAPPERS = {"sudo", "command", "env", "time", "timeout", "nice", "nohup", "exec", "setsid"}
 _SHELLS = {"sh", "bash", "zsh"}
@@ -16,6 +18,8 @@ _TO_A_STREAM = re.compile(r"\d?>&[\d-]|&(?=>)")
 _ASSIGNMENT = re.compile(r"\w+=")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _HERE_DOCUMENT = re.compile(r"(<<-? ?['\"]?(\w+)['\"]?[^\n]*\n).*?^\t*\2$", re.M | re.DOTALL)
+_FOLDER_QUERY = re.compile(r"(?:\$\(|`) *(?:(pwd)|git rev-parse --show-toplevel) *[)`]")
+_TOP = "${git-top}"  # stands for the top of the checkout, until the step's folder is known
 _LONGEST = 100_000
 _UNREAD = "…"  # stands for the rest of a command, which may do anything
 
@@ -59,8 +63,9 @@ def inside(root: str, folder: str, name: str) -> str | None:
 
 
 def spelt_out(names: list[str]) -> list[str]:
-    """With `~`, `$PWD` and braces expanded."""
+    """With `~`, `$HOME`, `$PWD` and braces expanded."""
     spelt = (re.sub(r"^\$(PWD\b|\{PWD\})", ".", name) for name in names if name)
+    spelt = (re.sub(r"^\$(HOME|\{HOME\})(?=/|$)", "~", name) for name in spelt)
     return [os.path.expanduser(each) for name in spelt for each in _expand(name)]
 
 
@@ -78,7 +83,7 @@ def steps_of(command: str, folder: str) -> Iterator[Step]:
     for words, separator in _simple_commands(text + f"\n{_UNREAD}" * (len(command) > _LONGEST)):
         step = _step(words, folder, "&" in separator.replace("&&", ""))
         if step.program in ("cd", "pushd") and step.words:
-            folder = os.path.join(folder, os.path.expanduser(step.words[-1]))
+            folder = os.path.join(folder, *spelt_out(step.words[-1:])[:1])
         elif step.program in _SHELLS and len(step.words) > 1 and step.words[0] in ("-c", "-lc"):
             yield from steps_of(step.words[1], folder)
             yield step._replace(program="true", words=[])
@@ -96,6 +101,8 @@ def steps_of(command: str, folder: str) -> Iterator[Step]:
 def _step(given: list[str], folder: str, is_detached: bool) -> Step:
     words: list[str] = []
     outputs: dict[str, list[str]] = {">": [], ">>": []}
+    if any(_TOP in word for word in given) and (top := checkout_of(os.path.realpath(folder))):
+        given = [word.replace(_TOP, top) for word in given]
     rest = iter(given)
     for word in rest:
         if redirection := _REDIRECTION.match(word):
@@ -119,6 +126,7 @@ def _step(given: list[str], folder: str, is_detached: bool) -> Step:
 
 def _simple_commands(command: str) -> Iterator[tuple[list[str], str]]:
     command = _COMMENT_LINE.sub("", _HERE_DOCUMENT.sub(r"\1", command)).replace("\\\n", "")
+    command = _FOLDER_QUERY.sub(lambda query: "${PWD}" if query[1] else _TOP, command)
     tokens = shlex.shlex(_TO_A_STREAM.sub(" ", command), posix=True, punctuation_chars=_SEPARATORS)
     tokens.whitespace, tokens.whitespace_split, tokens.commenters = " \t\r", True, ""
     words: list[str] = []

@@ -54,7 +54,19 @@ def missing(repo):
         "rm -rf s*",
         "git rm -f app.py",
         "git switch -q other -m; git branch -D main",
+        "git stash && git stash pop && git reset --hard",
+        "git stash -u; git stash apply; git stash drop; git clean -fd",
+        'cd sub; cd "$(git rev-parse --show-toplevel)" && git checkout .',
+        "git -C `git rev-parse --show-toplevel` clean -fd",
+        'cd "$PWD/sub" && rm $(pwd)/new',
+        "rm -r $HOME/../project/sub",
+        "git show HEAD:app.py > app.py",
+        "cd sub; git show HEAD~1:./../app.py >../app.py",
         # These discard none of it.
+        "git show HEAD:app.py > old.py",
+        "git show HEAD:lib.py > lib.py",
+        "git stash && git reset --hard && git stash pop",
+        "rm sub || true",
         "git checkout lib.py",
         "git checkout -b new",
         "git checkout other",
@@ -111,6 +123,16 @@ def test_what_was_allowed_pages_nobody_and_can_be_restored(worked, first, chat):
     assert (worked.run("restore", worked.last_change())[0], worked.added()) == (0, ["A's work"])
     chat.sh("git checkout .")
     assert 'work of chat "A"' in chat.questions[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "is_final"), [("git clean -f", True), ("git stash -u", False), ("rm draft", False)]
+)
+def test_the_question_says_what_could_not_be_brought_back(repo, chat, command, is_final):
+    chat.sh("true")
+    repo.sh("echo hunter > .env; echo words > draft")
+    chat.sh(command)
+    assert ('no copy of ".env", so' in chat.questions[0]) == is_final
 
 
 def test_an_allowed_stash_that_is_never_popped_is_mentioned(worked, chat):

@@ -19,6 +19,7 @@ def test_the_log_names_each_change_newest_first(repo, first):
     ]
     assert repo.run("log", "-C", "d", ".")[1].splitlines() == lines[2:4]
     assert "+A's work" in repo.run("log", "-p", "app.py")[1]
+    assert "No change to these paths" in repo.run("log", "notes.md")[2]
 
 
 def test_ones_own_discarded_work_is_restored_by_path_and_that_is_undone(repo, first):
