@@ -17,6 +17,7 @@ _SECRET = re.compile(
     rb"|[^/]*\.(env|pem|key|p8|p12|pfx|ppk|jks|keystore|kdbx|tfvars|tfstate(\.backup)?))$",
     re.IGNORECASE,
 )
+_ENVIRONMENT = re.compile(rb"(\.env([._-][^/]*)?|\.envrc|\.dev\.vars)$", re.IGNORECASE)
 _SAMPLES = (b".example", b".sample", b".template", b".dist")
 
 PathTest = Callable[[bytes], bool]
@@ -24,6 +25,10 @@ PathTest = Callable[[bytes], bool]
 
 def has_a_secrets_name(path: bytes) -> bool:
     return bool(_SECRET.search(path)) and not path.endswith(_SAMPLES)
+
+
+def is_an_environment_file(path: bytes) -> bool:
+    return bool(_ENVIRONMENT.search(path))
 
 
 def patterns_in(root: str) -> list[str]:
@@ -42,7 +47,8 @@ def matcher(patterns: Iterable[str]) -> PathTest:
     """Whether a name or a path fits. A pattern that starts with "/" fits only a whole path."""
     tidy = (each.removeprefix("**/").removesuffix("/**").rstrip("/") for each in patterns)
     spelt = (each[1:] if each.startswith("./") else each for each in tidy)
-    match = re.compile(os.fsencode("|".join(map(translate, spelt)) or "(?!)")).match
+    expression = "|".join(map(translate, spelt)) or "(?!)"
+    match = re.compile(expression.encode(errors="surrogateescape")).match
     return lambda path: any(map(match, (path.rpartition(b"/")[2], path, b"/" + path)))
 
 

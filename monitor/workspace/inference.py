@@ -82,7 +82,8 @@ class _Look:
         steps = [self._step(change, keepers) for change in found.changes]
         self._follow_moves(steps)
         for step in steps:
-            step.parts.extend(self._vanished(step, keepers))
+            if not step.change.is_ignored:
+                step.parts.extend(self._vanished(step, keepers))
         rewound = [
             {chat_of(journal, party) for party in parties_of(journal, part.author)}
             for step in steps

@@ -23,6 +23,7 @@ FILE_NAME = "journal.sqlite"
 ROOT_NAME = "directory"  # a file with the watched path
 _FORMAT = 2
 _LARGEST_TEXT = 2**20  # of a file whose lines are told apart
+_LARGEST_HELD = 2**20
 _CACHE_BYTES = 64 * 2**20
 _TABLES = """
 state (json);
@@ -166,6 +167,7 @@ class Journal:
         top = checkout_of(root)
         self.git = None if top is None else Git(root, top)
         self.publishes = False  # whether this process passes on its events by itself
+        self.held: dict[str, bytes] | None = None  # a program's secrets, by blob
         self.is_dry = False
         self.to_remove: list[str] = []  # files that can go once the transaction has held
         if (found := self.value("PRAGMA user_version")) > _FORMAT:
@@ -312,7 +314,11 @@ class Journal:
             self.state["must_pack"] = bool(self.store.packs())
 
     def keep(self, content: str, data: bytes | None, path: bytes) -> None:
-        if data is None or not self.may_copy(path):
+        if data is None:
+            return
+        if not self.may_copy(path):
+            if self.held is not None and has_a_secrets_name(path) and len(data) <= _LARGEST_HELD:
+                self.held[blob_of(content)] = data
             return
         self._remember(blob := blob_of(content), data)
         if not self.value("SELECT 1 FROM copies WHERE blob = ?", blob):
@@ -333,6 +339,8 @@ class Journal:
             return None
         if (blob := blob_of(content)) in self._data:
             return self._data[blob]
+        if self.held and blob in self.held:
+            return self.held[blob]
         try:
             if name := self.value("SELECT object FROM copies WHERE blob = ?", blob):
                 return self._remember(blob, self.store.read(name))

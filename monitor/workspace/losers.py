@@ -1,5 +1,6 @@
 """The rollback of the SDK's branches: their own part taken out, or a checkpoint put back."""
 
+import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -54,6 +55,10 @@ def restore(journal: Journal, first: Turn, losers: list[Turn]) -> None:
 
     for wanted in sorted(checkpoint, key=_order):
         if (now := journal.current(path := wanted.path)) in (None, wanted) or now is None:
+            continue
+        if now.turn not in ids and os.fsdecode(path) in journal.state.get("ignored", ()):
+            # Another's secret stays, since there would be no copy of it.
+            journal.report_change(None, "write", path, wanted.content, now.content)
             continue
         try:
             _settle(journal, now, wanted, entry)

@@ -21,12 +21,22 @@ from monitor.workspace.files import (
     stamp_of,
 )
 from monitor.workspace.git import STASH, Git, GitError, Status
-from monitor.workspace.ignoring import PathTest, matcher, patterns_in, with_folders
+from monitor.workspace.ignoring import (
+    PathTest,
+    has_a_secrets_name,
+    is_an_environment_file,
+    matcher,
+    patterns_in,
+    with_folders,
+)
 from monitor.workspace.journal import Journal, Version
 
 _OURS = (DRAFT.decode(), f"*{BESIDE.decode()}", f"*{BESIDE.decode()}-[0-9]*")
 _GIT_STATE = ("head", "branch", "tips", "stashes", "last_commit", "added", "ignored")
 _BATCH_BYTES = 32 * 2**20
+_FORGET_IF_CHANGED = (
+    "DELETE FROM files WHERE path = ? AND (SELECT content FROM versions WHERE id = version) != ?"
+)
 
 
 class Change(NamedTuple):
@@ -40,6 +50,7 @@ class Change(NamedTuple):
     stash: str | None = None  # one that has just been made, and has a change to this file
     is_stashed: bool = False  # that stash has just the old content, so it is no other worktree's
     was_tracked: bool = False
+    is_ignored: bool = False  # by git, and watched only for a program's rollbacks
 
     @property
     def path(self) -> bytes:
@@ -141,6 +152,8 @@ def _scan_checkout(
     hidden = sorted(map(os.fsdecode, ignored))
     if hidden != state.get("ignored"):
         journal.make_private(status.ignored)
+    secrets = set(filter(has_a_secrets_name, status.ignored if "has_program" in state else ()))
+    status.dirty.update(dict.fromkeys(secrets - status.dirty.keys(), ""))
     stamps = dict(journal.sql("SELECT path, stamp FROM files WHERE is_watched"))
     moved = git.differing(old_head, head) if old_head != head else set()
     paths, unchanged = [], []
@@ -180,17 +193,24 @@ def _scan_checkout(
         before = File(in_old_head.get(path, ABSENT))
         if before.content == ABSENT and was_hidden(path):
             before = file
+        if path in secrets and not is_an_environment_file(path):
+            # A renewed token or Terraform's state must not be taken back, so it is found afresh.
+            before = file
+            journal.sql(_FORGET_IF_CHANGED, (path, file.content))
         is_clean = file.content == in_head.get(path, ABSENT)
         is_watched = path in status.dirty or not is_clean
         old = _note(journal, path, file, is_watched, before, old_head)
         if old.content != file.content:
-            is_checked_out = is_clean and path not in committed_now
+            is_ignored = path in secrets or (
+                file.content == ABSENT and os.fsdecode(path) in state.get("ignored", ())
+            )
+            is_checked_out = is_clean and path not in committed_now and not is_ignored
             about = (file.permissions, file.changed_at, head if is_clean else None, is_checked_out)
             is_pulled = path in moved and path not in committed_now
             pulled = in_head.get(path, ABSENT) if is_pulled else None
             stash, content = stashed.get(path, (None, None))
             in_git = (pulled, stash, content == old.content, path in in_old_head or path in added)
-            changes.append(Change(old, file.content, *about, *in_git))
+            changes.append(Change(old, file.content, *about, *in_git, is_ignored))
         elif is_clean:
             _mark_committed(journal, path, head)
     deleted = [tip for name, tip in (old_tips or {}).items() if name not in tips and name != STASH]

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shlex
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from monitor.workspace import keeping
 from monitor.workspace.directory import Directory
 from monitor.workspace.journal import FILE_NAME, folder_for
 from tests.support.waiting import wait_for
-from tests.workspace.support import Checkout
+from tests.workspace.support import ROLLWATCH, Checkout
 
 
 def journal_of(checkout):
@@ -141,6 +142,15 @@ def test_ignore_patterns(repo, first, second, encoding):
     second.sh("git clean -fd")
     assert repo.verdicts() == [("orphaned_effect", "B", "A", ["src/data/c"])]
     assert b"hunter" not in repo.stored()
+
+
+def test_ignore_patterns_mean_the_same_in_an_ascii_locale(repo, first):
+    first.sh("true")
+    (repo / ".rollwatchignore").write_bytes("café.txt\n".encode())
+    (repo / "café.txt").write_text("hunter\n")
+    in_ascii = "LC_ALL=C PYTHONCOERCECLOCALE=0 PYTHONUTF8=0"
+    log = repo.sh(f"{in_ascii} {shlex.join(map(str, ROLLWATCH))} workspace log")
+    assert (log.splitlines()[1:], b"hunter" in repo.stored()) == (["    A .rollwatchignore"], False)
 
 
 def test_an_ignore_file_that_cannot_be_read_copies_nothing_and_says_why(repo, first):

@@ -322,3 +322,65 @@ def test_a_chat_and_the_sdk_share_the_journal(watch, repo, act, first, b):
     assert [(each.rule, each.victim_run) for each in watch.alerts] == [("orphaned_effect", "A")]
     assert watch.verdicts() == ["orphaned_effect"]
     assert "A's work" not in "".join(map(event_to_json, watch.events))
+
+
+@pytest.fixture(params=["no git", "untracked", "ignored"])
+def with_secret(request, plain):
+    if request.param != "no git":
+        ignored = ".env*" if request.param == "ignored" else "build/"
+        plain.sh(f"git init && echo '{ignored}' > .gitignore && git add -A && git commit -m first")
+    plain.sh("echo hunter-1 > .env; chmod 600 .env")
+    plain.chat("A").sh("true")  # so that the program is not the first to read it
+    return plain
+
+
+@pytest.mark.parametrize("command", ["rm .env", "echo hunter-2 >> .env", "mv .env .env.old"])
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_rollback_brings_back_a_secret(with_secret, watch, a, command, is_whole):
+    workspace = watch.directory("repo", with_secret.root)
+    for each in (command, "echo more >> app.py"):
+        with workspace.tool_call(a, command=each):
+            with_secret.sh(each)
+    workspace.restore(a) if is_whole else a.rollback()
+    assert with_secret.sh("cat .env*; stat -c %a .env") == "hunter-1\n600\n"
+    assert (b"hunter" in with_secret.stored(), watch.alerts) == (False, [])
+
+
+@pytest.mark.parametrize("mishap", ["is too large to hold", "has been changed since"])
+def test_a_rollback_that_cannot_bring_back_a_secret_is_refused(with_secret, watch, a, mishap):
+    if mishap == "is too large to hold":
+        with_secret.sh("seq 200000 > .env")
+    with watch.directory("repo", with_secret.root).tool_call(a, edits=".env"):
+        with_secret.sh("echo hunter-2 > .env")
+    if mishap == "has been changed since":
+        with_secret.sh("echo hunter-3 >> .env")
+    before = with_secret.text(".env")
+    with pytest.raises(RollbackDivergenceError, match=r'"\.env"'):
+        a.rollback()
+    assert with_secret.text(".env") == before
+
+
+def test_other_ignored_secrets_are_brought_back_only_if_deleted(repo, watch, a):
+    repo.sh("printf '*.tfstate\\n*.key\\n' > .git/info/exclude; echo old | tee a.tfstate a.key")
+    with watch.directory("repo", repo.root).tool_call(a):
+        repo.sh("rm a.key; echo new | tee a.tfstate b.key")
+    a.rollback()
+    assert (repo.sh("cat a.key a.tfstate b.key"), watch.alerts) == ("old\nnew\nnew\n", [])
+
+
+def test_an_ignored_secret_is_nobodys_work_to_the_hooks(repo, watch, first, asking):
+    repo.sh("echo '.env*' > .git/info/exclude; echo hunter | tee .env .env.local")
+    watch.directory("repo", repo.root)
+    with first:
+        first.sh("rm .env; git clean -fdx")
+    assert (first.questions, repo.verdicts("--all")) == ([], [])
+
+
+def test_a_checkpoint_is_not_put_over_anothers_ignored_secret(repo, watch, a):
+    repo.sh("echo .env > .git/info/exclude; echo hunter-1 > .env")
+    workspace = watch.directory("repo", repo.root)
+    with workspace.tool_call(a):
+        repo.sh("echo more >> app.py")
+    repo.sh("echo hunter-2 > .env")
+    workspace.restore(a)
+    assert (repo.text(".env"), repo.added(), watch.alerts) == ("hunter-2\n", [], [])

@@ -27,6 +27,7 @@ from monitor.workspace import losers as rollbacks
 from monitor.workspace import turns, verdicts
 from monitor.workspace.commands import tool_for
 from monitor.workspace.directory import Directory, look
+from monitor.workspace.holding import hold_secrets
 from monitor.workspace.ignoring import IGNORED as IGNORED
 from monitor.workspace.journal import Journal, Turn, folder_for, key_of, make_folder
 from monitor.workspace.reporting import is_lacking
@@ -81,6 +82,7 @@ class WatchedDirectory(SharedAdapter):
         self._ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
         self._turns: weakref.WeakKeyDictionary[BranchState, int] = weakref.WeakKeyDictionary()
         self._calls: set[ToolCall] = set()
+        self._secrets: dict[str, bytes] = {}
         self._restoring: dict[frozenset[BranchState], None] = {}
 
     @property
@@ -145,6 +147,7 @@ class WatchedDirectory(SharedAdapter):
             self.enlist(call.branch)
         with self._looking() as journal:
             turn = self._turn(journal, call.branch) if call.branch else None
+            hold_secrets(journal, list(self._turns.values()))
             for path in call.reads:
                 self._report_read(journal, turn, path)
             call.id = turns.begin_call(journal, turn, call.tool, pid=os.getpid(), inside=outer)
@@ -328,7 +331,8 @@ class WatchedDirectory(SharedAdapter):
     def _looking(self) -> Iterator[Journal]:
         """One transaction, which begins with a look. Its events and alerts go out afterwards."""
         with self._directory.journal() as journal:
-            journal.publishes = True
+            journal.publishes, journal.held = True, self._secrets
+            journal.state["has_program"] = True
             look(journal, self._ignore)
             yield journal
             last = journal.opened_at
