@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from monitor.engine.engine import Engine
 from monitor.engine.order.arrange import arranged
+from monitor.engine.order.loose import with_doubts
 from monitor.engine.order.offsets import in_step
 from monitor.engine.order.past import Judged
 from monitor.engine.order.screen import is_suspect
@@ -18,6 +19,7 @@ from monitor.model.event import Event
 
 _SEQ = attrgetter("seq")
 _SOURCE = attrgetter("source")
+_ADRIFT = "its processes' clocks disagree, and its values are too few to show by how much"
 
 
 def in_order(events: Iterable[Event]) -> Iterator[Event]:
@@ -50,18 +52,24 @@ def _without_repeats(history: list[Event]) -> Iterator[Event]:
         yield event
 
 
-def _as_it_happened(history: list[Event], engine: Engine, now: float) -> Iterable[Event]:
+def _as_it_happened(
+    history: list[Event], engine: Engine, now: float
+) -> tuple[Iterable[Event], bool]:
+    """Also whether a rollback's place among them is unknown, since a clock could not be placed."""
     name, timing = history[0].namespace, engine.timing
     past, sources = Judged(engine.find, name), set(map(_SOURCE, history))
+    is_adrift = False
     if len(sources) > 1 and any(e.clock is not None and e.seq is not None for e in history):
         space = engine.admit(name, now)
         space.head.unvouched_until = inf  # a file does not say that it has every process
         if timing.reorder_wait and (
-            better := in_step(history, round(timing.reorder_wait * MICROS))
+            placed := in_step(history, round(timing.reorder_wait * MICROS))
         ):
-            timing = space.timing = timing._replace(clock_skew=timing.reorder_wait)
-            return arranged(better, past, timing)
-    return arranged(history, past, timing) if is_suspect(history, past) else history
+            history, is_adrift = with_doubts(placed)
+            if placed.is_moved:
+                timing = space.timing = timing._replace(clock_skew=timing.reorder_wait)
+                return arranged(history, past, timing), is_adrift
+    return arranged(history, past, timing) if is_suspect(history, past) else history, is_adrift
 
 
 def judge(
@@ -78,10 +86,14 @@ def judge(
     feed = engine.feed
     histories = dict(_histories(event for event in events if event.op != "presence"))
     progress = iter(watch(chain.from_iterable(histories.values())))
-    for history in histories.values():
-        for event, _ in zip(_as_it_happened(history, engine, now), progress, strict=False):
+    for name, history in histories.items():
+        (ordered, is_adrift), found = _as_it_happened(history, engine, now), list[Alert]()
+        for event, _ in zip(ordered, progress, strict=False):
             if alerts := feed(event, now):
+                found += alerts
                 yield from alerts
-        yield from engine.finish(now)
+        yield from (last := engine.finish(now))
+        if is_adrift and all(alert.event_class == "hazard" for alert in (*found, *last)):
+            yield from engine.lose_events(name, _ADRIFT, now, always=True)
         engine.clear()  # so that a file costs the memory of its largest namespace, not of all
     next(progress, None)  # lets it finish

@@ -1,13 +1,14 @@
 """Clocks that are seconds or hours off, as the values of a whole recorded history show it.
 
 A source that finds a value which nobody had at about that time is out of step. Offsets are taken
-only if they explain most such misfits, and they are good to about one reorder wait.
+only if they explain most such misfits, and they are good to about one reorder wait. A clock that
+few values tie to the others stays loose, wherever it is put.
 """
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from operator import itemgetter
 from statistics import median_low
 from typing import Final, NamedTuple
@@ -18,6 +19,7 @@ from monitor.engine.order.stretch import by_stamp, found_by
 from monitor.model.event import Event
 
 _MOST_CHOICES: Final = 8
+_FEWEST_PASSES: Final = 5
 _FEWEST_TRIES, _SPARE_WORK = 4, 100_000
 
 _Offsets = dict[str, int]
@@ -31,22 +33,67 @@ class _Sight(NamedTuple):
     is_read: bool
 
 
-def in_step(history: list[Event], reach: int) -> list[Event] | None:
+class _Misfit(NamedTuple):
+    sight: _Sight
+    was_held: bool  # the key had held that value earlier
+
+
+class Placement(NamedTuple):
+    history: list[Event]
+    is_moved: bool
+    loose: set[str]  # the clocks that may be off by any amount
+
+
+def in_step(history: list[Event], reach: int) -> Placement | None:
     """A namespace's stamped history with its clocks corrected, or None if none is shown wrong."""
-    keys = _on_shared_keys(history)
-    misfits = list(_misfits(keys, {}, reach))
-    # A read of an old value may just be stale.
-    if all(misfits) and len(misfits) < 3:
+    keys, lives = _on_shared_keys(history), _lives(history)
+    misfits = [*_misfits(keys, {}, reach)]
+    is_astray = any(_is_astray(life, reach) for life in lives)
+    if not is_astray and len(misfits) < 3 and all(map(_may_be_stale, misfits)):
         return None
-    keys += _lives(history)
-    meetings, before = _meetings(keys), _count(keys, {}, reach)
+    meetings, before = _meetings(both := keys + lives), _count(both, {}, reach)
     after, offsets = min(
-        (_improve(keys, meetings, start, reach) for start in ({}, _aligned(meetings))),
+        (_improve(both, meetings, start, reach) for start in ({}, _aligned(meetings))),
         key=lambda found: found[0],
     )
-    if 2 * after > before or all(abs(offset) < reach // 2 for offset in offsets.values()):
+    is_better = after < before and any(abs(each) >= reach // 2 for each in offsets.values())
+    if not (is_better or is_astray):
         return None
-    return by_stamp([_shifted(event, offsets.get(event.clock or "", 0)) for event in history])
+    is_moved = is_better and 2 * after <= before
+    if is_moved:
+        history = by_stamp([_shifted(e, offsets.get(e.clock or "", 0)) for e in history])
+    clocks = {clock for event in history if (clock := event.clock)}
+    loose = clocks - _held_fast(keys, offsets if is_moved else {}, reach)
+    return Placement(history, is_moved, loose)
+
+
+def _may_be_stale(misfit: _Misfit) -> bool:
+    return misfit.was_held and misfit.sight.is_read
+
+
+def _is_astray(life: list[_Sight], reach: int) -> bool:
+    """Whether, by the stamps, another process began a child of a branch that had lost by then."""
+    lost = next((sight for sight in life if sight.left == "lost"), None)
+    return lost is not None and any(
+        each.is_read and each.clock != lost.clock and each.seq > lost.seq + reach for each in life
+    )
+
+
+def _held_fast(keys: list[list[_Sight]], offsets: _Offsets, reach: int) -> set[str]:
+    """The clocks that often took a value over from another in time, and passed one on as well."""
+    took, gave = Counter[str](), Counter[str]()
+    for sights in keys:
+        for (then, giver), (time, taker) in pairwise(_timed(sights, offsets)):
+            is_passed = taker.found is not None and taker.found == giver.left
+            if is_passed and giver.clock != taker.clock and time - then < reach:
+                took[taker.clock] += 1
+                gave[giver.clock] += 1
+    misfits = Counter(each.sight.clock for each in _misfits(keys, offsets, reach))
+    return {c for c, count in (took & gave).items() if count >= _FEWEST_PASSES * (1 + misfits[c])}
+
+
+def _timed(sights: list[_Sight], offsets: _Offsets) -> list[tuple[int, _Sight]]:
+    return sorted(((s.seq + offsets.get(s.clock, 0), s) for s in sights), key=itemgetter(0))
 
 
 def _shifted(event: Event, offset: int) -> Event:
@@ -57,17 +104,23 @@ def _shifted(event: Event, offset: int) -> Event:
 
 def _on_shared_keys(history: list[Event]) -> list[list[_Sight]]:
     keys: defaultdict[str, list[_Sight]] = defaultdict(list)
+    # The last rollback of each prefix. Any value may follow one, and is no sign of a wrong clock.
+    sweeps: dict[str, _Sight] = {}
+    lengths: set[int] = set()
     for event in history:
-        is_read = event.op == "read"
-        tells = event.op in ("write", "undo") or (is_read and event.digest is not None)
-        if (
-            tells
-            and not event.snapshot
-            and event.key is not None
-            and event.seq is not None
-            and (clock := event.clock)
-        ):
-            keys[event.key].append(_Sight(event.seq, clock, found_by(event), event.digest, is_read))
+        if event.seq is None or event.snapshot or not (clock := event.clock):
+            continue
+        is_read, is_rollback = event.op == "read", event.op in ("undo", "restore")
+        if event.key is None:
+            if is_rollback:
+                sweeps[event.prefix or ""] = _Sight(event.seq, clock, None, None, False)
+                lengths.add(len(event.prefix or ""))
+        elif is_rollback or event.op == "write" or (is_read and event.digest is not None):
+            own = keys[event.key]
+            if own and sweeps:
+                covering = filter(None, (sweeps.get(event.key[:length]) for length in lengths))
+                own += [sweep for sweep in covering if sweep.seq >= own[-1].seq]
+            own.append(_Sight(event.seq, clock, found_by(event), event.digest, is_read))
     return [each for each in keys.values() if len({sight.clock for sight in each}) > 1]
 
 
@@ -85,30 +138,29 @@ def _lives(history: list[Event]) -> list[list[_Sight]]:
                     _Sight(event.seq, clock, "open", "open", True)
                 )
         elif event.op in ("commit", "abort"):
-            own.append(_Sight(event.seq, clock, "open", "ended", False))
+            is_lost = event.op == "abort"
+            own.append(_Sight(event.seq, clock, "open", "lost" if is_lost else "ended", False))
     return [each for each in lives.values() if len({sight.clock for sight in each}) > 1]
 
 
-def _misfits(keys: list[list[_Sight]], offsets: _Offsets, reach: int) -> Iterator[bool]:
-    """Values found out of time. True is for one that the key had held earlier."""
+def _misfits(keys: list[list[_Sight]], offsets: _Offsets, reach: int) -> Iterator[_Misfit]:
+    """Values found out of time."""
     near = reach * 3 // 4  # what the search puts right by itself, with some margin
     for sights in keys:
-        timed = sorted(
-            ((sight.seq + offsets.get(sight.clock, 0), sight) for sight in sights),
-            key=itemgetter(0),
-        )
+        timed = _timed(sights, offsets)
         met: defaultdict[str | None, list[tuple[int, str]]] = defaultdict(list)
         for time, sight in timed:
             for digest in {sight.found, sight.left}:
                 met[digest].append((time, sight.clock))
         held = None
-        for time, (_, clock, found, left, is_read) in timed:
+        for time, sight in timed:
+            _, clock, found, left, is_read = sight
             if found not in (None, held):
                 start = bisect_left(met[found], (time - near,))
                 others = met[found][start : start + _MOST_CHOICES]
                 fits = any(t < time or (t < time + near and by != clock) for t, by in others)
                 if not fits and held is not None:
-                    yield start > 0
+                    yield _Misfit(sight, start > 0)
                 if is_read and (fits or start > 0):
                     continue
             held = left

@@ -1,0 +1,56 @@
+"""`check` has no append times, so it may be unable to say where a clock's events belong."""
+
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from tests.engine.executions import ACT, Execution
+from tests.engine.histories import alerts_of, brief, damage
+from tests.order.support import EPOCH, reported
+from tests.order.test_skewed_oracle import BLIND
+
+AN_HOUR = 3600 * 10**6 // ACT
+
+
+def verdict(events):
+    classes = {alert.event_class for alert in alerts_of(events)} - {"hazard"}
+    return "damage" if "byzantine_rollback" in classes else "warning" if classes else "silent"
+
+
+@pytest.mark.parametrize("without", [BLIND, (*BLIND, "equal_values")], ids=["repeats", "unique"])
+def test_clocks_an_hour_apart_give_no_false_damage_and_hide_none(without):
+    tally = Counter()
+    for seed in range(300):
+        for careful in (True, False):
+            execution = Execution(seed, careful, telling=True, without=without)
+            if careful or execution.differs():
+                tally[careful, verdict(execution.as_reported(skew=AN_HOUR))] += 1
+    assert tally[True, "damage"] == tally[False, "silent"] == 0
+    assert tally[False, "damage"] > 50
+
+
+def test_right_clocks_are_not_doubted_for_the_values_that_a_restore_brings_back():
+    for seed in range(200):
+        execution = Execution(seed, careful=False, telling=True)
+        slow = [
+            replace(event, seq=EPOCH + event.seq * 3 * 10**6, source=event.branch or "outsider")
+            for event in execution.events
+        ]
+        assert not execution.differs() or verdict(slow) == "damage", seed
+
+
+def test_a_child_whose_clock_is_ahead_is_no_zombie():
+    events = reported("""
+        p1 P fork; p1 P undo k old before=new; p1 P abort; +300000
+        p2 C fork parent=P; p2 C write k new before=old; p2 C commit""")
+    assert verdict(events) == "warning"
+
+
+def test_a_clock_that_many_values_hold_in_place_proves_a_leftover():
+    turns = (
+        f"+200; p{n % 2} W{n} write k v{n + 1} before=v{n}; p{n % 2} W{n} commit" for n in range(30)
+    )
+    events = reported(f"{';'.join(turns)}; p1 L write k lost before=v30; p1 L abort")
+    skewed = [replace(e, seq=e.seq + 3600 * 10**6 * (e.source == "p1")) for e in events]
+    assert brief(damage(alerts_of(skewed))) == ["incomplete_undo L"]
