@@ -218,3 +218,9 @@ def test_the_roster_and_doctor_show_a_clock_that_is_off_and_a_source_that_is_beh
     said = str(list(examine_fleet(roster)))
     assert "(alive, clock 2.0 s ahead)" in said
     assert 'the last 20 s of "stalled" have not arrived' in said
+
+
+def test_a_value_that_nobody_wrote_shows_that_a_process_may_be_missing():
+    """W is stalled from its start, so the worker does not know that it should wait."""
+    text = f"0 R read j 1; 0.5 W write j 2 before=1; 0.8 R read j 2; {SALE.format(5)}"
+    assert damage(deliver(fleet(text, W={"stall": (-9, 20)})).alerts) == []

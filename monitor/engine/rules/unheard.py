@@ -13,7 +13,7 @@ from monitor.model.event import Event
 
 _MOST_UNWRITTEN = 32
 _UNHEARD = "events of another process are missing, and could explain it"
-_UNVOUCHED = "its undo was read back, and a producer that reports no progress may be behind"
+_UNVOUCHED = "its undo was read back, and a writer that reports late or not at all could explain it"
 
 
 @signals.CONCLUDED.listen
@@ -68,6 +68,14 @@ def _follows_a_read_back(space: Space, verdict: Verdict) -> bool:
         return False
     seconds = apart(undo.event, read)
     return at > undo.id if seconds is None else seconds >= space.timing.clock_skew
+
+
+@signals.SAW_UNWRITTEN.listen
+def _suspect_a_stranger(space: Space, branch: Branch, look: Event, key: Key, digest: str) -> None:
+    """Whoever wrote it is not being waited for, and may write a loser's value just as well."""
+    if look.clock is not None and space.timing.hears_others:
+        until = space.now + space.timing.retention
+        space.head.unvouched_until = max(space.head.unvouched_until, until)
 
 
 @signals.SAW_UNWRITTEN.listen
