@@ -44,7 +44,8 @@ from monitor.engine.store.recall import OutOfReach, recall_keys, recall_runs
 from monitor.engine.store.resident import Record, Resident
 from monitor.engine.timers import drop_idle_timers, run_next_timer
 from monitor.engine.verdicts.alerting import publish
-from monitor.engine.verdicts.findings import review
+from monitor.engine.verdicts.findings import resume, review
+from monitor.engine.verdicts.foresight import paused_repeats, without_compensable
 from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Event, share_names
 
@@ -215,13 +216,15 @@ class Engine(Registry):
             self.close_space(space)
         self.timers.clear()
 
-    def foretell(self, events: list[Event], now: float) -> list[Alert]:
+    def foretell(self, events: list[Event], now: float, unheard: frozenset[str]) -> list[Alert]:
         """The damage in one namespace's events that no missing event can overturn.
 
-        They are to be fed later, and will then not raise it again.
+        `unheard` are the sources that are behind. The events are to be fed later, and will
+        then not raise it again.
         """
         found = self.preview(events, now, is_incomplete=True)
-        if alerts := [each for each in found if each.event_class == "byzantine_rollback"]:
+        alerts = [each for each in found if each.event_class == "byzantine_rollback"]
+        if alerts := without_compensable(alerts, self.find(events[0].namespace), events, unheard):
             head = self.admit(alerts[0].namespace, now).head
             alerts = alerts[: _MOST_FORETOLD - len(head.foretold)]
             head.foretold = (*head.foretold, *(each.id for each in alerts))
@@ -253,6 +256,10 @@ class Engine(Registry):
             else:
                 _apply_with_past(twin, event, lacks_past=False)
             alerts += publish(twin, self.policy)
+        for twin in twins.values() if is_incomplete else ():
+            for finding in paused_repeats(twin):
+                resume(twin, finding)
+                alerts += publish(twin, self.policy)
         return alerts
 
     def _twin(self, name: str, now: float, is_incomplete: bool) -> Resident:

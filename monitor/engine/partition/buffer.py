@@ -102,7 +102,8 @@ class Buffer:
         self.count = self.size = 0
         self.sources: set[str | None] = set()  # whose events it has held
         self.deaths: list[str] = []  # the vanished sources among its losses
-        self.foreseen = 0  # the arrivals below this number have been looked ahead at
+        # The arrivals below this number have been looked ahead at, without those sources.
+        self.foreseen = 0, frozenset[str]()
         self.rows: deque[tuple[int, int]] = deque()  # each with the number after its last arrival
         self._saved = self._unpacked_at = 0  # numbers of arrivals
         self._top: Stamp = -inf  # the highest stamp of the arrivals that are ripe
@@ -214,12 +215,13 @@ class Buffer:
                     seen.add(identity)
         return [events[at] for at in places], [stamps[at] for at in places]
 
-    def look_ahead(self, now: float, most: int) -> list[Event]:
-        """The first events that are due and have to wait for a source, if there are new ones."""
+    def look_ahead(self, now: float, most: int, unheard: frozenset[str]) -> list[Event]:
+        """The first events that are due and have to wait for a source, if there is any news."""
         due = [arrival.top for arrival in self.arrivals if arrival.due <= now]
-        if self._is_packed or self.foreseen == self.marks.first + len(due) or not due:
+        end, (seen, without) = self.marks.first + len(due), self.foreseen
+        if self._is_packed or not due or (seen == end and without <= unheard):
             return []
-        self.foreseen = self.marks.first + len(due)
+        self.foreseen = end, unheard
         events, stamps = self._unjudged(min(bisect_right(self._stamps, max(due)), most))
         events = events[bisect_right(stamps, self._past.highest()) :]
         return arrange(events, len(events), self._past, self._timing)[0]

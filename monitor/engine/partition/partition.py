@@ -24,6 +24,7 @@ from monitor.engine.store.encoding import FINGERPRINT, encode_with_fingerprints
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.tables import Changes, Reader, Rows, StoreFailed, encode
 from monitor.engine.timers import run_next_timer
+from monitor.engine.verdicts.foresight import paused_repeats
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 from monitor.model.policy import Policy
@@ -55,7 +56,7 @@ class Partition:
     __slots__ = (
         *("_engine", "stats", "_reorderer", "sources", "_alerts", "_faults", "now"),
         *("_rest_due", "_timing", "_work", "prefetch", "_behind", "_deferred", "_review_due"),
-        *("_foresight",),
+        *("_foresight", "_lead"),
     )
 
     def __init__(
@@ -74,6 +75,8 @@ class Partition:
         engine.room, engine.losses = memory, Losses(clock.losses, clock.amnesia_until)
         self.stats = engine.stats
         self._reorderer = Reorderer(rows.get("held", {}), timing, engine.find)
+        # How long before an arrival is due a source must have been heard, to be past it.
+        self._lead = timing.reorder_wait - timing.clock_skew - self._reorderer.tick
         clocks = Clocks(rows.get("clocks", {}), timing.reorder_wait)
         self.sources = Sources(rows.get("sources", {}), clocks)
         self.prefetch: Callable[[list[Event]], None] = lambda events: None
@@ -219,8 +222,7 @@ class Partition:
 
     def _heard_until(self, name: str, due: float) -> float:
         """Of what was due by then, until when every live source has been heard past it."""
-        lead = self._timing.reorder_wait - self._timing.clock_skew - self._reorderer.tick
-        return min(self.sources.watermark(name, due - lead) + lead, due)
+        return min(self.sources.watermark(name, due - self._lead) + self._lead, due)
 
     def _release_what_is_heard(self, name: str, now: float) -> None:
         if (buffer := self._reorderer.buffers.get(name)) is None:
@@ -260,11 +262,12 @@ class Partition:
 
     def _foretell(self, buffer: Buffer, now: float) -> None:
         """Each look goes over all that waits, so they share a budget and take turns."""
+        unheard = frozenset((*self.sources.behind(buffer.name, now - self._lead), *buffer.deaths))
         try:
-            if events := buffer.look_ahead(now, int(_MOST_FORESIGHT)):
+            if events := buffer.look_ahead(now, int(_MOST_FORESIGHT), unheard):
                 self._foresight -= len(events)
                 self._behind[buffer.name] = self._behind.pop(buffer.name)
-                self._alerts += self._engine.foretell(events, now)
+                self._alerts += self._engine.foretell(events, now, unheard)
         except Exception as error:
             self._fail(error, buffer.name, now)
 
@@ -300,7 +303,7 @@ class Partition:
         if is_unheard:
             head = self._admit(name, now).head
             head.unheard = min(head.unheard, head.moment)
-        if head.foretold and not buffer.arrivals:
+        if head.foretold and not buffer.arrivals and not paused_repeats(self._admit(name, now)):
             head.foretold = ()
         self._reorderer.note_release(buffer)
 

@@ -164,6 +164,11 @@ class Sources:
             lowest = self._watermarks[namespace] = min(marks, default=inf)
         return lowest
 
+    def behind(self, namespace: str, time: float) -> set[str]:
+        """The live sources that have yet to report all that they did here before that time."""
+        clocks = (self.clocks.known.get(name or "") for name in self._attending.get(namespace, ()))
+        return {c.source for c in clocks if c and c.watermark is not None and c.watermark < time}
+
     def has_unvouched(self, namespace: str) -> bool:
         """Whether a live source says nothing of its progress."""
         return namespace in self._unvouched
