@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from monitor.engine import signals
 from monitor.engine.rules.gaps import gap_verdict, may_be_a_lost_write
+from monitor.engine.rules.second_chances import gets_a_second_chance
 from monitor.engine.rules.unproven import may_be_covered, may_be_the_original
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, OPEN, SEEN, WRITE, WRONG, Branch, Finding, Step
@@ -187,6 +188,8 @@ def _judge_leftover(inquiry: Inquiry, finding: Finding) -> Verdict | None:
             inquiry.survives(newer.branch)  # if it does, it was orphaned; if not, look again
             return None
     if inquiry.is_rightful(key, value.digest, finding.moment) is not False:
+        return None
+    if gets_a_second_chance(inquiry, value, finding.moment):
         return None
     # What an undo read back may be rightful, if a branch that was forgotten had covered it.
     forgotten = value.undone and space.now < space.head.amnesia_until

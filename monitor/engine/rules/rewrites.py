@@ -7,7 +7,7 @@ from monitor.engine.state.windows import writes_on
 from monitor.engine.verdicts.catalog import Captions, Rule
 from monitor.engine.verdicts.evidence import Proof, Verdict
 
-_LINKS_SHOWN = 4
+LINKS_SHOWN = 4
 
 UNPROVEN_RETRY = Rule(
     name="unproven_retry",
@@ -66,7 +66,7 @@ def rewrite_verdict(
         proof.value(saw)
         proof.add(finding.at, read, reader)
         proof.step(rewrite)
-        for attempt in chain[:_LINKS_SHOWN]:
+        for attempt in chain[:LINKS_SHOWN]:
             proof.cast(attempt)
         proof.cause, proof.effect = saw.id, finding.at
 

@@ -79,13 +79,13 @@ class _Voice:
 
     def note(self, event: Event) -> None:
         seen.events += 1
-        if event.namespace == EFFECTS and (event.op == "abort" or event.retry_of):
+        if event.op == "abort" or (event.namespace == EFFECTS and event.retry_of):
             self._due = time.monotonic() + self._core.settings.timing.effect_wait
             if self._alarm is None or not self._alarm.is_alive():
                 self._set_alarm()
 
     def _set_alarm(self) -> None:
-        """A verdict on an effect waits, and in an idle process no event would end the wait."""
+        """A verdict on an effect or a row waits, and an idle process has no event to end that."""
         wait = min(max(self._due - time.monotonic(), 0) + 0.1, threading.TIMEOUT_MAX)
         self._alarm = threading.Timer(wait, self._wake)
         self._alarm.daemon = True
