@@ -29,10 +29,14 @@ def split_parts(digest: str) -> list[str]:
     return digest.split(".")[1:]
 
 
+def is_about_a_row(event: Event) -> bool:
+    return (event.digest or event.before or "").partition(".")[0] == _START
+
+
 def is_row_change(event: Event) -> bool:
     """Its `before` comes from the database, as does every undo's digest. So a value that no event
     explains is an unwatched client's write, whatever the row held in the past."""
-    return event.exact and (event.digest or event.before or "").partition(".")[0] == _START
+    return event.exact and is_about_a_row(event)
 
 
 def is_whole(seen: str) -> bool:

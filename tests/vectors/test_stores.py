@@ -197,3 +197,27 @@ def test_an_unmodified_agent_pages_once_its_memory_is_declared(tmp_path):
     declared = both_ways(tmp_path, RETRIED, policy='[[atomic]]\nnamespace = "qdrant/memory/*"')
     assert "incomplete_undo" in declared.rules()[0]
     assert len(declared.rules()[0]) == 2
+
+
+INGESTED = """
+from qdrant_client import QdrantClient, models
+from tenacity import retry, stop_after_attempt
+
+memory, chunks = QdrantClient(":memory:"), iter([[1], [1, 2]])
+memory.create_collection("memory", models.VectorParams(size=2, distance="Dot"))
+
+@retry(stop=stop_after_attempt(2))
+def ingest():
+    for n in next(chunks):
+        if not memory.retrieve("memory", [n]):
+            memory.upsert("memory", [models.PointStruct(id=n, vector=[1, 0], payload={"n": n})])
+    assert n == 2
+
+ingest()
+print(len(memory.query_points("memory", [1, 0]).points))
+"""
+
+
+def test_a_retry_keeps_the_points_that_it_finds(tmp_path):
+    declared = both_ways(tmp_path, INGESTED, policy='[[atomic]]\nnamespace = "qdrant/memory/*"')
+    assert declared.rules() == ([], ["kept_row"])

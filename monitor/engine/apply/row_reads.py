@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 from monitor.engine import signals
 from monitor.engine.apply.scans import scan
 from monitor.engine.state.namespace import Key, Space
-from monitor.engine.state.rows import LOST, SEEN, SURVIVED, Branch, Step
+from monitor.engine.state.rows import LOST, SEEN, SURVIVED, WRITE, Branch, Step
 from monitor.engine.state.versions import LOOK_BACK, adopt, below, newest_first
 from monitor.model.event import Event
 from monitor.model.parts import agrees, is_whole, looks_alike
@@ -91,6 +91,8 @@ def _values_since(space: Space, key: Key, read: Event) -> Iterator[tuple[Step, i
     yield space.steps[key.held], key.steps[-1]
     for (_, change_id), (value, moment) in pairwise(_values(space, key)):
         change = space.steps[change_id]
+        if _only_keeps(space, change) and _had_returned(space, change, read):
+            return  # the row was already the keeper's, however vague the read's start is
         if change.seq is not None and change.seq >= since:
             yield value, moment
             continue
@@ -98,6 +100,15 @@ def _values_since(space: Space, key: Key, read: Event) -> Iterator[tuple[Step, i
         if is_near and not _had_returned(space, change, read):
             yield value, moment
         return
+
+
+def _only_keeps(space: Space, change: Step) -> bool:
+    """Whether a survivor took a loser's row for its own, unchanged."""
+    is_same = change.kind == WRITE and change.digest == change.event.before
+    under = space.steps.get(change.under)
+    if not is_same or under is None or space.branch(change.branch).state != SURVIVED:
+        return False
+    return space.branch(under.branch).state == LOST
 
 
 def _had_returned(space: Space, change: Step, read: Event) -> bool:

@@ -13,6 +13,7 @@ from monitor.engine.rules.erasures import ORPHANED_EFFECT
 from monitor.engine.rules.leftovers import INCOMPLETE_UNDO, UNDO_ORDER
 from monitor.engine.rules.reads import CONTAMINATED_READ, ISOLATION_BREACH, RESIDUE_READ
 from monitor.engine.rules.rewrites import last_rewrite, retried, rewrite_verdict
+from monitor.engine.rules.second_chances import is_read_to_clean_up
 from monitor.engine.rules.unproven import UNEXPLAINED_UNDO
 from monitor.engine.state.namespace import Key, Space, within
 from monitor.engine.state.rows import LOST, ORIGINAL, SURVIVED, Branch, Finding, Step
@@ -125,7 +126,8 @@ def _judge_row_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return None
     writer, reader = space.branch(saw.branch), space.branch(finding.branch)
     chain = retried(space, reader, writer)
-    if chain and (rewrite := last_rewrite(space, chain[0], space.keys[saw.key], finding.at)):
+    # A read is stamped as late as it may have been, which can be after the write that followed it.
+    if chain and (rewrite := last_rewrite(space, chain[0], space.keys[saw.key], saw.id)):
         if rewrite.digest == saw.digest:
             return inquiry.dismiss()
         if unproven_retry := rewrite_verdict(space, finding, chain, rewrite):
@@ -133,6 +135,10 @@ def _judge_row_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     is_proven = not finding.stale and _shows_its_change(space, read, saw, rightful)
     is_left = finding.after_abort and held_at(space, space.keys[saw.key], finding.at).id == saw.id
     rule = RESIDUE_READ if is_left else CONTAMINATED_READ
+    if is_proven and finding.after_abort:
+        if (cleans_up := is_read_to_clean_up(inquiry, saw, finding)) is None:
+            return None
+        is_proven = not cleans_up
 
     def prove(proof: Proof) -> None:
         proof.value(saw)
