@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from monitor.codec.jsonl import event_to_json, parse_event
 from monitor.engine.engine import Engine
 from monitor.model.event import Event
+from monitor.model.timing import Timing
 from tests.support.processes import run_rollwatch
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -48,10 +49,14 @@ def check_ids(events, hazards=False, env=None):
 
 
 def _needs_no_timeout(events):
-    engine = Engine()
-    for event in events:
-        engine.feed(event, 0.0)
-    return not engine.finish(0.0)
+    """Nothing waits at its end, and a pause that outlasts `effect_wait` changes no alert."""
+
+    def alert_ids(pause):
+        engine = Engine(Timing(effect_wait=0.05))
+        ids = [each.id for at, e in enumerate(events) for each in engine.feed(e, at * pause)]
+        return None if engine.finish(len(events) * pause) else sorted(ids)
+
+    return alert_ids(0.0) is not None and alert_ids(0.0) == alert_ids(0.1)
 
 
 def interleaved(histories, rng):
