@@ -113,3 +113,12 @@ def test_the_demos_incidents_end_repaired_by_events_that_a_person_could_type():
     plans = plans_now(alerts, events)
     assert len(plans) >= 4 and all(plan.repaired for plan in plans), list(map(checklist, plans))
     assert {alert.id for alert in alerts_of(events)} <= {alert.id for alert in alerts}
+
+
+@pytest.mark.parametrize("seed", [97, 114, 301, 397])
+def test_evidence_shows_no_leftover_that_another_loser_had_covered(seed):
+    alerts = alerts_of(Trial(seed, True).world.events)
+    raised = {(each.rule, each.culprit) for each in alerts}
+    for alert in alerts:
+        again = alerts_of(alert.evidence)
+        assert {(a.rule, a.culprit) for a in again if a.rule == "incomplete_undo"} <= raised
