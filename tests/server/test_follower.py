@@ -99,3 +99,21 @@ def test_it_leaves_what_is_repaired_too_old_or_past_its_limits(store):
         )
         wait_for(lambda: len(source.rounds) > known, "another round")
         assert source.rounds[known] == {"new"}
+
+
+def test_a_pages_trace_that_began_later_and_read_less_does_not_stay_on_show(store):
+    desk, source, incident = desk_of(store, INVOICE)
+    repairs = history("- write invoice ''; A2 fork retry_of=A; A2 commit", "billing", 50)
+    judge, overtaken = source._update, []
+
+    def update(incidents, progress):
+        if not overtaken:  # the follower's first round, which has begun and has read nothing yet
+            overtaken.append(True)
+            desk.traces.look(incident, store.incident(incident)[0])
+            wait_for(lambda: desk.traces.known(incident).trace, "the page's own trace")
+            source.events.extend(repairs)
+        return judge(incidents, progress)
+
+    source._update = update
+    with Follower(desk):
+        wait_for(lambda: desk.get(incident).plan.repaired, "the repair was on show")

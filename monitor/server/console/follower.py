@@ -90,6 +90,8 @@ class Follower:
             return False
         # By its own last trace: one that a page asked for has not been announced.
         spread = self._desk.traces.followed.get(incident.id, Spread())
+        if incident.spread.tried_at > spread.tried_at:
+            return True  # that one is on show, and may have read less though it began later
         plan = make_plan(incident.alerts, spread.trace, is_stale=spread.problem is not None)
         return not plan.is_traced or any(step.left for step in plan.steps.values())
 
