@@ -19,7 +19,7 @@ from monitor.engine.apply.branches import (
 )
 from monitor.engine.apply.read_write import on_advance, on_read, on_write
 from monitor.engine.apply.restores import on_restore
-from monitor.engine.apply.sight import lose_sight
+from monitor.engine.apply.sight import report_gap
 from monitor.engine.apply.undos import on_undo
 from monitor.engine.forgetting import budget
 from monitor.engine.forgetting.budget import fit_in_memory, make_room
@@ -98,7 +98,7 @@ def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
             share_names(event, space.name, branch.first)
     if lacks_past:
         branch.adrift |= branch.sent == 1 and bool(branch.id)
-        lose_sight(space, branch, _NEEDS_THE_FORGOTTEN, event)
+        report_gap(space, branch, _NEEDS_THE_FORGOTTEN, event)
         if op in ("undo", "restore"):
             head.doubt = space.next_moment()  # it may have changed keys that are not in memory
     if not space.late or lateness.admit(space, branch, event):
@@ -117,7 +117,7 @@ def _apply_with_past(space: Resident, event: Event, lacks_past: bool) -> None:
         said_at = notes.blind_said_at
         if said_at is None or now >= said_at + space.timing.retention:
             notes.blind_said_at = now
-            lose_sight(space, OUTSIDER, _BLIND, event)
+            report_gap(space, OUTSIDER, _BLIND, event)
     if lacks_past:
         horizon = head.horizon
         head.horizon = max(horizon, space.archive.top)  # to this event, the packs are forgotten
@@ -311,7 +311,7 @@ class Engine(Registry):
         opened = [branch for branch in space.branches.values() if branch.state == OPEN]
         for branch in opened or ([OUTSIDER] if always else []):
             if not branch.gap:
-                lose_sight(space, branch, reason)
+                report_gap(space, branch, reason)
         return publish(space, self.policy)
 
     def lose_source(self, namespace: str, source: str, reason: str, now: float) -> list[Alert]:
@@ -322,7 +322,7 @@ class Engine(Registry):
         head.unheard_source = source
         own = [b for b in space.branches.values() if b.state == OPEN and b.first.source == source]
         for branch in [each for each in own if not each.gap] or [OUTSIDER]:
-            lose_sight(space, branch, reason)
+            report_gap(space, branch, reason)
         for verdict in space.verdicts:
             verdict.source = source
         return publish(space, self.policy)
@@ -362,7 +362,7 @@ class Engine(Registry):
         branch = space.named(event.run, event.branch)
         if branch is None or branch.state >= SURVIVED:
             branch = OUTSIDER
-        lose_sight(space, branch, reason, event)
+        report_gap(space, branch, reason, event)
         if event.op in ("write", "undo", "restore"):
             space.head.doubt = space.next_moment()
         return publish(space, self.policy)

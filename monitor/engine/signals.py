@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Generic, ParamSpec, get_args
 
 from monitor.engine.state.namespace import Key, Space
-from monitor.engine.state.rows import Branch, Exhibit, Sent, Slot, Step
+from monitor.engine.state.rows import Branch, Exhibit, LogPosition, SentAlert, Step
 from monitor.engine.verdicts.evidence import Verdict
 from monitor.model.event import Event, Op
 
@@ -36,16 +36,16 @@ EVENT: dict[str, Signal[[Space, Branch, Event]]] = {op: Signal() for op in get_a
 RETRIED: Signal[[Space, Branch, Branch, Branch | None]] = Signal()
 """A new branch, the one that it retries, and the ended one whose name it took."""
 WROTE: Signal[[Space, Branch, Step]] = Signal()
-ADVANCED: Signal[[Space, Branch, Event, int, Slot | None]] = Signal()
+ADVANCED: Signal[[Space, Branch, Event, int, LogPosition | None]] = Signal()
 """With its moment, and the slot that was the log's last."""
-SAW_UNSETTLED: Signal[[Space, Branch, Event, int, Step, int, bool]] = Signal()
+DIRTY_READ: Signal[[Space, Branch, Event, int, Step, int, bool]] = Signal()
 """A read, its moment, the value of a branch that has not survived, the moment whose state it
 saw, and whether only its digest says so."""
-SAW_SCARRED: Signal[[Space, Branch, Event, int, Step, int]] = Signal()
+READ_AFTER_ERASURE: Signal[[Space, Branch, Event, int, Step, int]] = Signal()
 """The same, of any value of a key from which a write has been erased."""
-SAW_UNWRITTEN: Signal[[Space, Branch, Event, Key, str]] = Signal()
+SAW_UNREPORTED: Signal[[Space, Branch, Event, Key, str]] = Signal()
 """A read or a `before` showed this digest, which no event wrote."""
-SAW_OTHERWISE: Signal[[Space, Branch, Event, Key, Exhibit]] = Signal()
+ROLLBACK_CONTRADICTED: Signal[[Space, Branch, Event, Key, Exhibit]] = Signal()
 """The first look after this blind rollback did not find what it should have left."""
 RACED: Signal[[Space, Branch, Step, Step]] = Signal()
 """The branch's restore of a key, and another process's change that may be on either side."""
@@ -62,11 +62,11 @@ ENDED: Signal[[Space, Branch, list[int], int]] = Signal()
 ENDED_AGAIN: Signal[[Space, Branch, Event]] = Signal()
 """An outcome that contradicts the one which stands."""
 FELL_SILENT: Signal[[Space, Branch]] = Signal()
-LOST_SIGHT: Signal[[Space, Branch, str, Exhibit | None]] = Signal()
+FOUND_GAP: Signal[[Space, Branch, str, Exhibit | None]] = Signal()
 """Of a branch, or of the namespace: why, and the event that shows it."""
 CONCLUDED: Signal[[Space, Verdict]] = Signal()
 """A verdict is about to become an alert, and can still be changed."""
-CONDEMNED: Signal[[Space, list[Branch], Sent]] = Signal()
+CONDEMNED: Signal[[Space, list[Branch], SentAlert]] = Signal()
 """An alert has ordered these invalidated."""
 SWEEPING: Signal[[Space, float]] = Signal()
 """What was settled by that time is about to be forgotten."""

@@ -142,7 +142,7 @@ class Flow:
         space = self.space
         lost = {step.key for step in space.steps.values() if self._has_lost(step)}
         for key in space.keys.values():
-            if key.scarred or key.name in lost:
+            if key.has_erasure or key.name in lost:
                 yield from (value for value in self._exposed(key) if value.how != "derived")
 
     def sights(self, value: Value, passed: dict[tuple[str, str, int], int]) -> Iterator[Sight]:
@@ -264,7 +264,7 @@ class Flow:
         space = self.space
         if not self._has_lost(saw):
             yield Value("derived", saw.id, saw.branch)
-            if not key.scarred:
+            if not key.has_erasure:
                 return
         rightful = self.rightful(key, moment)
         if saw.digest is not None and saw.digest == rightful.digest:

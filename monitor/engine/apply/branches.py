@@ -5,7 +5,7 @@ from typing import Final
 
 from monitor.engine import signals
 from monitor.engine.apply.scans import rescan
-from monitor.engine.apply.sight import lose_sight
+from monitor.engine.apply.sight import report_gap
 from monitor.engine.state.lineage import descend
 from monitor.engine.state.namespace import Run, Space, within
 from monitor.engine.state.rows import COMMITTED, LOST, OPEN, SURVIVED, UNPLACED, Branch
@@ -50,7 +50,7 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
         signals.RETRIED.emit(space, branch, retried, ended)
     if not forked and now < head.amnesia_until:
         branch.adrift = True
-        lose_sight(space, branch, "it has no fork, and its earlier events may be among those lost")
+        report_gap(space, branch, "it has no fork, and its earlier events may be among those lost")
     return branch
 
 
@@ -83,7 +83,7 @@ def _attach(space: Space, child: Branch, parent: Branch) -> None:
     line = descend(parent.id, parent.ancestors)
     if len(line) > MAX_DEPTH:
         line = parent.ancestors
-        lose_sight(space, child, f"it is nested more than {MAX_DEPTH} branches deep")
+        report_gap(space, child, f"it is nested more than {MAX_DEPTH} branches deep")
     insort(space.children.setdefault(line[0], []), child.id)
     family = list(space.subtree(child))
     for branch in family:
@@ -163,10 +163,10 @@ def _incomplete(space: Space, branch: Branch, outcome: Event) -> None:
     """The outcome's count is wrong, or its reporter says that it missed something."""
     space.head.miscounted_at = space.next_moment()
     miscount = f"it sent {outcome.count} events and {branch.sent - 1} arrived"
-    lose_sight(space, branch, outcome.gap or miscount)
+    report_gap(space, branch, outcome.gap or miscount)
     for name in sorted(space.windows.get(branch.id) or ()) if outcome.gap else ():
         if last := last_own_step(space, branch, name):
-            signals.LOST_SIGHT.emit(space, branch, outcome.gap or "", (last.id, last.event))
+            signals.FOUND_GAP.emit(space, branch, outcome.gap or "", (last.id, last.event))
 
 
 def survive(space: Space, root: Branch) -> list[int]:

@@ -1,7 +1,7 @@
 """Events that arrive after later ones were judged."""
 
 from monitor.engine import signals
-from monitor.engine.apply.sight import lose_sight, observe
+from monitor.engine.apply.sight import note_read, report_gap
 from monitor.engine.state.deeds import is_about_a_call
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, SURVIVED, Branch, Step
@@ -23,7 +23,7 @@ def admit(space: Space, branch: Branch, event: Event) -> bool:
         return True
     if event.op == "fork":
         if branch.sent > 1:
-            lose_sight(space, branch, TOO_LATE, event)
+            report_gap(space, branch, TOO_LATE, event)
         return True
     if not of_a_namesake and is_about_a_call(space, event):
         return True  # twice is twice, in either order
@@ -41,7 +41,7 @@ def admit(space: Space, branch: Branch, event: Event) -> bool:
         return _admit_read(space, branch, event, passed, overtaken)
     blind_seq = space.head.blind_seq
     if passed or overtaken or (blind_seq is not None and blind_seq > (event.seq or 0)):
-        lose_sight(space, branch, TOO_LATE, event)
+        report_gap(space, branch, TOO_LATE, event)
         if event.key is None:
             space.head.doubt = space.next_moment()
         else:
@@ -63,9 +63,9 @@ def _admit_read(space: Space, reader: Branch, read: Event, passed: bool, overtak
         writer = space.branch(saw.branch)
         lost_since = writer.state == LOST and belongs_to(space, writer, read)
         if moment >= space.head.horizon and read.digest in (None, saw.digest) and not lost_since:
-            observe(space, reader, read, space.next_moment(), saw, moment, False)
+            note_read(space, reader, read, space.next_moment(), saw, moment, False)
             return False
-    lose_sight(space, reader, TOO_LATE, read)
+    report_gap(space, reader, TOO_LATE, read)
     return False
 
 
@@ -76,7 +76,7 @@ def _admit_advance(space: Space, branch: Branch, event: Event, overtaken: bool) 
     if last is not None and last.event.position == event.position and last.branch != branch.id:
         return True  # taken twice, in either order
     if overtaken or last is None or (event.position or 0) >= (last.event.position or 0):
-        lose_sight(space, branch, TOO_LATE, event)
+        report_gap(space, branch, TOO_LATE, event)
     elif branch.state < SURVIVED:
         signals.ADVANCED.emit(space, branch, event, space.next_moment(), None)
     return False

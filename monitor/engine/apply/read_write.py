@@ -9,10 +9,10 @@ from monitor.engine.apply.row_reads import adopts, read_rows
 from monitor.engine.apply.scans import scan
 from monitor.engine.apply.sight import (
     FORGOTTEN_CHECKPOINT,
-    lose_sight,
     note_blind,
-    observe,
+    note_read,
     own_value,
+    report_gap,
 )
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import (
@@ -20,7 +20,7 @@ from monitor.engine.state.rows import (
     SURVIVED,
     WRITE,
     Branch,
-    Slot,
+    LogPosition,
 )
 from monitor.engine.state.versions import (
     adopt,
@@ -60,7 +60,7 @@ def on_advance(space: Space, branch: Branch, event: Event) -> None:
         space.delete("slots", last)
     elif space.log_names is not None:
         space.log_names.add(name)
-    space.slots[moment] = Slot(moment, name, branch.id, event, space.now)
+    space.slots[moment] = LogPosition(moment, name, branch.id, event, space.now)
     space.logs[name] = moment
     signals.ADVANCED.emit(space, branch, event, moment, last)
 
@@ -94,7 +94,7 @@ def on_read(space: Space, branch: Branch, event: Event) -> None:
     if pinned:
         moment = checkpoint_of(space, branch)
         if moment < space.head.horizon:
-            lose_sight(space, branch, FORGOTTEN_CHECKPOINT, event)
+            report_gap(space, branch, FORGOTTEN_CHECKPOINT, event)
             return
         saw = own_value(space, branch, name) or held_at(space, key, moment)
     stale = False
@@ -106,11 +106,11 @@ def on_read(space: Space, branch: Branch, event: Event) -> None:
             moment = max(moment, twin.id)
         else:
             if not reported:
-                signals.SAW_UNWRITTEN.emit(space, branch, event, key, digest)
+                signals.SAW_UNREPORTED.emit(space, branch, event, key, digest)
             if moment >= key.steps[-1]:  # an old snapshot says nothing of the key now
                 adopt(space, key, event, SEEN, digest)
             return
     if space.witness is not None:
         space.witness(branch, event, saw, moment)
-    if key.scarred or (saw.branch and space.branches[saw.branch].state != SURVIVED):
-        observe(space, branch, event, space.next_moment(), saw, moment, stale)
+    if key.has_erasure or (saw.branch and space.branches[saw.branch].state != SURVIVED):
+        note_read(space, branch, event, space.next_moment(), saw, moment, stale)

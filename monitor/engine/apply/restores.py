@@ -7,7 +7,7 @@ from monitor.engine.apply import checkpoints
 from monitor.engine.apply.checkpoints import changed_since, note_visit, to_visit
 from monitor.engine.apply.races import doubt, note_restore, racing_steps
 from monitor.engine.apply.rollbacks import roll_back
-from monitor.engine.apply.sight import FORGOTTEN_CHECKPOINT, lose_sight, note_blind
+from monitor.engine.apply.sight import FORGOTTEN_CHECKPOINT, note_blind, report_gap
 from monitor.engine.state.namespace import Key, Space, generation_of
 from monitor.engine.state.rows import (
     OPEN,
@@ -41,7 +41,7 @@ def on_restore(space: Space, branch: Branch, event: Event) -> None:
         if event.generation is not None:
             names = sorted({*names, *_tagged_above(space, event.generation, prefix)})
     if forgotten:
-        lose_sight(space, branch, FORGOTTEN_CHECKPOINT, event)
+        report_gap(space, branch, FORGOTTEN_CHECKPOINT, event)
     rivals = {} if forgotten else racing_steps(space, branch, event, fork)
     names = sorted({*names, *rivals}) if rivals else names
     note_restore(space, event)

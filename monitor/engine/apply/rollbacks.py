@@ -3,7 +3,7 @@
 from itertools import islice
 
 from monitor.engine import signals
-from monitor.engine.apply.sight import lose_sight
+from monitor.engine.apply.sight import report_gap
 from monitor.engine.state.namespace import Key, Space, insert, within
 from monitor.engine.state.rows import (
     LOST,
@@ -47,11 +47,11 @@ def roll_back(
     key.held = target.id
     if space.unsettled is not None or space.tagged is not None:
         space.note_held(key, target)
-    if key.scarred and target.digest is not None:
+    if key.has_erasure and target.digest is not None:
         for twin in list(islice(with_digest(space, key, target.digest), LOOK_BACK)):
             if twin.erased:
-                _stand(space, key, twin)
-    if key.standing and key.standing[-1] > target.age:
+                _make_intact(space, key, twin)
+    if key.intact and key.intact[-1] > target.age:
         _erase_above(space, key, branch, step, target)
 
 
@@ -62,8 +62,8 @@ def _leave_wrong_value(space: Space, key: Key, branch: Branch, step: Step) -> No
     # What stands after a compensation is whatever the other side says.
     step.reported = covered.event.irreversible and covered.retracted_by == step.id
     if space.now < space.head.amnesia_until or is_doubtful(space, key, step_down(space, key)):
-        lose_sight(space, branch, "its undo names a value that missing events may have written")
-    _pend(space, key, step)
+        report_gap(space, branch, "its undo names a value that missing events may have written")
+    _owe_undo(space, key, step)
     signals.LEFT_NEW_VALUE.emit(space, branch, step, None)
 
 
@@ -81,13 +81,13 @@ def _put_back(space: Space, key: Key, step: Step, target: Step) -> None:
         target.retracted_by = 0
         for branch_id in (writer.id, *writer.ancestors) if space.retracted else ():
             space.retracted.pop((branch_id, key.name), None)
-        _pend(space, key, target)
+        _owe_undo(space, key, target)
     elif not target.erased:
         return
-    _stand(space, key, target)
+    _make_intact(space, key, target)
 
 
-def _pend(space: Space, key: Key, value: Step) -> None:
+def _owe_undo(space: Space, key: Key, value: Step) -> None:
     """Its branch has this value to undo."""
     insert(space.window_of(value.branch, key.name), value.id)
     if key.owned is not None:
@@ -106,18 +106,18 @@ def _comes_back(space: Space, key: Key, value: Step, retraction: int) -> bool:
     return then.id != value.id and (then.digest is None or then.digest != value.digest)
 
 
-def _stand(space: Space, key: Key, value: Step) -> None:
+def _make_intact(space: Space, key: Key, value: Step) -> None:
     value.erased = False
     space.dirty.add(value.id)
     if value.age == value.id:
-        insert(key.standing, value.id)
+        insert(key.intact, value.id)
 
 
 def _erase_above(space: Space, key: Key, branch: Branch, step: Step, target: Step) -> None:
-    """Each write leaves `standing` once, so only its first eraser is blamed."""
-    standing, equal, erased = key.standing, [], []
-    while standing and standing[-1] > target.age:
-        write = space.steps[standing.pop()]
+    """Each write leaves `intact` once, so only its first eraser is blamed."""
+    intact, equal, erased = key.intact, [], []
+    while intact and intact[-1] > target.age:
+        write = space.steps[intact.pop()]
         if write.retracted_by:
             continue
         writer = space.branch(write.branch)
@@ -130,11 +130,11 @@ def _erase_above(space: Space, key: Key, branch: Branch, step: Step, target: Ste
                 erased.append(write)
         if writer.state == SURVIVED:
             break  # what lies below was replaced for good
-    standing.extend(reversed(equal))
+    intact.extend(reversed(equal))
     for write in reversed(erased):
         if write.kind != SEEN and space.branch(write.branch).state != LOST:
             write.erasers += (step.id,)
-            key.scarred = True
+            key.has_erasure = True
             space.note_unsettled(key, space.steps[key.held])
             branch.wrote = True  # if it never ends, the erasure must not wait in silence
             signals.ERASED.emit(space, branch, step, write)

@@ -8,7 +8,7 @@ from math import inf
 
 from monitor.engine import signals
 from monitor.engine.apply.checkpoints import note_visit, to_visit
-from monitor.engine.apply.sight import FORGOTTEN_CHECKPOINT, lose_sight, observe, own_value
+from monitor.engine.apply.sight import FORGOTTEN_CHECKPOINT, note_read, own_value, report_gap
 from monitor.engine.state.namespace import Key, Space, is_judging, within
 from monitor.engine.state.rows import COMMITTED, LOST, OPEN, SURVIVED, Branch, Finding, Step
 from monitor.engine.state.versions import (
@@ -59,14 +59,14 @@ def scan(space: Space, branch: Branch, event: Event) -> None:
     prefix, pinned = event.prefix or "", bool(event.snapshot and branch.id)
     moment = checkpoint_of(space, branch) if pinned else space.head.moment
     if moment < space.head.horizon:
-        lose_sight(space, branch, FORGOTTEN_CHECKPOINT, event)
+        report_gap(space, branch, FORGOTTEN_CHECKPOINT, event)
         return
     sample, seen = _Sample(space, moment), {}
     for group, names in _worth_a_look(space, branch, prefix, moment if pinned else None):
         for name in names:
             key = space.keys[name]
             saw = held_at(space, key, moment)
-            is_unsettled = key.scarred or space.branch(saw.branch).state in (OPEN, LOST)
+            is_unsettled = key.has_erasure or space.branch(saw.branch).state in (OPEN, LOST)
             if is_unsettled and not (pinned and own_value(space, branch, name)):
                 if sample.takes(group, key, saw):
                     seen[name] = saw
@@ -74,7 +74,7 @@ def scan(space: Space, branch: Branch, event: Event) -> None:
                     break
     at = space.next_moment()
     for name in sorted(seen):
-        observe(space, branch, event, at, seen[name], moment, False)
+        note_read(space, branch, event, at, seen[name], moment, False)
     if space.committed:
         since = moment if pinned else next(reversed(space.steps), 0)
         note = Finding(at, "scan", branch.id, 0, since, at, event)
@@ -150,7 +150,7 @@ def _unsettled_then(space: Space, reader: Branch, checkpoint: int, prefix: str) 
     names = [
         key.name
         for key in changed
-        if key.scarred or space.branch(held_at(space, key, checkpoint).branch).state != SURVIVED
+        if key.has_erasure or space.branch(held_at(space, key, checkpoint).branch).state != SURVIVED
     ]
     note_visit(space, "read", reader, checkpoint, prefix, names)
     return names
@@ -170,7 +170,7 @@ def rescan(space: Space, root: Branch, losers: list[Branch]) -> None:
         if event is None or reader.state == LOST or within(reader, root.id):
             continue
         if note.moment < space.head.horizon:
-            lose_sight(space, root, "a scan of its writes is older than the monitor remembers")
+            report_gap(space, root, "a scan of its writes is older than the monitor remembers")
             continue
         sample, prefix = _Sample(space, note.moment), event.prefix or ""
         for writer, names in written.items():
@@ -183,4 +183,4 @@ def rescan(space: Space, root: Branch, losers: list[Branch]) -> None:
                 is_hidden = own is not None and own.id < note.id
                 if saw.branch == writer and not is_hidden and sample.takes(writer, key, saw):
                     sight = (note.id, saw, note.moment, False)
-                    signals.SAW_UNSETTLED.emit(space, reader, event, *sight)
+                    signals.DIRTY_READ.emit(space, reader, event, *sight)

@@ -11,13 +11,13 @@ from monitor.model.event import Event
 FORGOTTEN_CHECKPOINT = "its checkpoint is older than what the monitor still remembers"
 
 
-def lose_sight(space: Space, branch: Branch, reason: str, event: Event | None = None) -> None:
+def report_gap(space: Space, branch: Branch, reason: str, event: Event | None = None) -> None:
     """From now on, nothing that the branch failed to do is called damage."""
     if branch.id:
         branch.gap = True
         space.dirty.add(branch.id)
     moment = space.next_moment()
-    signals.LOST_SIGHT.emit(space, branch, reason, None if event is None else (moment, event))
+    signals.FOUND_GAP.emit(space, branch, reason, None if event is None else (moment, event))
 
 
 def note_blind(space: Space, event: Event) -> None:
@@ -27,15 +27,15 @@ def note_blind(space: Space, event: Event) -> None:
         head.blind_seq = seq
 
 
-def observe(
+def note_read(
     space: Space, reader: Branch, event: Event, at: int, saw: Step, moment: int, stale: bool
 ) -> None:
     if event.inspect or reader.state == LOST:
         return
     if space.branch(saw.branch).state != SURVIVED:
-        signals.SAW_UNSETTLED.emit(space, reader, event, at, saw, moment, stale)
-    if space.keys[saw.key].scarred:
-        signals.SAW_SCARRED.emit(space, reader, event, at, saw, moment)
+        signals.DIRTY_READ.emit(space, reader, event, at, saw, moment, stale)
+    if space.keys[saw.key].has_erasure:
+        signals.READ_AFTER_ERASURE.emit(space, reader, event, at, saw, moment)
 
 
 def own_value(space: Space, branch: Branch, name: str) -> Step | None:

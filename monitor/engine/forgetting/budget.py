@@ -7,7 +7,7 @@ more than its share of the memory or of the store forgets early, and that always
 from collections.abc import Iterable, Iterator
 from typing import Final
 
-from monitor.engine.apply.sight import lose_sight
+from monitor.engine.apply.sight import report_gap
 from monitor.engine.forgetting.early import Measure, forget_early, go_blind
 from monitor.engine.forgetting.tombstones import leave_tombstone
 from monitor.engine.state.registry import EVERY_NAMESPACE, IDLE_AFTER, RECORD_BYTES, Registry
@@ -114,7 +114,7 @@ def _remove_the_oldest(
         if name == EVERY_NAMESPACE or not (space := engine.find(name)):
             continue
         alerts = forget_early(engine, space, lambda each: not each.is_empty(), 0, now)
-        if space.head.mark is not None:
+        if space.head.high_water is not None:
             go_blind(space, space.head.heard + engine.timing.residue_retention)
         if not leave_tombstone(space, engine.traces):
             losses = engine.losses
@@ -129,5 +129,5 @@ def _report_the_traceless(engine: Registry, now: float) -> list[Alert]:
     space = engine.enter(EVERY_NAMESPACE, now)
     space.head.heard = now
     space.head.events += 1  # or else it would have the id of the last one
-    lose_sight(space, OUTSIDER, _TRACELESS)
+    report_gap(space, OUTSIDER, _TRACELESS)
     return publish(space, engine.policy)

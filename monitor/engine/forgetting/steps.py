@@ -122,8 +122,8 @@ def _delete_steps(space: Space, key: Key, gone: list[Step], left: list[Step]) ->
         else:
             _leave_window(space, owner, key)
     key.steps = list(filter(steps.__contains__, key.steps))
-    key.standing = list(filter(steps.__contains__, key.standing))
-    key.scarred = key.scarred and any(step.erasers for step in left)
+    key.intact = list(filter(steps.__contains__, key.intact))
+    key.has_erasure = key.has_erasure and any(step.erasers for step in left)
     key.live = key.by_digest = None
     original = left[0]
     if original.digest is not None and any(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from monitor.engine import signals
-from monitor.engine.apply.sight import lose_sight
+from monitor.engine.apply.sight import report_gap
 from monitor.engine.rules.erasures import ORPHANED_EFFECT
 from monitor.engine.rules.leftovers import INCOMPLETE_UNDO, UNDO_ORDER
 from monitor.engine.rules.reads import CONTAMINATED_READ, ISOLATION_BREACH, RESIDUE_READ
@@ -238,7 +238,7 @@ def _notice_second_compensation(space: Space, branch: Branch, undo: Event) -> No
 def _notice_late_gap(space: Space, branch: Branch, outcome: Event) -> None:
     """A transaction can outlast its branch, which then repeats its outcome with a gap."""
     if outcome.gap is not None and (branch.commit if outcome.op == "commit" else branch.abort):
-        lose_sight(space, branch, outcome.gap)
+        report_gap(space, branch, outcome.gap)
 
 
 @signals.CONCLUDED.listen

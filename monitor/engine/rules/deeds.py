@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from monitor.engine import signals
 from monitor.engine.state import deeds
 from monitor.engine.state.deeds import (
-    alike,
+    attempt_of,
     fate,
+    first_attempt,
+    first_made,
     is_done,
-    maker,
-    original,
     rival_attempts,
-    telling,
+    same_effect,
     was_made,
 )
 from monitor.engine.state.namespace import Space
@@ -76,7 +76,7 @@ DUPLICATE_EFFECT = Rule(
     captions=Captions("The same call again", "repeats", "The earlier call"),
     meaning="One branch, or a branch and its descendant, called for a deed more than once, with "
     "the same arguments and no idempotency key in common. Usually a library retried without "
-    "telling. Branches that `rollwatch run` discovered under one turn count as one, so a model "
+    "first_made. Branches that `rollwatch run` discovered under one turn count as one, so a model "
     "that asks for the same tool call twice is reported too.",
     remedy="If it was not meant, compensate the extra, and give the call an idempotency key. If "
     "it was, give each call a key of its own, such as `reminder/7/2`.",
@@ -89,7 +89,7 @@ def suspect_repeat(space: Space, branch: Branch, call: Call) -> None:
     """The call has been sent or answered. Most are the only one of their deed, and cost nothing."""
     if deeds.has_too_many_calls(space, call.event) and deeds.has_other_attempts(space, call):
         reason = f"its run has called for one deed more than {deeds.MOST_CALLS} times"
-        signals.LOST_SIGHT.emit(space, branch, reason, (call.at, call.event))
+        signals.FOUND_GAP.emit(space, branch, reason, (call.at, call.event))
     if not (others := [*_rivals(space, call), *_duplicates(space, call)]):
         return
     timing, event = space.timing, call.event
@@ -114,7 +114,7 @@ def _effects(call: Call, others: Iterable[Call]) -> list[Call]:
         key = each.event.idempotency_key
         if each.id != call.id and not (key and key == own):
             name = key or each.id
-            found[name] = telling((found.get(name, each), each))
+            found[name] = first_made((found.get(name, each), each))
     return list(found.values())
 
 
@@ -137,13 +137,13 @@ def _was_compensated_before(space: Space, earlier: Call, later: Call) -> bool:
 
 def _is_proven(space: Space, call: Call) -> bool:
     """Events that its branch lost may hold a compensation."""
-    return is_done(call) and not maker(space, call).gap
+    return is_done(call) and not attempt_of(space, call).gap
 
 
 def _rank(space: Space, call: Call) -> tuple[bool, bool, bool, int]:
     """The highest is the effect to keep. A choice stands, or two plans would refund them all."""
-    calls = alike(space, call)
-    fates = {fate(space, maker(space, each)) for each in calls}
+    calls = same_effect(space, call)
+    fates = {fate(space, attempt_of(space, each)) for each in calls}
     return fates != {LOST}, any(each.is_kept for each in calls), SURVIVED in fates, call.id
 
 
@@ -151,7 +151,7 @@ def _rank(space: Space, call: Call) -> tuple[bool, bool, bool, int]:
 def _judge_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     space = inquiry.space
     call = space.calls.get(finding.moment)
-    if call is None or not is_done(call) or telling(alike(space, call)).id != call.id:
+    if call is None or not is_done(call) or first_made(same_effect(space, call)).id != call.id:
         return None
     rivals = [e for e in _rivals(space, call) if not _was_compensated_before(space, e, call)]
     twins = [each for each in rivals if _is_proven(space, each) and each.at < call.at]
@@ -180,7 +180,7 @@ def _judge_possible_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None
     call = space.calls.get(finding.moment)
     if call is None or call.undo is not None:
         return None
-    effect = telling(alike(space, call))
+    effect = first_made(same_effect(space, call))
     rivals = [each for each in _rivals(space, call) if each.undo is None]
     if is_done(effect) and any(_is_proven(space, each) for each in rivals):
         return None  # it is a repeat for certain
@@ -200,11 +200,11 @@ def _judge_possible_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None
 
 def _duplicates(space: Space, call: Call) -> list[Call]:
     """Earlier calls with its arguments, by what counts as the same branch."""
-    line, calls = call.line, deeds.calls_of(space, call.event)
-    if maker(space, call).first.discovered:
+    line, calls = call.attempts, deeds.calls_of(space, call.event)
+    if attempt_of(space, call).first.discovered:
         kin = [each for each in calls if deeds.common_attempt(space, call, each)]
     else:
-        kin = [each for each in calls if each.line[0] in line or line[0] in each.line]
+        kin = [each for each in calls if each.attempts[0] in line or line[0] in each.attempts]
     earlier = (each for each in kin if each.id < call.id and each.undo is None)
     return _effects(call, (each for each in earlier if each.event.digest == call.event.digest))
 
@@ -219,7 +219,7 @@ def _names(calls: list[Call]) -> str:
 def _verdict(
     space: Space, rule: Rule, finding: Finding, call: Call, others: list[Call], detail: str
 ) -> Verdict:
-    culprit = space.branches.get(maker(space, call).branch) or space.branch(finding.branch)
+    culprit = space.branches.get(attempt_of(space, call).branch) or space.branch(finding.branch)
     prove = _showing_calls(space, call, others[-_MOST_SHOWN:])
     return Verdict(rule, culprit, call.event.key, prove, detail=detail)
 
@@ -228,18 +228,20 @@ def _showing_calls(space: Space, call: Call, earlier: list[Call]) -> Callable[[P
     """Their branches may be long forgotten, so the forks and outcomes come from the attempts."""
 
     def prove(proof: Proof) -> None:
-        shown = {call.line[0]}
+        shown = {call.attempts[0]}
         for each in earlier:
             shown.add(deeds.common_attempt(space, call, each))
-            shown.update((each.line[0], *(a.id for a in rival_attempts(space, call, each) or ())))
+            shown.update(
+                (each.attempts[0], *(a.id for a in rival_attempts(space, call, each) or ()))
+            )
         for each in (*earlier, call):
-            line = [space.attempts[attempt] for attempt in each.line if attempt in shown]
+            line = [space.attempts[attempt] for attempt in each.attempts if attempt in shown]
             for attempt, parent in zip(line, [*line[1:], None], strict=True):
                 proof.quote([(attempt.branch or attempt.id, _fork(space, attempt, parent))])
                 if attempt.end is not None:
                     proof.quote([attempt.end])
             proof.add(each.at, each.event, OUTSIDER)
-        if is_done(call) and any(not is_done(e) and e.line == call.line for e in earlier):
+        if is_done(call) and any(not is_done(e) and e.attempts == call.attempts for e in earlier):
             # Or else its outcome would pass for the answer to the earlier call.
             proof.quote([(call.id, replace(call.event, status="sent"))])
         proof.cause, proof.effect = call.at, earlier[-1].at
@@ -252,7 +254,7 @@ def _fork(space: Space, attempt: Attempt, parent: Attempt | None) -> Event:
     first = attempt.first
     if first.op != "fork":
         first = Event(first.namespace, "fork", first.run, first.branch, first.seq)
-    retry_of = original(space, attempt).first.branch if attempt.retries else None
+    retry_of = first_attempt(space, attempt).first.branch if attempt.retries else None
     return replace(first, parent=parent.first.branch if parent else None, retry_of=retry_of)
 
 
@@ -264,16 +266,18 @@ def is_an_extra(inquiry: Inquiry, call: Call) -> bool:
     kept = max([call, *told], key=lambda each: _rank(space, each))
     if kept.id == call.id:
         return False
-    for each in alike(space, kept):
-        if not maker(space, each).lost:
-            inquiry.survives(maker(space, each).branch)  # if it loses, this one may be the last
+    for each in same_effect(space, kept):
+        if not attempt_of(space, each).lost:
+            inquiry.survives(
+                attempt_of(space, each).branch
+            )  # if it loses, this one may be the last
     return True
 
 
 def _standing(space: Space, run: str | None, key: str) -> list[Call]:
     """A call for each effect of the deed that was not compensated."""
     calls = deeds.calls_of(space, Event(space.name, "write", run, key=key))
-    effects = {each.id: each for each in (telling(alike(space, call)) for call in calls)}
+    effects = {each.id: each for each in (first_made(same_effect(space, call)) for call in calls)}
     return [each for each in effects.values() if each.undo is None and was_made(each)]
 
 

@@ -5,9 +5,9 @@ from typing import Final
 from monitor.engine import signals
 from monitor.engine.rules.deeds import is_an_extra, suspect_repeat
 from monitor.engine.state import deeds
-from monitor.engine.state.deeds import alike, is_done, maker, original, telling
+from monitor.engine.state.deeds import attempt_of, first_attempt, first_made, is_done, same_effect
 from monitor.engine.state.namespace import Space
-from monitor.engine.state.rows import LOST, Branch, Call, Finding, Slot, Step
+from monitor.engine.state.rows import LOST, Branch, Call, Finding, LogPosition, Step
 from monitor.engine.verdicts.catalog import Captions, Rule
 from monitor.engine.verdicts.evidence import Verdict, showing
 from monitor.engine.verdicts.findings import Inquiry, file, judges
@@ -79,7 +79,9 @@ def _on_write(space: Space, branch: Branch, write: Step) -> None:
 
 
 @signals.ADVANCED.listen
-def _on_advance(space: Space, branch: Branch, event: Event, moment: int, _: Slot | None) -> None:
+def _on_advance(
+    space: Space, branch: Branch, event: Event, moment: int, _: LogPosition | None
+) -> None:
     if branch.state == LOST:
         prove = showing(moment, event, branch)
         space.verdicts.append(Verdict(ZOMBIE_WRITE, branch, event.key, prove, detail="advanced"))
@@ -126,7 +128,7 @@ def _judge_losers_call(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return None
     if inquiry.survives(branch.id) is not False or space.has_gap(branch):
         return None
-    since = max(call.time, maker(space, call).time)
+    since = max(call.time, attempt_of(space, call).time)
     advice = _COMPENSATE
     if call.shared and _is_kept_by_a_retry(inquiry, call):
         return None
@@ -135,7 +137,7 @@ def _judge_losers_call(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         if space.cautious or _may_be_adopted(inquiry, call):
             return None
         line = map(space.attempts.__getitem__, deeds.works_of(space, call))
-        makers = (maker(space, each) for each in alike(space, call))
+        makers = (attempt_of(space, each) for each in same_effect(space, call))
         since = max(since, *(each.time for each in (*line, *makers)))
         advice = "either finish the work with the same idempotency key, or compensate it"
     if inquiry.waits_until(since + space.timing.effect_wait) or is_an_extra(inquiry, call):
@@ -147,7 +149,7 @@ def _judge_losers_call(inquiry: Inquiry, finding: Finding) -> Verdict | None:
 
 def _is_kept_by_a_retry(inquiry: Inquiry, call: Call) -> bool:
     """Or may be, by one that is undecided."""
-    keepers = (maker(inquiry.space, each) for each in alike(inquiry.space, call))
+    keepers = (attempt_of(inquiry.space, each) for each in same_effect(inquiry.space, call))
     if any(not each.lost and inquiry.survives(each.branch) for each in keepers):
         inquiry.dismiss()
         return True
@@ -156,16 +158,16 @@ def _is_kept_by_a_retry(inquiry: Inquiry, call: Call) -> bool:
 
 def _may_be_adopted(inquiry: Inquiry, call: Call) -> bool:
     """Whether another call stands for this effect, or one by a retry that is under way may."""
-    space, calls = inquiry.space, alike(inquiry.space, call)
-    makers = [each for each in (maker(space, each) for each in calls) if not each.lost]
-    if telling(calls).id != call.id or any(inquiry.survives(each.branch) for each in makers):
+    space, calls = inquiry.space, same_effect(inquiry.space, call)
+    makers = [each for each in (attempt_of(space, each) for each in calls) if not each.lost]
+    if first_made(calls).id != call.id or any(inquiry.survives(each.branch) for each in makers):
         inquiry.dismiss()
         return True
     if not makers and not space.final:
         works = deeds.works_of(space, call)
         for other in map(space.branches.__getitem__, sorted(space.runs[call.event.run].open)):
             retry = None if other.silent else deeds.attempt_at(space, other)
-            if retry and retry.id not in call.line and original(space, retry).id in works:
+            if retry and retry.id not in call.attempts and first_attempt(space, retry).id in works:
                 inquiry.waits.append(other.id)
     return bool(inquiry.waits)
 

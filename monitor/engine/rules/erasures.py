@@ -54,7 +54,7 @@ def _suspect_erasure(space: Space, eraser: Branch, rollback: Step, write: Step) 
     file(space, Finding(space.next_moment(), "erasure", eraser.id, write.id, rollback.id))
 
 
-@signals.SAW_SCARRED.listen
+@signals.READ_AFTER_ERASURE.listen
 def _suspect_exposure(
     space: Space, reader: Branch, event: Event, at: int, saw: Step, moment: int
 ) -> None:

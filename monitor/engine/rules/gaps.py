@@ -91,8 +91,8 @@ def gap_verdict(branch: Branch, reason: str, shown_by: Exhibit | None) -> Verdic
     return Verdict(EVIDENCE_GAP, branch, shown_by[1].key, showing(*shown_by, branch), detail=reason)
 
 
-@signals.LOST_SIGHT.listen
-def _report_gap(space: Space, branch: Branch, reason: str, shown_by: Exhibit | None) -> None:
+@signals.FOUND_GAP.listen
+def _gap_is_unverified(space: Space, branch: Branch, reason: str, shown_by: Exhibit | None) -> None:
     space.verdicts.append(gap_verdict(branch, printable(reason), shown_by))
 
 
@@ -126,7 +126,7 @@ def _report_silence(space: Space, branch: Branch) -> None:
             space.verdicts.append(Verdict(ABANDONED_BRANCH, branch, name, prove))
 
 
-@signals.SAW_UNWRITTEN.listen
+@signals.SAW_UNREPORTED.listen
 def _check_unreported(space: Space, noticer: Branch, event: Event, key: Key, digest: str) -> None:
     """A value that nobody wrote matters only while a rollback may still pass over it."""
     write = undecided_write(space, key)

@@ -70,9 +70,9 @@ def _count_survivors(space: Space, branches: list[Branch]) -> None:
 
 def _raise_mark(space: Space, write: Step, life: tuple[Exhibit, ...]) -> None:
     head, generation = space.head, write.event.generation or 0
-    if head.mark is None or generation > head.mark:
-        head.mark, head.mark_proof = generation, ((write.id, write.event), *life)
-        head.mark_branch = write.branch
+    if head.high_water is None or generation > head.high_water:
+        head.high_water, head.high_water_proof = generation, ((write.id, write.event), *life)
+        head.high_water_branch = write.branch
 
 
 def _check_generation(
@@ -80,7 +80,11 @@ def _check_generation(
 ) -> None:
     """`own` is the top write of a committing branch that has yet to survive."""
     head, generation = space.head, event.generation or 0
-    mark, exhibits, writer = head.mark, head.mark_proof, space.branch(head.mark_branch)
+    mark, exhibits, writer = (
+        head.high_water,
+        head.high_water_proof,
+        space.branch(head.high_water_branch),
+    )
     if own is not None and (mark is None or (own.event.generation or 0) > mark):
         mark, exhibits, writer = own.event.generation, ((own.id, own.event),), branch
     if mark is None or space.late:

@@ -5,7 +5,7 @@ from itertools import islice
 from monitor.engine import signals
 from monitor.engine.state.namespace import Space, within
 from monitor.engine.state.prefixes import PrefixIndex
-from monitor.engine.state.rows import LOST, Branch, Finding, Slot
+from monitor.engine.state.rows import LOST, Branch, Finding, LogPosition
 from monitor.engine.state.versions import LOOK_BACK
 from monitor.engine.verdicts.catalog import Captions, Rule
 from monitor.engine.verdicts.evidence import Proof, Verdict, showing
@@ -61,7 +61,9 @@ BARRIER_BREACH = Rule(
 
 
 @signals.ADVANCED.listen
-def _on_advance(space: Space, branch: Branch, event: Event, moment: int, last: Slot | None) -> None:
+def _on_advance(
+    space: Space, branch: Branch, event: Event, moment: int, last: LogPosition | None
+) -> None:
     if last is not None:
         position, previous = event.position or 0, last.event.position or 0
         is_renewal = last.branch == branch.id and (branch.id or last.event.source == event.source)
@@ -93,7 +95,7 @@ def _on_undo(space: Space, branch: Branch, undo: Event) -> None:
 
 
 def _report_truncation(
-    space: Space, branch: Branch, moment: int, event: Event, last: Slot, detail: str
+    space: Space, branch: Branch, moment: int, event: Event, last: LogPosition, detail: str
 ) -> None:
     def prove(proof: Proof) -> None:
         proof.add(last.id, last.event, space.branch(last.branch))

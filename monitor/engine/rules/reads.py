@@ -107,7 +107,7 @@ ISOLATION_BREACH = Rule(
 )
 
 
-@signals.SAW_UNSETTLED.listen
+@signals.DIRTY_READ.listen
 def _depend(
     space: Space, reader: Branch, event: Event, at: int, saw: Step, moment: int, stale: bool
 ) -> None:

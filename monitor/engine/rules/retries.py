@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from monitor.engine import signals
 from monitor.engine.state.namespace import Space
-from monitor.engine.state.rows import SURVIVED, Branch, Finding, Sent
+from monitor.engine.state.rows import SURVIVED, Branch, Finding, SentAlert
 from monitor.engine.verdicts.catalog import Captions, Rule
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, drop, file, judges, wake
@@ -45,7 +45,7 @@ def _drop_retries_of_the_innocent(space: Space, cutoff: float) -> None:
 
 
 @signals.CONDEMNED.listen
-def _condemn(space: Space, branches: list[Branch], alert: Sent) -> None:
+def _condemn(space: Space, branches: list[Branch], alert: SentAlert) -> None:
     fresh = [branch for branch in branches if not branch.condemned_by]
     for branch in fresh:
         branch.condemned_by = alert.id

@@ -70,7 +70,7 @@ def _follows_a_read_back(space: Space, verdict: Verdict) -> bool:
     return at > undo.id if seconds is None else seconds >= space.timing.clock_skew
 
 
-@signals.SAW_UNWRITTEN.listen
+@signals.SAW_UNREPORTED.listen
 def _suspect_a_stranger(space: Space, branch: Branch, look: Event, key: Key, digest: str) -> None:
     """Whoever wrote it is not being waited for, and may write a loser's value just as well."""
     if look.clock is not None and space.timing.hears_others:
@@ -78,7 +78,7 @@ def _suspect_a_stranger(space: Space, branch: Branch, look: Event, key: Key, dig
         space.head.unvouched_until = max(space.head.unvouched_until, until)
 
 
-@signals.SAW_UNWRITTEN.listen
+@signals.SAW_UNREPORTED.listen
 def _remember_unwritten(space: Space, branch: Branch, look: Event, key: Key, digest: str) -> None:
     """Its write may yet come, from a process whose clock is ahead."""
     if look.clock is None or not space.timing.hears_others:

@@ -118,7 +118,7 @@ def _judge_race(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     return verdict
 
 
-@signals.SAW_OTHERWISE.listen
+@signals.ROLLBACK_CONTRADICTED.listen
 def _report_surprise(space: Space, looker: Branch, look: Event, key: Key, blind: Exhibit) -> None:
     moment, rollback = blind
     culprit, at = space.named(rollback.run, rollback.branch), space.next_moment()

@@ -80,7 +80,7 @@ def has_too_many_calls(space: Space, event: Event) -> bool:
     return len(space.deed_index.get(("deed", event.run, event.key), ())) > MOST_CALLS
 
 
-def alike(space: Space, call: Call) -> list[Call]:
+def same_effect(space: Space, call: Call) -> list[Call]:
     """The calls, of any run, that stand for the same effect as this one. It is among them."""
     ids = space.deed_index.get(effect_name(call) or (), [])
     return [space.calls[each] for each in sorted({call.id, *ids[-MOST_CALLS:]})]
@@ -95,13 +95,13 @@ def was_made(call: Call) -> bool:
     return call.event.status != "kept"
 
 
-def telling(calls: Iterable[Call]) -> Call:
+def first_made(calls: Iterable[Call]) -> Call:
     """Of calls that make one effect, that which was done first, or else sent first."""
     return min(calls, key=lambda each: (not was_made(each), not is_done(each), each.at))
 
 
-def maker(space: Space, call: Call) -> Attempt:
-    return space.attempts[call.line[0]]
+def attempt_of(space: Space, call: Call) -> Attempt:
+    return space.attempts[call.attempts[0]]
 
 
 def fate(space: Space, attempt: Attempt) -> int:
@@ -110,7 +110,7 @@ def fate(space: Space, attempt: Attempt) -> int:
     return LOST if attempt.lost else SURVIVED if branch is None else branch.state
 
 
-def original(space: Space, attempt: Attempt) -> Attempt:
+def first_attempt(space: Space, attempt: Attempt) -> Attempt:
     """The first attempt at the same piece of work."""
     while attempt.retries:
         attempt = space.attempts[attempt.retries]
@@ -118,26 +118,26 @@ def original(space: Space, attempt: Attempt) -> Attempt:
 
 
 def has_other_attempts(space: Space, call: Call) -> bool:
-    return any(a.retries or a.is_retried for a in map(space.attempts.__getitem__, call.line))
+    return any(a.retries or a.is_retried for a in map(space.attempts.__getitem__, call.attempts))
 
 
 def common_attempt(space: Space, one: Call, other: Call) -> int:
     """The attempt that made both, or 0. Branches that were only discovered divide nothing."""
-    common = next((each for each in one.line if each in other.line), 0)
-    if not common or common in (one.line[0], other.line[0]):
+    common = next((each for each in one.attempts if each in other.attempts), 0)
+    if not common or common in (one.attempts[0], other.attempts[0]):
         return common
-    between = {common, *set(one.line).symmetric_difference(other.line)}
+    between = {common, *set(one.attempts).symmetric_difference(other.attempts)}
     return common if all(space.attempts[each].first.discovered for each in between) else 0
 
 
 def rival_attempts(space: Space, one: Call, other: Call) -> tuple[Attempt, Attempt] | None:
     """Two attempts at one piece of work, of which each made one of the calls, or its child did."""
-    shared = set(one.line).intersection(other.line)
+    shared = set(one.attempts).intersection(other.attempts)
     theirs: dict[int, Attempt] = {}
-    for attempt in map(space.attempts.__getitem__, other.line):
-        theirs.setdefault(original(space, attempt).id, attempt)
-    for ours in map(space.attempts.__getitem__, one.line):
-        rival = theirs.get(original(space, ours).id)
+    for attempt in map(space.attempts.__getitem__, other.attempts):
+        theirs.setdefault(first_attempt(space, attempt).id, attempt)
+    for ours in map(space.attempts.__getitem__, one.attempts):
+        rival = theirs.get(first_attempt(space, ours).id)
         if rival is not None and not (ours.id in shared and rival.id in shared):
             return ours, rival
     return None
@@ -157,7 +157,7 @@ def shared_run_id(space: Space, branch: Branch) -> str | None:
     """Attempts in different processes each have a `run_id`, but their deed is one incident."""
     for member in (*reversed(branch.ancestors), branch.id) if space.attempts else ():
         attempt = attempt_at(space, space.branch(member))
-        if attempt is not None and (run_id := original(space, attempt).run_id):
+        if attempt is not None and (run_id := first_attempt(space, attempt).run_id):
             return run_id
     return branch.first.run_id
 
@@ -166,9 +166,9 @@ def is_accounted_for(space: Space, branch: Branch, write: Event) -> bool:
     """Whether each of the branch's calls for that deed failed, or is a survivor's effect too."""
     if not write.irreversible or (attempt := attempt_at(space, branch)) is None:
         return False
-    own = (call for call in calls_of(space, write) if call.line[0] == attempt.id)
+    own = (call for call in calls_of(space, write) if call.attempts[0] == attempt.id)
     return all(
-        any(fate(space, maker(space, each)) == SURVIVED for each in alike(space, call))
+        any(fate(space, attempt_of(space, each)) == SURVIVED for each in same_effect(space, call))
         for call in own
     )
 
@@ -262,12 +262,12 @@ def note_fork(space: Space, branch: Branch, fork: Event) -> list[Call]:
             _attempt_for(space, branch)
         return []
     # Most forks are their branch's first mention, so that no call can be on their side yet.
-    own = original(space, known).id if known and known.branch in (0, branch.id) else 0
+    own = first_attempt(space, known).id if known and known.branch in (0, branch.id) else 0
     ours = _calls_for(space, fork.run, own) if own else []
     _link(space, branch, fork.retry_of)
     if not ours:
         return []
-    merged = _calls_for(space, fork.run, original(space, space.attempts[own]).id)
+    merged = _calls_for(space, fork.run, first_attempt(space, space.attempts[own]).id)
     return merged if len(merged) > len(ours) else []
 
 
@@ -277,7 +277,7 @@ def _calls_for(space: Space, run: str | None, work: int) -> list[Call]:
 
 def works_of(space: Space, call: Call) -> set[int]:
     """The first attempt at each piece of work that the call is part of."""
-    return {original(space, space.attempts[each]).id for each in call.line}
+    return {first_attempt(space, space.attempts[each]).id for each in call.attempts}
 
 
 def _link(space: Space, retry: Branch, name: str) -> None:
@@ -294,7 +294,7 @@ def _link(space: Space, retry: Branch, name: str) -> None:
 
 
 def _join(space: Space, retry: Attempt, tried: Attempt) -> None:
-    later, first = original(space, retry), original(space, tried)
+    later, first = first_attempt(space, retry), first_attempt(space, tried)
     if later.id != first.id:
         later.retries, first.is_retried = first.id, True
         first.run_id = first.run_id or first.first.run_id or later.run_id or later.first.run_id
@@ -327,7 +327,7 @@ def _new_attempt(space: Space, first: Event) -> Attempt:
 def note_end(space: Space, branch: Branch) -> None:
     if (attempt := attempt_at(space, branch)) is not None:
         _note_fate(space, attempt, branch)
-        _touch(space, original(space, attempt))
+        _touch(space, first_attempt(space, attempt))
 
 
 def _note_fate(space: Space, attempt: Attempt, branch: Branch) -> None:
@@ -356,10 +356,12 @@ def note_compensation(space: Space, branch: Branch, undo: Event) -> None:
     else:
         calls = calls_of(space, undo)
     undoer = named(space, undo.run, undo.branch)
-    covered = [call for call in calls if undoer is not None and undoer.id in call.line]
+    covered = [call for call in calls if undoer is not None and undoer.id in call.attempts]
     if not covered and undo.key is not None:
         above = (attempt_at(space, space.branch(each)) for each in branch.ancestors)
-        works = {original(space, each).id for each in (undoer, *above) if each and each.retries}
+        works = {
+            first_attempt(space, each).id for each in (undoer, *above) if each and each.retries
+        }
         own = {branch.id, *branch.ancestors}
         covered = [call for call in calls if _is_earlier(space, call, undo, works, own)]
     if undo.partial and undo.key is not None:
@@ -367,7 +369,7 @@ def note_compensation(space: Space, branch: Branch, undo: Event) -> None:
         covered = sorted(standing, key=is_done)[-1:]
     moment = space.next_moment() if covered else 0
     for call in covered:
-        for each in alike(space, call):  # they were one effect, and it is gone
+        for each in same_effect(space, call):  # they were one effect, and it is gone
             each.undo = each.undo or (moment, undo)
             space.dirty.add(each.id)
 
@@ -376,8 +378,11 @@ def _is_earlier(space: Space, call: Call, undo: Event, works: set[int], own: set
     """A branch that was forgotten comes back as a new one, with only its name."""
     return any(
         each.branch not in own
-        and (original(space, each).id in works or (each.lost and each.first.branch == undo.branch))
-        for each in map(space.attempts.__getitem__, call.line)
+        and (
+            first_attempt(space, each).id in works
+            or (each.lost and each.first.branch == undo.branch)
+        )
+        for each in map(space.attempts.__getitem__, call.attempts)
     )
 
 
@@ -387,7 +392,7 @@ def forget_deeds(space: Space, cutoff: float) -> list[Call]:
     gone = [call for call in space.calls.values() if call.time <= cutoff and call.id not in cited]
     space.delete_all("calls", [call.id for call in gone])
     runs = {call.event.run for call in space.calls.values()}
-    kept = {each for call in space.calls.values() for each in call.line}
+    kept = {each for call in space.calls.values() for each in call.attempts}
     for attempt in space.attempts.values():
         is_recent = attempt.time > cutoff and attempt.first.run in runs
         if attempt.id in kept or is_recent or fate(space, attempt) < SURVIVED:

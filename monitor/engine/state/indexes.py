@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from monitor.engine.state.namespace import Key, Run, Space
-from monitor.engine.state.rows import COMMITTED, OPEN, ORIGINAL, ROLLBACK, WRONG, Branch, Sent
+from monitor.engine.state.rows import COMMITTED, OPEN, ORIGINAL, ROLLBACK, WRONG, Branch, SentAlert
 from monitor.engine.verdicts.findings import index_finding
 
 
@@ -17,7 +17,7 @@ def reindex(space: Space) -> None:
     index_sent(space, space.sent.values())
 
 
-def index_sent(space: Space, rows: Iterable[Sent]) -> None:
+def index_sent(space: Space, rows: Iterable[SentAlert]) -> None:
     space.alerted.update({(s.rule, s.culprit, s.victim, s.muted, s.key): s.id for s in rows})
 
 
@@ -61,9 +61,9 @@ def _index_steps(space: Space) -> None:
         key.steps.append(step_id)
         key.held = step.holds
         if step.erasers:
-            key.scarred = True
+            key.has_erasure = True
         if kind < WRONG and not step.erased and not step.retracted_by:
-            key.standing.append(step_id)
+            key.intact.append(step_id)
         if step.branch:
             pending = kind != ROLLBACK and not (step.undone and step.retracted_by)
             window = window_of(step.branch, name)

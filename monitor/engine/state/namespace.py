@@ -19,9 +19,9 @@ from monitor.engine.state.rows import (
     Call,
     Finding,
     Head,
+    LogPosition,
     Row,
-    Sent,
-    Slot,
+    SentAlert,
     Step,
     often_changed,
 )
@@ -54,8 +54,8 @@ class Key(Struct, gc=False):
     name: str
     held: int
     steps: list[int]
-    standing: list[int]  # writes that no rollback has gone below; it may keep retracted ones
-    scarred: bool = False  # some write was erased from outside its branch
+    intact: list[int]  # writes that no rollback has gone below; it may keep retracted ones
+    has_erasure: bool = False  # some write was erased from outside its branch
     # Only suspicious histories need these, so they are built on first use.
     live: list[int] | None = None
     by_digest: dict[str, list[int]] | None = None
@@ -131,8 +131,8 @@ class Space:
         self.steps: dict[int, Step] = {}
         self.findings: dict[int, Finding] = {}
         self.scans: dict[int, Finding] = {}
-        self.slots: dict[int, Slot] = {}
-        self.sent: dict[int, Sent] = {}
+        self.slots: dict[int, LogPosition] = {}
+        self.sent: dict[int, SentAlert] = {}
         self.calls: dict[int, Call] = {}
         self.attempts: dict[int, Attempt] = {}
         self.deed_index: dict[tuple[str | None, ...], list[int]] = {}  # `reindex` leaves it be
@@ -264,10 +264,10 @@ class Space:
         return list(filter(self.keys.__contains__, dict.fromkeys(self.key_index().under(prefix))))
 
     def groups_of(self, key: Key, value: Step) -> Iterator[int]:
-        """A key goes by the writer that it holds and, if scarred, by minus the one erased."""
+        """A key goes by the writer that it holds and, after an erasure, by minus the one erased."""
         if value.branch:
             yield value.branch
-        if key.scarred:
+        if key.has_erasure:
             recent = map(self.steps.__getitem__, reversed(key.steps[-64:]))
             yield -1 - next((step.branch for step in recent if step.erasers), 0)
 

@@ -57,7 +57,7 @@ class Overlay(MutableMapping[K, V]):
 
 
 def _clone_key(key: Key) -> Key:
-    return Key(key.name, key.held, key.steps.copy(), key.standing.copy(), key.scarred)
+    return Key(key.name, key.held, key.steps.copy(), key.intact.copy(), key.has_erasure)
 
 
 def _clone_run(run: Run) -> Run:

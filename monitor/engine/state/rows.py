@@ -128,7 +128,7 @@ class Finding(Row):
     paused: bool = False  # it is not judged until it is due, or resumed
 
 
-class Slot(Row):
+class LogPosition(Row):
     """The latest position taken in a shared log."""
 
     key: str
@@ -143,7 +143,7 @@ class Call(Row):
     event: Event  # its `sent`, until it is answered
     at: int  # when that was judged
     time: float
-    line: tuple[int, ...]  # the attempts that made it: its own, then its ancestors
+    attempts: tuple[int, ...]  # the one that made it, and then its ancestors
     undo: Exhibit | None = None  # its compensation
     is_kept: bool = False  # an alert has said to compensate its twins instead
     shared: int = 0  # if a retry has kept an effect: its call, on that call and on the retry's
@@ -163,7 +163,7 @@ class Attempt(Row):
     run_id: str | None = None  # on a first attempt: that of the incident which its retries share
 
 
-class Sent(Row):
+class SentAlert(Row):
     """An alert that went out, or was muted."""
 
     rule: str
@@ -188,9 +188,9 @@ class Head(Struct, array_like=True, gc=False):
     horizon: int = 0  # what keys held before this moment is forgotten
     doubt: int = 0  # events from before this moment are missing
     amnesia_until: float = 0.0  # until then, a branch with no fork may be one that was forgotten
-    mark: int | None = None  # the generation high-water mark
-    mark_proof: tuple[Exhibit, ...] = ()  # outlives the rows that it was cut from
-    mark_branch: int = 0
+    high_water: int | None = None  # the generation high-water mark
+    high_water_proof: tuple[Exhibit, ...] = ()  # outlives the rows that it was cut from
+    high_water_branch: int = 0
     regressed: bool = False
     miscounted_at: int = 0  # when a branch last turned out to have lost events
     restores: tuple[Exhibit, ...] = ()  # the latest of each scope, oldest first
@@ -206,8 +206,8 @@ ROW_TYPES: Final[dict[str, type[Row]]] = {
     "steps": Step,
     "findings": Finding,
     "scans": Finding,
-    "slots": Slot,
-    "sent": Sent,
+    "slots": LogPosition,
+    "sent": SentAlert,
     "calls": Call,
     "attempts": Attempt,
 }

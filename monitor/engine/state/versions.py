@@ -57,7 +57,7 @@ def put(
     )
     key.held = moment
     key.steps.append(moment)
-    key.standing.append(moment)
+    key.intact.append(moment)
     if key.live is not None:
         key.live.append(moment)
     if key.owned is not None:

@@ -114,7 +114,7 @@ def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | N
 
 
 def _needs_last_steps(space: Resident, key: Key, event: Event) -> bool:
-    if event.op == "undo" and not key.standing and space.steps[key.held].kind == WRONG:
+    if event.op == "undo" and not key.intact and space.steps[key.held].kind == WRONG:
         return True  # it may pass over one more survivor
     found = event.digest if event.op == "read" else event.before
     is_rewrite = event.op == "write" and space.steps[key.held].digest == event.digest
@@ -270,7 +270,7 @@ def _for_value(
                 if writer.state == SURVIVED if is_look else stands and writer.state != LOST:
                     return 0
             if stands and writer.state == SURVIVED:
-                has_survivor = has_survivor or step.id in key.standing[-LOOK_BACK:]
+                has_survivor = has_survivor or step.id in key.intact[-LOOK_BACK:]
     is_read_back = not is_look or (key is not None and steps[key.steps[-1]].raced)
     about, is_stray = subject(space.name, "key", name), is_read_back and not has_twin
     is_first_look = is_look and (key is None or key.held == key.steps[0])

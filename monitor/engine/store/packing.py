@@ -19,7 +19,7 @@ from monitor.engine.state.rows import (
     WRITE,
     WRONG,
     Branch,
-    Sent,
+    SentAlert,
     Step,
 )
 from monitor.engine.state.stamps import raced
@@ -213,7 +213,7 @@ def _reach_back(chain: list[Step], count: int, skew: float) -> bool:
 
 def _take_runs(
     space: Resident, summary: Summary, unsettled: set[int]
-) -> tuple[list[Branch], list[Sent]]:
+) -> tuple[list[Branch], list[SentAlert]]:
     branches, staying = space.branches, _runs_in_use(space, unsettled)
     going = [
         name
@@ -240,7 +240,7 @@ def _take_runs(
 
 
 def _runs_in_use(space: Resident, unsettled: set[int]) -> set[str | None]:
-    branches, needed = space.branches, {space.head.mark_branch, *unsettled}
+    branches, needed = space.branches, {space.head.high_water_branch, *unsettled}
     for rows in (space.steps, space.findings, space.scans, space.slots):
         needed.update([row.branch for row in rows.values()])
     for finding in space.findings.values():

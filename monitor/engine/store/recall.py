@@ -9,7 +9,7 @@ from zstandard import ZstdError, decompress
 
 from monitor.engine.state.indexes import index_branches, index_sent, reindex
 from monitor.engine.state.lineage import descend
-from monitor.engine.state.rows import Branch, Sent, Step
+from monitor.engine.state.rows import Branch, SentAlert, Step
 from monitor.engine.store.packing import plan_packing
 from monitor.engine.store.resident import STEP_BYTES, Resident
 from monitor.engine.store.tables import Store, StoreFailed
@@ -23,7 +23,7 @@ class OutOfReach(Exception):
 
 class _Runs(Struct, array_like=True):
     branches: list[Branch]
-    sent: list[Sent]
+    sent: list[SentAlert]
 
 
 class _Pack(_Runs):

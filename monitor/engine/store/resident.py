@@ -234,7 +234,7 @@ class Resident(Space):
 
     def is_precious(self) -> bool:
         is_undecided = self.count_open() or self.committed
-        is_marked = self.head.mark is not None or self.notes.blind_until > self.now
+        is_marked = self.head.high_water is not None or self.notes.blind_until > self.now
         return bool(is_undecided or is_marked or self.sent or self.calls or self.holds_residue())
 
     def _save_journal(self, store: Store) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from monitor.engine import signals
 from monitor.engine.state.deeds import shared_run_id
 from monitor.engine.state.namespace import Space
-from monitor.engine.state.rows import Branch, Sent
+from monitor.engine.state.rows import Branch, SentAlert
 from monitor.engine.verdicts.catalog import NO_RETRY
 from monitor.engine.verdicts.evidence import Proof, Verdict, by_clocks
 from monitor.model.alert import MAX_INVALIDATE, MAX_KEYS, Action, Alert, BranchName, Retry
@@ -33,7 +33,7 @@ def publish(space: Space, policy: Policy) -> list[Alert]:
         for name, verdicts in groups.items():
             if name in space.alerted or _is_outranked(space, verdicts[0], groups):
                 continue
-            sent = Sent(space.next_moment(), *name[:4], space.now, key=name[4])
+            sent = SentAlert(space.next_moment(), *name[:4], space.now, key=name[4])
             space.sent[sent.id] = sent
             space.alerted[name] = sent.id
             if sent.muted:
@@ -57,7 +57,7 @@ def _is_outranked(space: Space, verdict: Verdict, groups: dict[_Group, list[Verd
     return any(name in groups or name in space.alerted for name in names)
 
 
-def _alert(space: Space, verdicts: list[Verdict], sent: Sent) -> Alert:
+def _alert(space: Space, verdicts: list[Verdict], sent: SentAlert) -> Alert:
     verdicts.sort(key=lambda each: (each.action is None, each.key or ""))
     verdict = verdicts[0]
     rule, culprit, victim = verdict.rule, verdict.culprit, verdict.victim
