@@ -1,10 +1,11 @@
 """What the engine's core notices. Rules listen, so the core need not know them.
 
-A listener files a finding or appends a verdict. Its first argument is the namespace.
+A listener takes the namespace, and then what the signal tells. It files a finding, or appends a
+verdict to `space.verdicts`.
 """
 
 from collections.abc import Callable
-from typing import Generic, ParamSpec, get_args
+from typing import Generic, NamedTuple, ParamSpec, get_args
 
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import Branch, Exhibit, LogPosition, SentAlert, Step
@@ -31,42 +32,70 @@ class Signal(Generic[P]):
             listener(*args, **kwargs)
 
 
+class Read(NamedTuple):
+    reader: Branch
+    event: Event
+    at: int  # the moment at which the event was judged
+    value: Step  # what it saw
+    moment: int  # when the key was as the read saw it, which is earlier for a snapshot
+    is_stale: bool = False  # the key held another value then, so only the digest names `value`
+
+
+class Look(NamedTuple):
+    """An event that showed what a key held: a read by its digest, or a change by its `before`."""
+
+    branch: Branch
+    event: Event
+    key: Key
+    digest: str
+
+
+class Retry(NamedTuple):
+    branch: Branch
+    earlier: Branch
+    namesake: Branch | None  # the ended branch whose name the retry has taken
+
+
+class Gap(NamedTuple):
+    branch: Branch  # or the outsider, for the namespace as a whole
+    reason: str
+    shown_by: Exhibit | None = None
+
+
 EVENT: dict[str, Signal[[Space, Branch, Event]]] = {op: Signal() for op in get_args(Op)}
-"""By op: an event, before it changes anything."""
-RETRIED: Signal[[Space, Branch, Branch, Branch | None]] = Signal()
-"""A new branch, the one that it retries, and the ended one whose name it took."""
+"""By op: an event has come, and has not changed anything yet."""
+RETRIED: Signal[[Space, Retry]] = Signal()
 WROTE: Signal[[Space, Branch, Step]] = Signal()
-ADVANCED: Signal[[Space, Branch, Event, int, LogPosition | None]] = Signal()
-"""With its moment, and the slot that was the log's last."""
-DIRTY_READ: Signal[[Space, Branch, Event, int, Step, int, bool]] = Signal()
-"""A read, its moment, the value of a branch that has not survived, the moment whose state it
-saw, and whether only its digest says so."""
-READ_AFTER_ERASURE: Signal[[Space, Branch, Event, int, Step, int]] = Signal()
-"""The same, of any value of a key from which a write has been erased."""
-SAW_UNREPORTED: Signal[[Space, Branch, Event, Key, str]] = Signal()
-"""A read or a `before` showed this digest, which no event wrote."""
-ROLLBACK_CONTRADICTED: Signal[[Space, Branch, Event, Key, Exhibit]] = Signal()
-"""The first look after this blind rollback did not find what it should have left."""
-RACED: Signal[[Space, Branch, Step, Step]] = Signal()
-"""The branch's restore of a key, and another process's change that may be on either side."""
-LEFT_NEW_VALUE: Signal[[Space, Branch, Step, Branch | None]] = Signal()
-"""The branch's undo left what no event wrote: in place of that other branch's write, if any."""
-ERASED: Signal[[Space, Branch, Step, Step]] = Signal()
-"""The branch's rollback, and a write from outside its subtree that it went below."""
+ADVANCED: Signal[[Space, LogPosition, LogPosition | None]] = Signal()
+"""A position in a shared log was taken. The second is the one that was taken before it."""
+DIRTY_READ: Signal[[Space, Read]] = Signal()
+"""A read saw the value of a branch that is undecided or has lost."""
+READ_AFTER_ERASURE: Signal[[Space, Read]] = Signal()
+"""A read saw any value of a key from which a rollback has erased another branch's write."""
+SAW_UNREPORTED: Signal[[Space, Look]] = Signal()
+"""A look showed a value that no event wrote."""
+ROLLBACK_CONTRADICTED: Signal[[Space, Look, Exhibit]] = Signal()
+"""This rollback read nothing back, and the first look after it found the wrong value."""
+RACED: Signal[[Space, Step, Step]] = Signal()
+"""A restore of a key, and another process's change that may have come before it or after."""
+LEFT_NEW_VALUE: Signal[[Space, Step, Branch]] = Signal()
+"""An undo left a value that no event wrote, which counts as this branch's."""
+ERASED: Signal[[Space, Step, Step]] = Signal()
+"""A rollback has gone below a write from outside its own subtree."""
 ROLLED_BACK: Signal[[Space, Branch, list[str]]] = Signal()
 """An undo or a restore is done with these keys."""
 COMMITTED: Signal[[Space, Branch, Event]] = Signal()
 SURVIVED: Signal[[Space, list[Branch]]] = Signal()
-ENDED: Signal[[Space, Branch, list[int], int]] = Signal()
-"""With the branches whose state it changed, and the moment of the commit or abort."""
+ENDED: Signal[[Space, Branch, list[int]]] = Signal()
+"""A branch has committed or lost, which changed the state of the branches with these ids."""
 ENDED_AGAIN: Signal[[Space, Branch, Event]] = Signal()
-"""An outcome that contradicts the one which stands."""
+"""An outcome contradicts the one which stands."""
 FELL_SILENT: Signal[[Space, Branch]] = Signal()
-FOUND_GAP: Signal[[Space, Branch, str, Exhibit | None]] = Signal()
-"""Of a branch, or of the namespace: why, and the event that shows it."""
+FOUND_GAP: Signal[[Space, Gap]] = Signal()
+"""Events are missing, or cannot be judged."""
 CONCLUDED: Signal[[Space, Verdict]] = Signal()
-"""A verdict is about to become an alert, and can still be changed."""
+"""A verdict is about to become an alert, and can still be downgraded."""
 CONDEMNED: Signal[[Space, list[Branch], SentAlert]] = Signal()
-"""An alert has ordered these invalidated."""
+"""An alert has ordered these branches invalidated."""
 SWEEPING: Signal[[Space, float]] = Signal()
 """What was settled by that time is about to be forgotten."""

@@ -47,7 +47,7 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
     if space.parentless:
         _adopt_children(space, branch)
     if retried is not None:
-        signals.RETRIED.emit(space, branch, retried, ended)
+        signals.RETRIED.emit(space, signals.Retry(branch, retried, ended))
     if not forked and now < head.amnesia_until:
         branch.adrift = True
         report_gap(space, branch, "it has no fork, and its earlier events may be among those lost")
@@ -99,8 +99,7 @@ def _attach(space: Space, child: Branch, parent: Branch) -> None:
             space.dirty.add(ancestor.id)
     _hear_from_below(space, child)
     if parent.state == LOST:
-        losers = _lose(space, [b for b in family if b.state != LOST], parent.lost_with)
-        _end(space, child, losers, space.branches[parent.lost_with].aborted_at)
+        _end(space, child, _lose(space, [b for b in family if b.state != LOST], parent.lost_with))
 
 
 def _hear_from_below(space: Space, branch: Branch) -> None:
@@ -156,17 +155,17 @@ def on_commit(space: Space, branch: Branch, event: Event) -> None:
         changed = survive(space, branch)
     for listener in signals.COMMITTED.listeners:
         listener(space, branch, event)
-    _end(space, branch, changed, branch.committed_at)
+    _end(space, branch, changed)
 
 
 def _incomplete(space: Space, branch: Branch, outcome: Event) -> None:
     """The outcome's count is wrong, or its reporter says that it missed something."""
     space.head.miscounted_at = space.next_moment()
-    miscount = f"it sent {outcome.count} events and {branch.sent - 1} arrived"
-    report_gap(space, branch, outcome.gap or miscount)
+    reason = outcome.gap or f"it sent {outcome.count} events and {branch.sent - 1} arrived"
+    report_gap(space, branch, reason)
     for name in sorted(space.windows.get(branch.id) or ()) if outcome.gap else ():
         if last := last_own_step(space, branch, name):
-            signals.FOUND_GAP.emit(space, branch, outcome.gap or "", (last.id, last.event))
+            signals.FOUND_GAP.emit(space, signals.Gap(branch, reason, (last.id, last.event)))
 
 
 def survive(space: Space, root: Branch) -> list[int]:
@@ -199,7 +198,7 @@ def on_abort(space: Space, branch: Branch, event: Event) -> None:
             losers += (child for child in children if child.state != LOST)
     if space.scans:
         rescan(space, branch, losers)
-    _end(space, branch, _lose(space, losers, branch.id), branch.aborted_at)
+    _end(space, branch, _lose(space, losers, branch.id))
 
 
 def _lose(space: Space, losers: list[Branch], aborter: int) -> list[int]:
@@ -214,10 +213,10 @@ def _lose(space: Space, losers: list[Branch], aborter: int) -> list[int]:
     return [branch.id for branch in losers]
 
 
-def _end(space: Space, branch: Branch, changed: list[int], moment: int) -> None:
+def _end(space: Space, branch: Branch, changed: list[int]) -> None:
     if branch.ancestors:
         _hear_from_below(space, branch)
     for listener in signals.ENDED.listeners:
-        listener(space, branch, changed, moment)
+        listener(space, branch, changed)
     if space.waiters:
         wake(space, changed + waiting_for_run(space, branch, True))

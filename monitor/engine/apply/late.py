@@ -4,7 +4,7 @@ from monitor.engine import signals
 from monitor.engine.apply.sight import note_read, report_gap
 from monitor.engine.state.deeds import is_about_a_call
 from monitor.engine.state.namespace import Space
-from monitor.engine.state.rows import LOST, SURVIVED, Branch, Step
+from monitor.engine.state.rows import LOST, SURVIVED, Branch, LogPosition, Step
 from monitor.engine.state.versions import held_at, moment_of, newest_first, open_key, original
 from monitor.model.event import Event
 
@@ -63,7 +63,7 @@ def _admit_read(space: Space, reader: Branch, read: Event, passed: bool, overtak
         writer = space.branch(saw.branch)
         lost_since = writer.state == LOST and belongs_to(space, writer, read)
         if moment >= space.head.horizon and read.digest in (None, saw.digest) and not lost_since:
-            note_read(space, reader, read, space.next_moment(), saw, moment, False)
+            note_read(space, signals.Read(reader, read, space.next_moment(), saw, moment))
             return False
     report_gap(space, reader, TOO_LATE, read)
     return False
@@ -78,7 +78,8 @@ def _admit_advance(space: Space, branch: Branch, event: Event, overtaken: bool) 
     if overtaken or last is None or (event.position or 0) >= (last.event.position or 0):
         report_gap(space, branch, TOO_LATE, event)
     elif branch.state < SURVIVED:
-        signals.ADVANCED.emit(space, branch, event, space.next_moment(), None)
+        taken = LogPosition(space.next_moment(), last.key, branch.id, event, space.now)
+        signals.ADVANCED.emit(space, taken, None)
     return False
 
 

@@ -48,7 +48,9 @@ def check_rollback(space: Space, key: Key, branch: Branch, look: Event, digest: 
             return False
     elif not follows(look, rollback, space.timing.reorder_wait if left_over else 0):
         if left_over and look.op != "read":
-            signals.ROLLBACK_CONTRADICTED.emit(space, branch, look, key, blind)
+            signals.ROLLBACK_CONTRADICTED.emit(
+                space, signals.Look(branch, look, key, digest), blind
+            )
         return False
     elif shown is not None and left_over:
         _reveal(space, key, look, shown)
@@ -57,7 +59,7 @@ def check_rollback(space: Space, key: Key, branch: Branch, look: Event, digest: 
     if space.steps[key.held].digest in (None, digest):
         return False
     if follows(look, rollback, space.timing.clock_skew) or shown is None:
-        signals.ROLLBACK_CONTRADICTED.emit(space, branch, look, key, blind)
+        signals.ROLLBACK_CONTRADICTED.emit(space, signals.Look(branch, look, key, digest), blind)
     return True
 
 
@@ -75,7 +77,7 @@ def take_before(space: Space, key: Key, branch: Branch, event: Event, before: st
         _reveal(space, key, event, shown)
         return
     if not reported:
-        signals.SAW_UNREPORTED.emit(space, branch, event, key, before)
+        signals.SAW_UNREPORTED.emit(space, signals.Look(branch, event, key, before))
     # After a hole in the history, this may be an older value and no write at all.
     hole = is_doubtful(space, key, held) or space.has_gap(space.branch(held.branch))
     adopt(space, key, event, SEEN if hole or shown else ADOPTED, before)

@@ -77,7 +77,7 @@ def doubt(space: Space, key: Key, restorer: Branch, rival: Step, at: int) -> Non
     step.raced, step.doubt = True, earlier.doubt if earlier and earlier.raced else first.doubt
     first.doubt, restorer.wrote = at, True
     space.dirty.update((first.id, restorer.id))
-    signals.RACED.emit(space, restorer, step, rival)
+    signals.RACED.emit(space, step, rival)
 
 
 def race_restores(space: Space, key: Key, branch: Branch, event: Event) -> None:

@@ -60,9 +60,9 @@ def on_advance(space: Space, branch: Branch, event: Event) -> None:
         space.delete("slots", last)
     elif space.log_names is not None:
         space.log_names.add(name)
-    space.slots[moment] = LogPosition(moment, name, branch.id, event, space.now)
+    taken = space.slots[moment] = LogPosition(moment, name, branch.id, event, space.now)
     space.logs[name] = moment
-    signals.ADVANCED.emit(space, branch, event, moment, last)
+    signals.ADVANCED.emit(space, taken, last)
 
 
 def on_read(space: Space, branch: Branch, event: Event) -> None:
@@ -106,11 +106,11 @@ def on_read(space: Space, branch: Branch, event: Event) -> None:
             moment = max(moment, twin.id)
         else:
             if not reported:
-                signals.SAW_UNREPORTED.emit(space, branch, event, key, digest)
+                signals.SAW_UNREPORTED.emit(space, signals.Look(branch, event, key, digest))
             if moment >= key.steps[-1]:  # an old snapshot says nothing of the key now
                 adopt(space, key, event, SEEN, digest)
             return
     if space.witness is not None:
         space.witness(branch, event, saw, moment)
     if key.has_erasure or (saw.branch and space.branches[saw.branch].state != SURVIVED):
-        note_read(space, branch, event, space.next_moment(), saw, moment, stale)
+        note_read(space, signals.Read(branch, event, space.next_moment(), saw, moment, stale))

@@ -64,7 +64,7 @@ def _leave_wrong_value(space: Space, key: Key, branch: Branch, step: Step) -> No
     if space.now < space.head.amnesia_until or is_doubtful(space, key, step_down(space, key)):
         report_gap(space, branch, "its undo names a value that missing events may have written")
     _owe_undo(space, key, step)
-    signals.LEFT_NEW_VALUE.emit(space, branch, step, None)
+    signals.LEFT_NEW_VALUE.emit(space, step, branch)
 
 
 def _put_back(space: Space, key: Key, step: Step, target: Step) -> None:
@@ -137,7 +137,7 @@ def _erase_above(space: Space, key: Key, branch: Branch, step: Step, target: Ste
             key.has_erasure = True
             space.note_unsettled(key, space.steps[key.held])
             branch.wrote = True  # if it never ends, the erasure must not wait in silence
-            signals.ERASED.emit(space, branch, step, write)
+            signals.ERASED.emit(space, step, write)
 
 
 def step_down(space: Space, key: Key) -> Step:

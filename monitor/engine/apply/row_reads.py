@@ -76,7 +76,7 @@ def _tell(
     unsettled = [each for each in values if space.branch(each[0].branch).state != SURVIVED]
     at = space.next_moment() if unsettled else 0
     for value, moment in unsettled:
-        signals.DIRTY_READ.emit(space, reader, read, at, value, moment, not is_sure)
+        signals.DIRTY_READ.emit(space, signals.Read(reader, read, at, value, moment, not is_sure))
 
 
 def _values(space: Space, key: Key) -> Iterator[tuple[Step, int]]:

@@ -74,10 +74,10 @@ def scan(space: Space, branch: Branch, event: Event) -> None:
                     break
     at = space.next_moment()
     for name in sorted(seen):
-        note_read(space, branch, event, at, seen[name], moment, False)
+        note_read(space, signals.Read(branch, event, at, seen[name], moment))
     if space.committed:
         since = moment if pinned else next(reversed(space.steps), 0)
-        note = Finding(at, "scan", branch.id, 0, since, at, event)
+        note = Finding(at, "scan", branch.id, moment=since, at=at, event=event)
         if space.filed.setdefault(identity(note), at) == at:
             space.scans[at] = note
 
@@ -182,5 +182,5 @@ def rescan(space: Space, root: Branch, losers: list[Branch]) -> None:
                 own = own_value(space, reader, name) if event.snapshot else None
                 is_hidden = own is not None and own.id < note.id
                 if saw.branch == writer and not is_hidden and sample.takes(writer, key, saw):
-                    sight = (note.id, saw, note.moment, False)
-                    signals.DIRTY_READ.emit(space, reader, event, *sight)
+                    read = signals.Read(reader, event, note.id, saw, note.moment)
+                    signals.DIRTY_READ.emit(space, read)

@@ -17,7 +17,8 @@ def report_gap(space: Space, branch: Branch, reason: str, event: Event | None = 
         branch.gap = True
         space.dirty.add(branch.id)
     moment = space.next_moment()
-    signals.FOUND_GAP.emit(space, branch, reason, None if event is None else (moment, event))
+    shown_by = None if event is None else (moment, event)
+    signals.FOUND_GAP.emit(space, signals.Gap(branch, reason, shown_by))
 
 
 def note_blind(space: Space, event: Event) -> None:
@@ -27,15 +28,13 @@ def note_blind(space: Space, event: Event) -> None:
         head.blind_seq = seq
 
 
-def note_read(
-    space: Space, reader: Branch, event: Event, at: int, saw: Step, moment: int, stale: bool
-) -> None:
-    if event.inspect or reader.state == LOST:
+def note_read(space: Space, read: signals.Read) -> None:
+    if read.event.inspect or read.reader.state == LOST:
         return
-    if space.branch(saw.branch).state != SURVIVED:
-        signals.DIRTY_READ.emit(space, reader, event, at, saw, moment, stale)
-    if space.keys[saw.key].has_erasure:
-        signals.READ_AFTER_ERASURE.emit(space, reader, event, at, saw, moment)
+    if space.branch(read.value.branch).state != SURVIVED:
+        signals.DIRTY_READ.emit(space, read)
+    if space.keys[read.value.key].has_erasure:
+        signals.READ_AFTER_ERASURE.emit(space, read)
 
 
 def own_value(space: Space, branch: Branch, name: str) -> Step | None:

@@ -94,7 +94,7 @@ def _undo(space: Space, key: Key, branch: Branch, event: Event) -> None:
     if target is None or target.id != key.held or retracted or branch.drifted:
         roll_back(space, key, branch, event, moment, target)
         if unexplained:
-            signals.LEFT_NEW_VALUE.emit(space, branch, steps[moment], None)
+            signals.LEFT_NEW_VALUE.emit(space, steps[moment], branch)
     elif digest is None and event.key is not None:
         roll_back(space, key, branch, event, moment, target)  # the next look will check it
     else:
@@ -140,7 +140,7 @@ def _merge(space: Space, key: Key, branch: Branch, undo: Event, moment: int, res
     if owner.id:
         space.window_of(owner.id, key.name).append(value.id)
     if not undo.partial:
-        signals.LEFT_NEW_VALUE.emit(space, branch, space.steps[moment], owner)
+        signals.LEFT_NEW_VALUE.emit(space, space.steps[moment], owner)
 
 
 def _named_by_undo(

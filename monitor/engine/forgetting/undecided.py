@@ -17,11 +17,11 @@ def give_up(space: Space, cutoff: float, reason: str) -> list[int]:
             # An old turn of a chat: the chat is told, and its later turns are still judged.
             line = (space.branches[each] for each in branch.ancestors)
             chat = next((each for each in line if each.state == OPEN), branch)
-            signals.FOUND_GAP.emit(space, chat, reason, None)
+            signals.FOUND_GAP.emit(space, signals.Gap(chat, reason))
             wake(space, survive(space, branch))
     for branch in doomed.values():
         if branch.state == OPEN:
-            signals.FOUND_GAP.emit(space, branch, reason, None)
+            signals.FOUND_GAP.emit(space, signals.Gap(branch, reason))
     if old:
         space.head.amnesia_until = space.now + space.timing.branch_timeout
     return list(doomed)

@@ -19,17 +19,15 @@ from monitor.engine.state.namespace import Key, Space, within
 from monitor.engine.state.rows import LOST, ORIGINAL, SURVIVED, Branch, Finding, Step
 from monitor.engine.state.versions import LOOK_BACK, below, candidates, counts_at, held_at, step_at
 from monitor.engine.state.windows import writes_on
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, judges
 from monitor.model.event import ABSENT, Event
 from monitor.model.parts import agrees, looks_alike
 
-UNPROVEN_READ = Rule(
+UNPROVEN_READ = Unverified(
     name="unproven_read",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
+    looks_back=lambda event: event.since if event.op == "read" else None,
     has_victim=True,
     title="A survivor may have depended on a loser's row",
     sentence="{victim} {detail} {keys} while it held a change by {culprit}, which was rolled back; "
@@ -41,11 +39,8 @@ UNPROVEN_READ = Rule(
     "judged exactly. If the application accepts such reads, mute this rule for those keys.",
     blind_spot="Queries inside functions, and clients that are not watched.",
 )
-COVERED_WRITE = Rule(
+COVERED_WRITE = Unverified(
     name="covered_write",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     has_victim=True,
     title="A survivor updated a row that still held a loser's change",
     sentence="{victim} changed {keys} on top of a change by {culprit}, which was rolled back and "
@@ -169,7 +164,8 @@ def _suspect_building(space: Space, branch: Branch, write: Step) -> None:
         under = space.steps[write.under]
         owner = space.branch(under.branch)
         if owner.state != SURVIVED and not under.reported and not within(branch, owner.id):
-            file(space, Finding(space.next_moment(), "built on", branch.id, under.id, write.id))
+            at = space.next_moment()
+            file(space, Finding(at, "built on", branch.id, step=under.id, moment=write.id))
 
 
 def _harmful_base(inquiry: Inquiry, top: Step, write: Step) -> Step | None:
@@ -248,7 +244,7 @@ def _doubt_inferred_compensations(space: Space, verdict: Verdict) -> None:
         return
     if verdict.rule in (INCOMPLETE_UNDO, UNDO_ORDER):
         if _may_be_clean(space, about):
-            _soften(verdict, UNEXPLAINED_UNDO, "on top of another's change; check the row by hand")
+            verdict.downgrade(UNEXPLAINED_UNDO, "on top of another's change; check the row by hand")
         elif about.event.since is not None:  # it only adopted what another loser had left
             change = _down_to_a_change(space, about)[-1]
             verdict.prove = _showing_steps(change, about)
@@ -259,10 +255,6 @@ def _doubt_inferred_compensations(space: Space, verdict: Verdict) -> None:
         rests_on_a_scan = any(each.op == "read" for each in proof.in_judged_order())
         has_lost = verdict.culprit.state == LOST
         if not has_lost and _changes_nothing(about):  # as when two branches try for one lock
-            _soften(verdict, ISOLATION_BREACH, "relied on")
+            verdict.downgrade(ISOLATION_BREACH, "relied on")
         elif not has_lost or rests_on_a_scan or (about.event.partial and _changes_nothing(about)):
-            _soften(verdict, UNEXPLAINED_UNDO, "over another's write; check that this was meant")
-
-
-def _soften(verdict: Verdict, rule: Rule, detail: str) -> None:
-    verdict.rule, verdict.detail, verdict.action = rule, detail, None
+            verdict.downgrade(UNEXPLAINED_UNDO, "over another's write; check that this was meant")

@@ -20,7 +20,7 @@ from monitor.engine.state.deeds import (
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, OUTSIDER, SURVIVED, Attempt, Branch, Call, Finding
 from monitor.engine.state.stamps import raced
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Damage, Rule, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, file_paused, judges, resume
 from monitor.model.event import Event
@@ -29,9 +29,8 @@ from monitor.model.text import quoted
 _MOST_NAMED: Final = 8
 _MOST_SHOWN: Final = 3
 
-REPEATED_EFFECT = Rule(
+REPEATED_EFFECT = Damage(
     name="repeated_effect",
-    event_class="byzantine_rollback",
     action="compensate",
     refusal="RepeatedEffectError",
     per_key=True,
@@ -48,10 +47,8 @@ REPEATED_EFFECT = Rule(
     "than `effect_retention` (24 hours) after the first call. A receiver that ignores its "
     "idempotency keys.",
 )
-POSSIBLE_REPEAT = Rule(
+POSSIBLE_REPEAT = Unverified(
     name="possible_repeat",
-    event_class="unverified_rollback",
-    action="investigate",
     refusal="RepeatedEffectError",
     per_key=True,
     title="A retry may have done the same deed again",
@@ -64,11 +61,8 @@ POSSIBLE_REPEAT = Rule(
     "makes such a retry safe.",
     blind_spot="The same as `repeated_effect`.",
 )
-DUPLICATE_EFFECT = Rule(
+DUPLICATE_EFFECT = Unverified(
     name="duplicate_effect",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     per_key=True,
     title="One branch made the same call twice",
     sentence="{culprit} called for {keys} {detail} with the same arguments; find out whether that "
@@ -89,19 +83,19 @@ def suspect_repeat(space: Space, branch: Branch, call: Call) -> None:
     """The call has been sent or answered. Most are the only one of their deed, and cost nothing."""
     if deeds.has_too_many_calls(space, call.event) and deeds.has_other_attempts(space, call):
         reason = f"its run has called for one deed more than {deeds.MOST_CALLS} times"
-        signals.FOUND_GAP.emit(space, branch, reason, (call.at, call.event))
+        signals.FOUND_GAP.emit(space, signals.Gap(branch, reason, (call.at, call.event)))
     if not (others := [*_rivals(space, call), *_duplicates(space, call)]):
         return
     timing, event = space.timing, call.event
     if is_done(call):
-        certain = Finding(space.next_moment(), "repeat", branch.id, 0, call.id)
+        certain = Finding(space.next_moment(), "repeat", branch.id, call=call.id)
         if space.late:
             file_paused(space, certain, timing.reorder_wait)  # its compensation may follow it
         elif timing.hears_others and any(each.event.clock != event.clock for each in others):
             file_paused(space, certain, timing.clock_skew)  # a compensation may be stamped late
         else:
             file(space, certain)
-    possible = Finding(space.next_moment(), "possible repeat", branch.id, 0, call.id)
+    possible = Finding(space.next_moment(), "possible repeat", branch.id, call=call.id)
     file_paused(space, possible, timing.effect_wait)
     if all(map(is_done, (call, *others))):
         resume(space, possible)  # no answer is left to wait for
@@ -150,7 +144,7 @@ def _rank(space: Space, call: Call) -> tuple[bool, bool, bool, int]:
 @judges("repeat")
 def _judge_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     space = inquiry.space
-    call = space.calls.get(finding.moment)
+    call = space.calls.get(finding.call)
     if call is None or not is_done(call) or first_made(same_effect(space, call)).id != call.id:
         return None
     rivals = [e for e in _rivals(space, call) if not _was_compensated_before(space, e, call)]
@@ -177,7 +171,7 @@ def _judge_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None:
 @judges("possible repeat")
 def _judge_possible_repeat(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     space = inquiry.space
-    call = space.calls.get(finding.moment)
+    call = space.calls.get(finding.call)
     if call is None or call.undo is not None:
         return None
     effect = first_made(same_effect(space, call))

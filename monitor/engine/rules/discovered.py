@@ -10,16 +10,13 @@ from monitor.engine.rules.gaps import EVIDENCE_GAP
 from monitor.engine.rules.reads import CONTAMINATED_READ
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, Branch
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Hazard, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
 
 _UNFOLLOWED = "nothing shows what one of its commands did to the store"
 
-UNDECLARED_LEFTOVER = Rule(
+UNDECLARED_LEFTOVER = Hazard(
     name="undeclared_leftover",
-    event_class="hazard",
-    action="none",
-    refusal=None,
     title="An attempt left a write in an undeclared store",
     sentence="{keys} would be a case of {detail} by {subject}, but nothing declares it atomic; "
     "nothing to do, if it is a log or a history.",
@@ -31,11 +28,8 @@ UNDECLARED_LEFTOVER = Rule(
     "the policy. It then pages.",
     blind_spot="Whether the leftover does harm: only a declaration can say so.",
 )
-UNDECLARED_READ = Rule(
+UNDECLARED_READ = Unverified(
     name="undeclared_read",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     has_victim=True,
     title="A winner read a lost attempt's write",
     sentence="{victim} {detail} {keys} as written by {culprit}, which then lost; declare the key "
@@ -49,11 +43,8 @@ UNDECLARED_READ = Rule(
     blind_spot="Readers in other runs, and reads after the attempt had lost. Those are an "
     "`undeclared_leftover`.",
 )
-INTERRUPTED_EFFECT = Rule(
+INTERRUPTED_EFFECT = Unverified(
     name="interrupted_effect",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     title="An attempt made an effect, and then failed",
     sentence="{culprit} made the effect {keys} and then failed or was cancelled; find out whether "
     "it should stand, before anything does it again.",
@@ -75,7 +66,7 @@ def _weigh_declarations(space: Space, verdict: Verdict) -> None:
     is_declared = _fate_is_declared(space, culprit)
     if rule is IRREVERSIBLE_EFFECT:
         if not is_declared:
-            _soften(verdict, INTERRUPTED_EFFECT, verdict.detail)
+            verdict.downgrade(INTERRUPTED_EFFECT, verdict.detail)
         return
     verdict.prove(proof := Proof(space))
     writes = [event for event in proof.in_judged_order() if event.op == "write"]
@@ -87,11 +78,11 @@ def _weigh_declarations(space: Space, verdict: Verdict) -> None:
         # An attempt that deletes its own key looks like an undo, though it may go on and succeed.
         is_unsure |= rule is ORPHANED_EFFECT and not is_declared and culprit.state != LOST
         if is_unsure and rule.event_class == "byzantine_rollback":
-            _soften(verdict, EVIDENCE_GAP, _UNFOLLOWED)
+            verdict.downgrade(EVIDENCE_GAP, _UNFOLLOWED)
     elif rule is CONTAMINATED_READ and verdict.victim.first.run == culprit.first.run:
-        _soften(verdict, UNDECLARED_READ, verdict.detail)
+        verdict.downgrade(UNDECLARED_READ, verdict.detail)
     else:
-        _soften(verdict, UNDECLARED_LEFTOVER, rule.name)
+        verdict.downgrade(UNDECLARED_LEFTOVER, rule.name)
 
 
 def _fate_is_declared(space: Space, culprit: Branch) -> bool:
@@ -100,7 +91,3 @@ def _fate_is_declared(space: Space, culprit: Branch) -> bool:
         return bool(culprit.id) and not culprit.first.discovered
     aborts = (space.branch(each).abort for each in (culprit.id, *culprit.ancestors))
     return any(abort is not None and not abort.discovered for abort in aborts)
-
-
-def _soften(verdict: Verdict, rule: Rule, detail: str) -> None:
-    verdict.rule, verdict.detail, verdict.action, verdict.needs_repair = rule, detail, None, False

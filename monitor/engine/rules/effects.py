@@ -8,16 +8,15 @@ from monitor.engine.state import deeds
 from monitor.engine.state.deeds import attempt_of, first_attempt, first_made, is_done, same_effect
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, Branch, Call, Finding, LogPosition, Step
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Damage, Unverified
 from monitor.engine.verdicts.evidence import Verdict, showing
 from monitor.engine.verdicts.findings import Inquiry, file, judges
 from monitor.model.event import Event
 
 _COMPENSATE: Final = "compensate it, and do not retry"
 
-ZOMBIE_WRITE = Rule(
+ZOMBIE_WRITE = Damage(
     name="zombie_write",
-    event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",
     title="A branch wrote after it had lost",
@@ -31,10 +30,9 @@ ZOMBIE_WRITE = Rule(
     blind_spot="A write more than `retention` after the abort, which looks like a new branch and "
     "ends as an `abandoned_branch`.",
 )
-IRREVERSIBLE_EFFECT = Rule(
+IRREVERSIBLE_EFFECT = Damage(
     name="irreversible_effect",
     topic="leftover",
-    event_class="byzantine_rollback",
     action="compensate",
     refusal="RollbackDivergenceError",
     needs_order=False,
@@ -50,12 +48,9 @@ IRREVERSIBLE_EFFECT = Rule(
     "sends the same idempotency key. Hold such effects back until the branch has won.",
     blind_spot="Effects that are not marked, and whether a compensation really worked.",
 )
-UNCONFIRMED_EFFECT = Rule(
+UNCONFIRMED_EFFECT = Unverified(
     name="unconfirmed_effect",
     topic="leftover",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     title="A loser's call was never answered",
     sentence="{culprit} was rolled back with no answer to its call for {keys}; find out whether it "
     "happened, and compensate it if so.",
@@ -79,17 +74,15 @@ def _on_write(space: Space, branch: Branch, write: Step) -> None:
 
 
 @signals.ADVANCED.listen
-def _on_advance(
-    space: Space, branch: Branch, event: Event, moment: int, _: LogPosition | None
-) -> None:
-    if branch.state == LOST:
-        prove = showing(moment, event, branch)
-        space.verdicts.append(Verdict(ZOMBIE_WRITE, branch, event.key, prove, detail="advanced"))
+def _on_advance(space: Space, taken: LogPosition, _: LogPosition | None) -> None:
+    if (branch := space.branch(taken.branch)).state == LOST:
+        prove = showing(taken.id, taken.event, branch)
+        space.verdicts.append(Verdict(ZOMBIE_WRITE, branch, taken.key, prove, detail="advanced"))
 
 
 def _on_call(space: Space, branch: Branch, write: Step) -> None:
     if (call := deeds.note_call(space, branch, write)) is not None:
-        file(space, Finding(space.next_moment(), "loser's call", branch.id, 0, call.id))
+        file(space, Finding(space.next_moment(), "loser's call", branch.id, call=call.id))
         suspect_repeat(space, branch, call)
 
 
@@ -108,7 +101,7 @@ def _on_undo(space: Space, branch: Branch, undo: Event) -> None:
 
 
 @signals.ENDED.listen
-def _on_end(space: Space, branch: Branch, changed: list[int], moment: int) -> None:
+def _on_end(space: Space, branch: Branch, changed: list[int]) -> None:
     if space.attempts:
         for each in (branch, *map(space.branch, changed)):
             deeds.note_end(space, each)
@@ -123,7 +116,7 @@ def _forget_old_deeds(space: Space, cutoff: float) -> None:
 @judges("loser's call")
 def _judge_losers_call(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     space = inquiry.space
-    branch, call = space.branch(finding.branch), space.calls.get(finding.moment)
+    branch, call = space.branch(finding.branch), space.calls.get(finding.call)
     if call is None or call.undo is not None:
         return None
     if inquiry.survives(branch.id) is not False or space.has_gap(branch):

@@ -20,15 +20,14 @@ from monitor.engine.state.versions import (
     with_digest,
 )
 from monitor.engine.state.windows import writes_on
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Damage
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, judges
 from monitor.model.event import ABSENT, Event
 
-ORPHANED_EFFECT = Rule(
+ORPHANED_EFFECT = Damage(
     name="orphaned_effect",
     topic="erasure",
-    event_class="byzantine_rollback",
     action="invalidate_subtree",
     refusal="ByzantineRollbackViolation",
     has_victim=True,
@@ -50,19 +49,20 @@ ORPHANED_EFFECT = Rule(
 
 
 @signals.ERASED.listen
-def _suspect_erasure(space: Space, eraser: Branch, rollback: Step, write: Step) -> None:
-    file(space, Finding(space.next_moment(), "erasure", eraser.id, write.id, rollback.id))
+def _suspect_erasure(space: Space, rollback: Step, write: Step) -> None:
+    at = space.next_moment()
+    file(space, Finding(at, "erasure", rollback.branch, step=write.id, moment=rollback.id))
 
 
 @signals.READ_AFTER_ERASURE.listen
-def _suspect_exposure(
-    space: Space, reader: Branch, event: Event, at: int, saw: Step, moment: int
-) -> None:
+def _suspect_exposure(space: Space, read: signals.Read) -> None:
     """A read of an erased key is damage even if the write comes back later."""
-    key = space.keys[saw.key]
-    if may_lack_a_write(space, key, saw, moment):
-        since = min(moment, key.steps[-1])
-        file(space, Finding(space.next_moment(), "exposure", reader.id, saw.id, since, at, event))
+    key = space.keys[read.value.key]
+    if may_lack_a_write(space, key, read.value, read.moment):
+        finding = Finding(space.next_moment(), "exposure", read.reader.id, step=read.value.id)
+        finding.moment = min(read.moment, key.steps[-1])
+        finding.at, finding.event = read.at, read.event
+        file(space, finding)
 
 
 @judges("erasure")

@@ -2,20 +2,17 @@
 
 from monitor.engine import signals
 from monitor.engine.state.deeds import is_accounted_for
-from monitor.engine.state.namespace import Key, Space
+from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import ADOPTED, OUTSIDER, WRONG, Branch, Exhibit, Step
 from monitor.engine.state.versions import last_own_step, undecided_write
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict, showing
 from monitor.model.event import Event
 from monitor.model.text import printable
 
-UNREPORTED_WRITE = Rule(
+UNREPORTED_WRITE = Unverified(
     name="unreported_write",
     topic="unseen_write",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     title="A value changed with no event for it",
     sentence="{victim} found a value in {keys} that no event wrote, while a branch with a write "
     "there was undecided; find the writer and have it report.",
@@ -28,12 +25,9 @@ UNREPORTED_WRITE = Rule(
     blind_spot="Changes that nobody looks at, and changes to keys with no undecided write, which "
     "are adopted quietly.",
 )
-EVIDENCE_GAP = Rule(
+EVIDENCE_GAP = Unverified(
     name="evidence_gap",
     topic="missing_events",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     title="Events are missing or came too late",
     sentence="{subject} cannot be verified, because {detail}; check the state by hand.",
     captions=Captions("The record up to here is incomplete"),
@@ -47,11 +41,8 @@ EVIDENCE_GAP = Rule(
     "For forgetting, raise the memory budget or add workers.",
     blind_spot="A lost event of a branch that sends no `count`, or of an outsider.",
 )
-CONFLICTING_OUTCOME = Rule(
+CONFLICTING_OUTCOME = Unverified(
     name="conflicting_outcome",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     title="A branch reported both outcomes",
     sentence="{culprit} {detail}, and the first outcome stands; find out which one is true.",
     captions=Captions("A second outcome", "defies", "This one stands"),
@@ -61,12 +52,9 @@ CONFLICTING_OUTCOME = Rule(
     "may have raced with a commit.",
     blind_spot="A second outcome more than `retention` after the first.",
 )
-ABANDONED_BRANCH = Rule(
+ABANDONED_BRANCH = Unverified(
     name="abandoned_branch",
     topic="missing_events",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     title="A branch wrote and never ended",
     sentence="{culprit} changed {keys} and has neither committed nor been rolled back; find out "
     "what became of it.",
@@ -92,8 +80,8 @@ def gap_verdict(branch: Branch, reason: str, shown_by: Exhibit | None) -> Verdic
 
 
 @signals.FOUND_GAP.listen
-def _gap_is_unverified(space: Space, branch: Branch, reason: str, shown_by: Exhibit | None) -> None:
-    space.verdicts.append(gap_verdict(branch, printable(reason), shown_by))
+def _gap_is_unverified(space: Space, gap: signals.Gap) -> None:
+    space.verdicts.append(gap_verdict(gap.branch, printable(gap.reason), gap.shown_by))
 
 
 def may_be_a_lost_write(space: Space, value: Step, branch: Branch) -> bool:
@@ -127,18 +115,18 @@ def _report_silence(space: Space, branch: Branch) -> None:
 
 
 @signals.SAW_UNREPORTED.listen
-def _check_unreported(space: Space, noticer: Branch, event: Event, key: Key, digest: str) -> None:
+def _check_unreported(space: Space, look: signals.Look) -> None:
     """A value that nobody wrote matters only while a rollback may still pass over it."""
-    write = undecided_write(space, key)
+    write = undecided_write(space, look.key)
     if write is None:
         return
     moment = space.next_moment()
 
     def prove(proof: Proof) -> None:
         proof.step(write)
-        proof.add(moment, event, noticer)
+        proof.add(moment, look.event, look.branch)
         proof.cause, proof.effect, proof.verbatim = moment, write.id, True
 
     space.verdicts.append(
-        Verdict(UNREPORTED_WRITE, OUTSIDER, key.name, prove, noticer, absent=not digest)
+        Verdict(UNREPORTED_WRITE, OUTSIDER, write.key, prove, look.branch, absent=not look.digest)
     )

@@ -3,13 +3,12 @@
 from monitor.engine import signals
 from monitor.engine.state.namespace import Space, generation_of
 from monitor.engine.state.rows import SURVIVED, Branch, Exhibit, Step
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Damage
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.model.event import Event
 
-GENERATION_REGRESSION = Rule(
+GENERATION_REGRESSION = Damage(
     name="generation_regression",
-    event_class="byzantine_rollback",
     action="invalidate_subtree",
     refusal="ByzantineRollbackViolation",
     title="The generation went backwards",

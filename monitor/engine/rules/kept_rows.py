@@ -16,7 +16,7 @@ from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, OPEN, WRITE, Branch, Finding, Step
 from monitor.engine.state.versions import LOOK_BACK
 from monitor.engine.state.windows import keys_of
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, judges
 from monitor.model.event import ABSENT, Event
@@ -24,11 +24,8 @@ from monitor.model.parts import is_about_a_row
 
 _RECENT_MOMENTS = 4 * LOOK_BACK
 
-KEPT_ROW = Rule(
+KEPT_ROW = Unverified(
     name="kept_row",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     has_victim=True,
     title="A retry kept its failed attempt's row",
     sentence="{victim} {detail} {keys} as its failed attempt {culprit} had left it, and kept it; "
@@ -103,11 +100,9 @@ def _keep(space: Space, retry: Branch, findings: Iterable[Finding], cue: Event) 
         own = replace(read, op="write", branch=retry.first.branch, seq=cue.seq, expected=None)
         own = replace(own, key=saw.key, prefix=None, before=saw.digest, digest=saw.digest)
         on_write(space, retry, replace(own, discovered=saw.event.discovered))
-        write = space.keys[saw.key].held
-        file(
-            space,
-            Finding(space.next_moment(), "kept", finding.branch, saw.id, write, finding.at, read),
-        )
+        kept = Finding(space.next_moment(), "kept", finding.branch, step=saw.id)
+        kept.moment, kept.at, kept.event = space.keys[saw.key].held, finding.at, read
+        file(space, kept)
 
 
 def _sighting(space: Space, retry: Branch, finding: Finding) -> Event | None:

@@ -13,16 +13,15 @@ from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, OPEN, SEEN, WRITE, WRONG, Branch, Finding, Step
 from monitor.engine.state.stamps import apart, raced
 from monitor.engine.state.versions import candidates, is_doubtful, step_at
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Damage, Hazard
 from monitor.engine.verdicts.evidence import Proof, Verdict, showing
 from monitor.engine.verdicts.findings import Inquiry, file, file_paused, judges, resume
 from monitor.model.event import ABSENT
 from monitor.model.text import quoted
 
-JOURNAL_KEY_DRIFT = Rule(
+JOURNAL_KEY_DRIFT = Damage(
     name="journal_key_drift",
     topic="leftover",
-    event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",
     needs_everyone=True,
@@ -37,9 +36,8 @@ JOURNAL_KEY_DRIFT = Rule(
     "the write and the journal.",
     blind_spot="Without `journal_key` on the write, the same leftover is an `incomplete_undo`.",
 )
-CONTAMINATED_CHECKPOINT = Rule(
+CONTAMINATED_CHECKPOINT = Damage(
     name="contaminated_checkpoint",
-    event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",
     needs_everyone=True,
@@ -55,9 +53,8 @@ CONTAMINATED_CHECKPOINT = Rule(
     blind_spot="A checkpoint that was not taken at the branch's fork. Report a savepoint as a "
     "child branch.",
 )
-UNDO_ORDER = Rule(
+UNDO_ORDER = Damage(
     name="undo_order",
-    event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",
     needs_everyone=True,
@@ -71,10 +68,9 @@ UNDO_ORDER = Rule(
     "losers.",
     blind_spot="Undos with no `digest`, which are taken at their word.",
 )
-INCOMPLETE_UNDO = Rule(
+INCOMPLETE_UNDO = Damage(
     name="incomplete_undo",
     topic="leftover",
-    event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackDivergenceError",
     needs_everyone=True,
@@ -91,11 +87,8 @@ INCOMPLETE_UNDO = Rule(
     "that only if a `before` or a read gave it that digest. So send `before` wherever a branch "
     "may write the value that is already there.",
 )
-UNSTABLE_JOURNAL_KEY = Rule(
+UNSTABLE_JOURNAL_KEY = Hazard(
     name="unstable_journal_key",
-    event_class="hazard",
-    action="none",
-    refusal=None,
     yields_to=JOURNAL_KEY_DRIFT,
     title="An undo record was filed under another key",
     sentence="{culprit} wrote {keys} but filed the undo under {detail}, which did no harm; "
@@ -109,10 +102,12 @@ UNSTABLE_JOURNAL_KEY = Rule(
 
 
 @signals.ENDED.listen
-def _on_end(space: Space, branch: Branch, changed: list[int], moment: int) -> None:
-    ended = changed if branch.state == LOST and changed else (branch.id,)
+def _on_end(space: Space, branch: Branch, changed: list[int]) -> None:
+    has_just_lost = branch.state == LOST and bool(changed)
+    ended = changed if has_just_lost else [branch.id]
     windows = [space.windows[each] for each in ended if each in space.windows]
-    _look_for_leftovers(space, windows[0] if len(windows) == 1 else set().union(*windows), moment)
+    names = windows[0] if len(windows) == 1 else set().union(*windows)
+    _look_for_leftovers(space, names, branch.lost_with if has_just_lost else 0)
 
 
 @signals.ROLLED_BACK.listen
@@ -121,7 +116,8 @@ def _on_rollback(space: Space, branch: Branch, names: list[str]) -> None:
         _look_for_leftovers(space, names, 0)
 
 
-def _look_for_leftovers(space: Space, names: Iterable[str], ended_at: int) -> None:
+def _look_for_leftovers(space: Space, names: Iterable[str], aborter: int) -> None:
+    """`aborter` is the branch whose abort is being judged, if any."""
     keys, steps, branches = space.keys, space.steps, space.branches
     suspects = []
     for name in names:
@@ -130,11 +126,12 @@ def _look_for_leftovers(space: Space, names: Iterable[str], ended_at: int) -> No
             suspects.append((name, value))
     for name, value in sorted(suspects) if suspects else ():
         space.note_unsettled(keys[name], value)
-        just_lost = branches[branches[value.branch].lost_with].aborted_at == ended_at
+        just_lost = branches[value.branch].lost_with == aborter
         reviver = space.branch(steps[value.revived_by].branch) if value.revived_by else None
         # A reviver that is still open may be in mid-rollback; its own end looks again.
         if not value.reported and (just_lost or not reviver or reviver.state != OPEN):
-            finding = Finding(space.next_moment(), "leftover", 0, value.id, keys[name].steps[-1])
+            last = keys[name].steps[-1]
+            finding = Finding(space.next_moment(), "leftover", step=value.id, moment=last)
             if just_lost and value.event.clock is not None and space.timing.hears_others:
                 file_paused(space, finding, space.timing.clock_skew)
             else:
@@ -144,7 +141,8 @@ def _look_for_leftovers(space: Space, names: Iterable[str], ended_at: int) -> No
 @signals.WROTE.listen
 def _on_cover(space: Space, branch: Branch, write: Step) -> None:
     if space.findings and space.branch(space.steps[write.under].branch).state == LOST:
-        resume(space, Finding(0, "leftover", 0, write.under, space.keys[write.key].steps[-2]))
+        last = space.keys[write.key].steps[-2]
+        resume(space, Finding(0, "leftover", step=write.under, moment=last))
 
 
 def _racing_cover(space: Space, key: Key, aborter: Branch, moment: int) -> Step | None:
@@ -264,7 +262,7 @@ def _failed_undo(space: Space, value: Step) -> Step | None:
 def _suspect_drift(space: Space, branch: Branch, write: Step) -> None:
     if write.event.journal_key is not None and branch.id and _has_drifted(write):
         branch.drifted = True
-        file(space, Finding(space.next_moment(), "drift", branch.id, write.id, 0))
+        file(space, Finding(space.next_moment(), "drift", branch.id, step=write.id))
 
 
 @judges("drift")

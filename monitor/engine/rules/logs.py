@@ -7,14 +7,13 @@ from monitor.engine.state.namespace import Space, within
 from monitor.engine.state.prefixes import PrefixIndex
 from monitor.engine.state.rows import LOST, Branch, Finding, LogPosition
 from monitor.engine.state.versions import LOOK_BACK
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Damage, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict, showing
 from monitor.engine.verdicts.findings import Inquiry, drop, file, identity, judges
 from monitor.model.event import Event
 
-LOG_TRUNCATION = Rule(
+LOG_TRUNCATION = Damage(
     name="log_truncation",
-    event_class="byzantine_rollback",
     action="invalidate_tree",
     refusal="ByzantineRollbackViolation",
     title="A shared log was cut back",
@@ -27,9 +26,8 @@ LOG_TRUNCATION = Rule(
     "positions that were used twice. Never roll back a shared monotonic structure.",
     blind_spot="Positions taken with no `advance` event.",
 )
-REPLAY_DIVERGENCE = Rule(
+REPLAY_DIVERGENCE = Damage(
     name="replay_divergence",
-    event_class="byzantine_rollback",
     action="invalidate_tree",
     refusal="SpeculativeSiblingDivergence",
     title="A replay failed or ended elsewhere",
@@ -41,9 +39,8 @@ REPLAY_DIVERGENCE = Rule(
     "append only the winner's.",
     blind_spot="Differences that your two digests do not cover.",
 )
-BARRIER_BREACH = Rule(
+BARRIER_BREACH = Unverified(
     name="barrier_breach",
-    event_class="unverified_rollback",
     action="replay",
     refusal="SpeculativeSiblingDivergence",
     needs_everyone=True,
@@ -61,9 +58,8 @@ BARRIER_BREACH = Rule(
 
 
 @signals.ADVANCED.listen
-def _on_advance(
-    space: Space, branch: Branch, event: Event, moment: int, last: LogPosition | None
-) -> None:
+def _on_advance(space: Space, taken: LogPosition, last: LogPosition | None) -> None:
+    branch, event, moment = space.branch(taken.branch), taken.event, taken.id
     if last is not None:
         position, previous = event.position or 0, last.event.position or 0
         is_renewal = last.branch == branch.id and (branch.id or last.event.source == event.source)
@@ -71,7 +67,7 @@ def _on_advance(
             detail = f"by taking position {position} when it had reached {previous}"
             _report_truncation(space, branch, moment, event, last, detail)
     if branch.id and branch.state != LOST:
-        finding = Finding(space.next_moment(), "barrier", branch.id, 0, 0, moment, event)
+        finding = Finding(space.next_moment(), "barrier", branch.id, at=moment, event=event)
         if earlier := space.filed.get(identity(finding)):
             drop(space, space.findings[earlier])  # a replay must follow the last advance
         file(space, finding)

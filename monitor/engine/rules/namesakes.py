@@ -39,6 +39,6 @@ def _doubt_whose_events(space: Space, verdict: Verdict) -> None:
     for party in (verdict.culprit, verdict.victim):
         for branch in (party, *map(space.branch, party.ancestors)):
             if branch.mixed:
-                verdict.rule, verdict.action, verdict.detail = EVIDENCE_GAP, None, _REASON
+                verdict.downgrade(EVIDENCE_GAP, _REASON)
                 verdict.culprit, verdict.victim = branch, space.branch(0)
                 return

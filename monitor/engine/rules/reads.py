@@ -13,14 +13,13 @@ from monitor.engine.state.namespace import Key, Space, is_judging, within
 from monitor.engine.state.rows import LOST, OPEN, ORIGINAL, WRITE, Branch, Finding, Step
 from monitor.engine.state.stamps import raced
 from monitor.engine.state.versions import LOOK_BACK, is_doubtful, step_at, with_digest
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Damage, Hazard, Rule, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, judges
 from monitor.model.event import ABSENT, Event
 
-CONTAMINATED_READ = Rule(
+CONTAMINATED_READ = Damage(
     name="contaminated_read",
-    event_class="byzantine_rollback",
     action="reexecute",
     refusal="RollbackContaminationError",
     has_victim=True,
@@ -38,9 +37,8 @@ CONTAMINATED_READ = Rule(
     "store. It does not count a read of the value that the key would have held anyway, an "
     "`inspect` read, or an ancestor looking at its own candidates.",
 )
-TORN_RECONCILIATION = Rule(
+TORN_RECONCILIATION = Damage(
     name="torn_reconciliation",
-    event_class="byzantine_rollback",
     action="reexecute",
     refusal="RollbackContaminationError",
     has_victim=True,
@@ -56,9 +54,8 @@ TORN_RECONCILIATION = Rule(
     blind_spot="Readers that do not report. With no commit in the loser's run, the same read is a "
     "`contaminated_read`.",
 )
-RESIDUE_READ = Rule(
+RESIDUE_READ = Damage(
     name="residue_read",
-    event_class="byzantine_rollback",
     action="reexecute",
     refusal="RollbackContaminationError",
     has_victim=True,
@@ -74,11 +71,8 @@ RESIDUE_READ = Rule(
     blind_spot="Reads more than `residue_retention` (7 days) after the key last changed. A read "
     "with no digest is not counted when events of either branch are missing.",
 )
-AMBIGUOUS_READ = Rule(
+AMBIGUOUS_READ = Unverified(
     name="ambiguous_read",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     has_victim=True,
     title="A survivor may have read a loser's write",
     sentence="{victim} {detail} a value of {keys} that the rolled-back {culprit} wrote, and that "
@@ -91,11 +85,8 @@ AMBIGUOUS_READ = Rule(
     "tells equal values apart.",
     blind_spot="A stale read of a loser's write, if a survivor has since written the same value.",
 )
-ISOLATION_BREACH = Rule(
+ISOLATION_BREACH = Hazard(
     name="isolation_breach",
-    event_class="hazard",
-    action="none",
-    refusal=None,
     title="A survivor read an uncommitted write",
     sentence="{victim} {detail} {keys} before {culprit} had committed it, and both survived; "
     "nothing to do this time.",
@@ -108,21 +99,23 @@ ISOLATION_BREACH = Rule(
 
 
 @signals.DIRTY_READ.listen
-def _depend(
-    space: Space, reader: Branch, event: Event, at: int, saw: Step, moment: int, stale: bool
-) -> None:
-    """Note that the read judged `at` saw a value of a branch that has not survived."""
-    writer = space.branches[saw.branch]
+def _suspect_read(space: Space, read: signals.Read) -> None:
+    reader, value, writer = read.reader, read.value, space.branches[read.value.branch]
     # A reader cannot survive without its ancestors.
     if within(reader, writer.id) or is_judging(reader, writer):
         return
-    # Reads between the same two steps are one finding.
-    since = step_at(space, space.keys[saw.key], moment).id
-    kind = "read" if event.since is None else "row read"
-    finding = Finding(space.next_moment(), kind, reader.id, saw.id, since, at, event)
-    finding.uncommitted = writer.state == OPEN
-    finding.after_abort = writer.state == LOST
-    finding.stale = stale
+    finding = Finding(
+        space.next_moment(),
+        "read" if read.event.since is None else "row read",
+        reader.id,
+        step=value.id,
+        # Reads between the same two steps are one finding.
+        moment=step_at(space, space.keys[value.key], read.moment).id,
+        at=read.at,
+        event=read.event,
+    )
+    finding.uncommitted, finding.after_abort = writer.state == OPEN, writer.state == LOST
+    finding.stale = read.is_stale
     file(space, finding)
 
 

@@ -5,16 +5,15 @@ from msgspec.structs import replace
 from monitor.engine import signals
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import SURVIVED, Branch, Finding, SentAlert
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Damage
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, drop, file, judges, wake
 from monitor.model.alert import MAX_EVIDENCE
 from monitor.model.event import Event
 from monitor.model.text import quoted
 
-RETRY_AFTER_VIOLATION = Rule(
+RETRY_AFTER_VIOLATION = Damage(
     name="retry_after_violation",
-    event_class="byzantine_rollback",
     action="invalidate_subtree",
     refusal="ByzantineRollbackViolation",
     title="A retry ran on corrupt state",
@@ -31,15 +30,16 @@ RETRY_AFTER_VIOLATION = Rule(
 
 
 @signals.RETRIED.listen
-def _suspect_retry(space: Space, retry: Branch, target: Branch, namesake: Branch | None) -> None:
-    earlier = namesake.id if namesake else 0
-    file(space, Finding(space.next_moment(), "retry", retry.id, 0, target.id, earlier))
+def _suspect_retry(space: Space, retry: signals.Retry) -> None:
+    finding = Finding(space.next_moment(), "retry", retry.branch.id, other=retry.earlier.id)
+    finding.namesake = retry.namesake.id if retry.namesake else 0
+    file(space, finding)
 
 
 @signals.SWEEPING.listen
 def _drop_retries_of_the_innocent(space: Space, cutoff: float) -> None:
     for finding in [each for each in space.findings.values() if each.kind == "retry"]:
-        target = space.branch(finding.moment)
+        target = space.branch(finding.other)
         if target.state >= SURVIVED and target.heard <= cutoff:
             drop(space, finding)
 
@@ -56,7 +56,7 @@ def _condemn(space: Space, branches: list[Branch], alert: SentAlert) -> None:
 @judges("retry")
 def _judge_retry(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     space = inquiry.space
-    retry, target = space.branch(finding.branch), space.branch(finding.moment)
+    retry, target = space.branch(finding.branch), space.branch(finding.other)
     alert = space.sent.get(target.condemned_by)
     if alert is None:
         inquiry.waits.append(target.id)
@@ -74,7 +74,7 @@ def _judge_retry(inquiry: Inquiry, finding: Finding) -> Verdict | None:
             exhibits[target.id] = Event(
                 space.name, "fork", first.run, first.branch, first.seq, parent=parent
             )
-        namesake = space.branch(finding.at)  # only an ended name can be used again
+        namesake = space.branch(finding.namesake)  # only an ended name can be used again
         aborter = space.branch(namesake.lost_with)
         if any(event.branch == fork.branch for m, event in exhibits.items() if m < retry.id):
             if namesake.commit:

@@ -4,16 +4,13 @@ from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, Branch, Finding, Step
 from monitor.engine.state.versions import LOOK_BACK
 from monitor.engine.state.windows import writes_on
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
 
 LINKS_SHOWN = 4
 
-UNPROVEN_RETRY = Rule(
+UNPROVEN_RETRY = Unverified(
     name="unproven_retry",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     has_victim=True,
     title="A retry built on its failed attempt's write",
     sentence="{victim} read {keys} as its failed attempt {culprit} had left it, and wrote another "

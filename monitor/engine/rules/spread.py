@@ -1,15 +1,14 @@
 """What only a trace can find, since it spans namespaces. `rollwatch serve` raises these."""
 
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Damage
 
 _BLIND_SPOT = (
     "Incidents that no `rollwatch serve` is following, or that are past its limits. Events show "
     "what a branch read, and not what it did with it."
 )
 
-SPREAD_TO_EFFECT = Rule(
+SPREAD_TO_EFFECT = Damage(
     name="spread_to_effect",
-    event_class="byzantine_rollback",
     action="compensate",
     refusal="RollbackContaminationError",
     has_victim=True,
@@ -23,9 +22,8 @@ SPREAD_TO_EFFECT = Rule(
     "so that no more branches are misled, and only then run the branches again.",
     blind_spot=_BLIND_SPOT,
 )
-SPREAD_FORBIDS_RETRY = Rule(
+SPREAD_FORBIDS_RETRY = Damage(
     name="spread_forbids_retry",
-    event_class="byzantine_rollback",
     action="repair",
     refusal="RollbackContaminationError",
     title="The damage spread, so a retry is not safe",

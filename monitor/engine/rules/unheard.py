@@ -3,7 +3,7 @@
 from monitor.engine import signals
 from monitor.engine.rules.gaps import EVIDENCE_GAP
 from monitor.engine.rules.unproven import race_verdict
-from monitor.engine.state.namespace import Key, Space
+from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, OUTSIDER, UNTIL_FURTHER_NOTICE, Branch, Finding, Step
 from monitor.engine.state.stamps import apart, follows, raced
 from monitor.engine.state.versions import read_back_undo
@@ -31,8 +31,7 @@ def _doubt_the_record(space: Space, verdict: Verdict) -> None:
         return
     if verdict.about is not None:
         verdict.about.reported = False  # a later read can still prove it
-    verdict.rule, verdict.action = EVIDENCE_GAP, None
-    verdict.detail = f"it looks like a case of {rule.name}, but {why}"
+    verdict.downgrade(EVIDENCE_GAP, f"it looks like a case of {rule.name}, but {why}")
 
 
 def _began_by(space: Space, verdict: Verdict, moment: int) -> bool:
@@ -71,16 +70,17 @@ def _follows_a_read_back(space: Space, verdict: Verdict) -> bool:
 
 
 @signals.SAW_UNREPORTED.listen
-def _suspect_a_stranger(space: Space, branch: Branch, look: Event, key: Key, digest: str) -> None:
+def _suspect_a_stranger(space: Space, look: signals.Look) -> None:
     """Whoever wrote it is not being waited for, and may write a loser's value just as well."""
-    if look.clock is not None and space.timing.hears_others:
+    if look.event.clock is not None and space.timing.hears_others:
         until = space.now + space.timing.retention
         space.head.unvouched_until = max(space.head.unvouched_until, until)
 
 
 @signals.SAW_UNREPORTED.listen
-def _remember_unwritten(space: Space, branch: Branch, look: Event, key: Key, digest: str) -> None:
+def _remember_unwritten(space: Space, seen: signals.Look) -> None:
     """Its write may yet come, from a process whose clock is ahead."""
+    branch, look, key, digest = seen
     if look.clock is None or not space.timing.hears_others:
         return
     first, head = space.steps[key.held], space.head
@@ -97,7 +97,7 @@ def _remember_unwritten(space: Space, branch: Branch, look: Event, key: Key, dig
 
 
 @signals.ENDED.listen
-def _forget_losers_reads(space: Space, branch: Branch, changed: list[int], moment: int) -> None:
+def _forget_losers_reads(space: Space, branch: Branch, changed: list[int]) -> None:
     if space.head.unwritten and branch.state == LOST:
         lost = {(each.first.run, each.first.branch) for each in map(space.branch, changed)}
         kept = (each for each in space.head.unwritten if (each[1].run, each[1].branch) not in lost)
@@ -114,10 +114,9 @@ def _match_unwritten(space: Space, branch: Branch, write: Step) -> None:
         if read.key == write.key and read.digest == write.digest:
             head.unwritten = tuple(each for each in head.unwritten if each is not entry)
             if branch.id and (read.run, read.branch) != (write.event.run, write.event.branch):
-                file(
-                    space,
-                    Finding(space.next_moment(), "foreseen", branch.id, write.id, 0, at, read),
-                )
+                finding = Finding(space.next_moment(), "foreseen", branch.id, step=write.id)
+                finding.at, finding.event = at, read
+                file(space, finding)
 
 
 @judges("foreseen")

@@ -4,19 +4,15 @@ from collections.abc import Callable
 
 from monitor.engine import signals
 from monitor.engine.order.proof import hangs_on_order
-from monitor.engine.state.namespace import Key, Space
+from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import ROLLBACK, WRITE, Branch, Exhibit, Finding, Step
 from monitor.engine.state.versions import LOOK_BACK, candidates, original
-from monitor.engine.verdicts.catalog import Captions, Rule
+from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, judges
-from monitor.model.event import Event
 
-UNPROVEN_ORDER = Rule(
+UNPROVEN_ORDER = Unverified(
     name="unproven_order",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     title="The verdict hangs on two clocks",
     sentence="{culprit} may have done harm in {keys}, because {detail}; read the value back.",
     captions=Captions("Too close to call", "races", "Its place is not proven"),
@@ -30,11 +26,8 @@ UNPROVEN_ORDER = Rule(
     blind_spot="Clocks still over `clock_skew` apart once corrected. A scan, or a read with no "
     "digest, that is stamped outside the time in which the loser's write stood.",
 )
-UNCONFIRMED_ROLLBACK = Rule(
+UNCONFIRMED_ROLLBACK = Unverified(
     name="unconfirmed_rollback",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     title="A look does not bear the rollback out",
     sentence="after the rollback of {culprit}, {keys} {detail}.",
     captions=Captions("Should have put the old value back", "precedes", "Does not confirm it"),
@@ -45,11 +38,8 @@ UNCONFIRMED_ROLLBACK = Rule(
     remedy="Check the key by hand. Send `before` with writes, and a `digest` with undos.",
     blind_spot="A key that nobody looks at, or that no event named before the restore.",
 )
-UNEXPLAINED_UNDO = Rule(
+UNEXPLAINED_UNDO = Unverified(
     name="unexplained_undo",
-    event_class="unverified_rollback",
-    action="investigate",
-    refusal=None,
     title="An undo left a value never seen before",
     sentence="the undo by {culprit} left a new value in {keys}, {detail}.",
     captions=Captions("Leaves a value that no event wrote"),
@@ -89,13 +79,14 @@ def _doubt_the_order(space: Space, verdict: Verdict) -> None:
 
     if verdict.about is not None:
         verdict.about.reported = False  # a later read can still prove it
-    verdict.rule, verdict.action, verdict.prove = UNPROVEN_ORDER, None, prove_with_stamps
-    verdict.detail = f"by the clocks it is a case of {rule.name}, and no digest proves their order"
+    why = f"by the clocks it is a case of {rule.name}, and no digest proves their order"
+    verdict.downgrade(UNPROVEN_ORDER, why)
+    verdict.prove = prove_with_stamps
 
 
 @signals.RACED.listen
-def _suspect_race(space: Space, restorer: Branch, restore: Step, rival: Step) -> None:
-    finding = Finding(space.next_moment(), "race", restorer.id, restore.id, rival.id)
+def _suspect_race(space: Space, restore: Step, rival: Step) -> None:
+    finding = Finding(space.next_moment(), "race", restore.branch, step=restore.id, moment=rival.id)
     file(space, finding)
 
 
@@ -119,12 +110,12 @@ def _judge_race(inquiry: Inquiry, finding: Finding) -> Verdict | None:
 
 
 @signals.ROLLBACK_CONTRADICTED.listen
-def _report_surprise(space: Space, looker: Branch, look: Event, key: Key, blind: Exhibit) -> None:
-    moment, rollback = blind
+def _report_surprise(space: Space, seen: signals.Look, blind: Exhibit) -> None:
+    (looker, look, key, found), (moment, rollback) = seen, blind
     culprit, at = space.named(rollback.run, rollback.branch), space.next_moment()
     if culprit is not None and space.has_gap(culprit):
         return
-    held, found = space.steps[key.held], look.digest if look.op == "read" else look.before
+    held = space.steps[key.held]
 
     def prove(proof: Proof) -> None:
         if held.id == key.steps[0]:
@@ -189,9 +180,9 @@ def may_be_covered(loser: Branch, prove_leftover: Callable[[Proof], None], cover
 
 
 @signals.LEFT_NEW_VALUE.listen
-def _suspect_new_value(space: Space, undoer: Branch, undo: Step, owner: Branch | None) -> None:
-    whose = undoer if owner is None else owner
-    file(space, Finding(space.next_moment(), "new value", undoer.id, undo.id, 0, whose.id))
+def _suspect_new_value(space: Space, undo: Step, owner: Branch) -> None:
+    at = space.next_moment()
+    file(space, Finding(at, "new value", undo.branch, step=undo.id, other=owner.id))
 
 
 @judges("new value")
@@ -199,8 +190,8 @@ def _judge_new_value(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     """It matters if the value is a survivor's. A loser's is judged with its own rollback."""
     space = inquiry.space
     undo, undoer = space.steps[finding.step], space.branch(finding.branch)
-    is_own = finding.at == undoer.id
-    if not inquiry.survives(finding.at) or space.has_gap(undoer):
+    is_own = finding.other == undoer.id
+    if not inquiry.survives(finding.other) or space.has_gap(undoer):
         return None
     if is_own and (undo.retracted_by or undo.reported or undo.erased):
         return None

@@ -388,7 +388,7 @@ def _is_earlier(space: Space, call: Call, undo: Event, works: set[int], own: set
 
 def forget_deeds(space: Space, cutoff: float) -> list[Call]:
     """Forgets, and returns, the calls made by `cutoff` that no finding is about."""
-    cited = {finding.moment for finding in space.findings.values()}
+    cited = {finding.call for finding in space.findings.values()}
     gone = [call for call in space.calls.values() if call.time <= cutoff and call.id not in cited]
     space.delete_all("calls", [call.id for call in gone])
     runs = {call.event.run for call in space.calls.values()}

@@ -111,12 +111,12 @@ class Step(Row):
 
 
 class Finding(Row):
-    """A suspicion that waits for fates."""
+    """A suspicion that waits for fates. It sets only the fields that its kind needs."""
 
-    kind: str
-    branch: int
-    step: int
-    moment: int  # the state, step or branch that it is about: each is named by its moment
+    kind: str  # which judge looks at it
+    branch: int = 0  # the one that acted
+    step: int = 0  # the value or the rollback that is in question
+    moment: int = 0  # the point in that key's history at which it is in question
     at: int = 0  # when `event` was judged
     event: Event | None = None
     waits: tuple[int, ...] = ()
@@ -126,6 +126,9 @@ class Finding(Row):
     stale: bool = False
     has_rivals: bool = False  # it waits for any open branch of its run that is not an ancestor
     paused: bool = False  # it is not judged until it is due, or resumed
+    call: int = 0
+    other: int = 0  # a second branch, whose fate the verdict rests on
+    namesake: int = 0  # the ended branch whose name `branch` has taken
 
 
 class LogPosition(Row):

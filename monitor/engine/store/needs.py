@@ -25,6 +25,7 @@ from monitor.engine.store.archive import Summary
 from monitor.engine.store.marks import Traces, checksum, subject
 from monitor.engine.store.recall import OutOfReach
 from monitor.engine.store.resident import Resident
+from monitor.engine.verdicts.catalog import earliest_seq_needed
 from monitor.model.event import Event
 from monitor.model.parts import is_row_change
 
@@ -41,7 +42,7 @@ def is_plain(space: Resident, event: Event) -> bool:
         return False
     if name is None:
         return op not in _ON_KEYS
-    if op == "read" and event.since is not None:
+    if earliest_seq_needed(event) is not None:
         return name not in archive.last
     key, found = space.keys.get(name), event.digest if op == "read" else event.before
     if found is None or space.late or event.snapshot:
@@ -90,8 +91,9 @@ def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | N
             key = _stand_in(space, name, event)
     goes_back = space.late or event.snapshot or op == "undo" or op == "restore"
     oldest = _for_moment(space, event, is_traced) if goes_back else 0
-    if op == "read" and event.since is not None:
-        oldest = oldest or _for_seq(space, event.since - 1e6 * space.timing.clock_skew, is_traced)
+    if (since := earliest_seq_needed(event)) is not None:
+        needed = _for_seq(space, since - 1e6 * space.timing.clock_skew, is_traced)
+        oldest = min(filter(None, (oldest, needed)), default=0)
     if oldest:
         if name is None:
             if wanted := _changed_under(space, event.prefix or "", oldest):

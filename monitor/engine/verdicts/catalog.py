@@ -1,10 +1,12 @@
 """What a rule must declare, and every rule that has been declared."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from string import Formatter
-from typing import Literal, NamedTuple, get_args
+from typing import Final, Literal, NamedTuple, get_args
 
 from monitor.model.alert import Action, EventClass, Severity
+from monitor.model.event import Event
 
 Refusal = Literal[
     "RepeatedEffectError",
@@ -35,12 +37,12 @@ class Captions(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Rule:
-    """Making one adds it to `RULES`. CONTRIBUTING.md explains each field."""
+    """Declare a `Damage`, an `Unverified` or a `Hazard`, which adds it to `RULES`."""
 
     name: str
     event_class: EventClass
     action: Action
-    refusal: Refusal | None
+    refusal: Refusal | None = None
     title: str
     sentence: str
     captions: Captions
@@ -53,6 +55,9 @@ class Rule:
     per_key: bool = False  # each key gets an alert of its own
     needs_order: bool = True  # false if its proof holds in whatever order the events came
     needs_everyone: bool = False  # another process's missing events could overturn it
+    # Settled history is packed away, so a rule that reads behind a key's last value must say so.
+    # For an event, this gives the earliest `seq` of its key's steps that the rule may read.
+    looks_back: Callable[[Event], int | None] | None = None
 
     def __post_init__(self) -> None:
         runbook = (self.meaning, self.remedy, self.blind_spot)
@@ -70,6 +75,8 @@ class Rule:
         if lacking := [what for what, holds in checks.items() if not holds]:
             raise TypeError(f"the rule {self.name} needs {', and '.join(lacking)}")
         RULES[self.name] = self
+        if self.looks_back is not None:
+            _LOOKS_BACK.append(self.looks_back)
 
     @property
     def severity(self) -> Severity:
@@ -78,4 +85,37 @@ class Rule:
         return "info" if self.event_class == "hazard" else "warning"
 
 
-RULES: dict[str, Rule] = {}
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Damage(Rule):
+    """The events prove harm. It pages."""
+
+    event_class: EventClass = "byzantine_rollback"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Unverified(Rule):
+    """The events fit both harm and health. It warns."""
+
+    event_class: EventClass = "unverified_rollback"
+    action: Action = "investigate"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Hazard(Rule):
+    """No harm came of it this time."""
+
+    event_class: EventClass = "hazard"
+    action: Action = "none"
+
+
+RULES: Final[dict[str, Rule]] = {}
+_LOOKS_BACK: Final[list[Callable[[Event], int | None]]] = []
+
+
+def earliest_seq_needed(event: Event) -> int | None:
+    """How far any rule looks back in judging the event. None if the last value is enough."""
+    earliest = None
+    for looks_back in _LOOKS_BACK:
+        if (seq := looks_back(event)) is not None and (earliest is None or seq < earliest):
+            earliest = seq
+    return earliest

@@ -194,6 +194,10 @@ class Verdict(Struct):
     sight: tuple[Step, int, Event] | None = None  # a value, and when and by what it was read
     source: str | None = None  # a vanished process, whose incident it belongs to
 
+    def downgrade(self, rule: Rule, detail: str) -> None:
+        """What was found is less than it seemed, so it is reported under a milder rule."""
+        self.rule, self.detail, self.action, self.needs_repair = rule, detail, None, False
+
 
 def showing(moment: int, event: Event, branch: Branch) -> Callable[[Proof], None]:
     """The proof of a verdict that one event shows."""

@@ -109,7 +109,7 @@ def identity(finding: Finding) -> tuple[object, ...]:
     """Findings that agree in this would come to the same verdict."""
     event = finding.event
     shown = event and (event.key, event.prefix, event.digest, finding.after_abort)
-    return finding.kind, finding.branch, finding.step, finding.moment, shown
+    return finding.kind, finding.branch, finding.step, finding.moment, finding.call, shown
 
 
 def file(space: Space, finding: Finding) -> None:
@@ -156,7 +156,19 @@ def waiting_for_run(space: Space, branch: Branch, has_ended: bool) -> list[int]:
     return woken
 
 
+def _upgrade(finding: Finding) -> None:
+    """A finding that was stored before `call`, `other` and `namesake` has them in other fields."""
+    if finding.kind == "retry" and finding.moment:
+        finding.other, finding.namesake = finding.moment, finding.at
+        finding.moment = finding.at = 0
+    elif finding.kind == "new value" and finding.at:
+        finding.other, finding.at = finding.at, 0
+    elif finding.kind in ("loser's call", "repeat", "possible repeat") and finding.moment:
+        finding.call, finding.moment = finding.moment, 0
+
+
 def index_finding(space: Space, finding: Finding) -> None:
+    _upgrade(finding)
     space.filed[identity(finding)] = finding.id
     for branch_id in finding.waits:
         space.waiters.setdefault(branch_id, set()).add(finding.id)
