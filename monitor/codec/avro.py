@@ -4,6 +4,7 @@ import io
 import json
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +14,8 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 from msgspec.structs import asdict, replace
 
 from monitor.codec.avro_reader import build_native_reader, build_reader
-from monitor.codec.validate import ALL_FIELDS, MAX_RECORD_BYTES, InvalidEvent
+from monitor.codec.avro_writer import EventsWriter
+from monitor.codec.validate import MAX_RECORD_BYTES, InvalidEvent
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 
@@ -70,16 +72,16 @@ DEAD_LETTER = Schema("dead_letter")
 _EVENT_SCHEMAS = {each.header: each.document for each in (EVENTS, EVENTS_V2, EVENTS_V1)}
 _EVENT_READERS = {header: build_reader(schema) for header, schema in _EVENT_SCHEMAS.items()}
 _read_natively = build_native_reader(_EVENT_SCHEMAS)
-_RECORD_NAMES = {op: f"rollwatch.{op.title()}" for op in ALL_FIELDS}
 
 
 def encode_events(events: Sequence[Event], schema: Schema = EVENTS) -> bytes:
     """One record of valid events, all of one namespace. `encode_batches` keeps to the limit."""
-    namespace = events[0].namespace
-    if any(event.namespace != namespace for event in events):
-        raise ValueError("a record holds the events of one namespace")
-    items = [(_RECORD_NAMES[event.op], asdict(event)) for event in events]
-    return schema.write({"namespace": namespace, "events": items})
+    return _events_writer(schema).write(schema.header, events)
+
+
+@cache
+def _events_writer(schema: Schema) -> EventsWriter:
+    return EventsWriter(schema.document)
 
 
 def encode_batches(events: Iterable[Event]) -> Iterator[tuple[list[Event], bytes]]:

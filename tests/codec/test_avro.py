@@ -1,4 +1,5 @@
 import io
+import json
 import random
 import re
 import tracemalloc
@@ -6,9 +7,11 @@ from itertools import product
 
 import fastavro
 import pytest
+from avro.io import BinaryEncoder, DatumWriter
+from avro.schema import parse
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from monitor.codec import avro
 from monitor.codec.avro import BadRecord, decode_events, encode_batches, encode_events
@@ -43,6 +46,7 @@ def long(number):
 
 
 HEADER = avro.EVENTS.header
+APACHE_SCHEMA = parse(json.dumps(avro.EVENTS.document))
 WRITE = Event("n", "write", "r", "b", key="k")
 FRAGMENTS = [long(n) for n in (0, 1, -1, 64, 2**31, 2**62, -(2**63))] + [b"\xff" * 11, b"\x80\x00"]
 
@@ -51,6 +55,35 @@ FRAGMENTS = [long(n) for n in (0, 1, -1, 64, 2**31, 2**62, -(2**63))] + [b"\xff"
 @given(st.lists(valid_events, min_size=1, max_size=4))
 def test_events_come_back_as_they_were(events):
     assert decode_events(encode_events([validate(event) for event in events])) == events
+
+
+@SEEDED
+@given(st.lists(valid_events, min_size=1, max_size=4))
+def test_the_bytes_are_those_that_apache_avro_writes(events):
+    assert encode_events(events) == written_by_apache(events)
+
+
+def test_the_bytes_stay_right_while_remembered_values_come_and_go():
+    events = [replace(WRITE, key=f"k{n % 9000}", ts=(0.0, -0.0, 1)[n % 3]) for n in range(20_000)]
+    record = encode_events(events)
+    assert record == avro.EVENTS.write(
+        {"namespace": "n", "events": [("rollwatch.Write", asdict(event)) for event in events]}
+    )
+
+
+def written_by_apache(events):
+    """Each event is written as its own op, since Apache's writer would take any op that fits."""
+    out = io.BytesIO()
+    encoder = BinaryEncoder(out)
+    ops = APACHE_SCHEMA.fields_dict["events"].type.items.schemas
+    encoder.write_utf8(events[0].namespace)
+    encoder.write_long(len(events))
+    for event in events:
+        [(place, op)] = [each for each in enumerate(ops) if each[1].name.lower() == event.op]
+        encoder.write_long(place)
+        DatumWriter(op).write({name: getattr(event, name) for name in op.fields_dict}, encoder)
+    encoder.write_long(0)
+    return HEADER + out.getvalue()
 
 
 def test_batches_keep_each_namespaces_order_and_the_size_limit():
