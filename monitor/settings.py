@@ -1,7 +1,7 @@
 """Every setting. A flag beats a ROLLWATCH_* variable, which beats the TOML file.
 
 To add one, declare it in `Settings`, name it in the `add_options` of the commands that use it, and
-give it a row in docs/settings.md.
+run `python -m docs.generate`.
 """
 # ruff: noqa: RUF009
 
@@ -65,40 +65,59 @@ def _trace_url(value: object) -> str:
 class Settings:
     """Durations are seconds and sizes are bytes."""
 
-    kafka: str | None = _option(values.brokers, "HOST:PORT", None, "Kafka's bootstrap servers")
+    kafka: str | None = _option(
+        values.brokers, "HOST:PORT", None, "Kafka's bootstrap servers, separated by commas"
+    )
     msk_region: str | None = _name(None, "log in to Amazon MSK with IAM, in this AWS region")
     events_topic: str = _name("rollwatch-events", "the topic of events")
     alerts_topic: str = _name("rollwatch-alerts", "the topic of alerts")
     dead_letter_topic: str = _name("rollwatch-dead-letters", "the topic of what was refused")
-    group: str = _name("rollwatch", "the workers' consumer group")
-    partitions: int = _number(12, "partitions of a new events topic")
-    replication: int | None = _number(None, "replicas of a new topic; else up to 3")
+    group: str = _name(
+        "rollwatch", "the workers' consumer group, and the start of other group and transaction ids"
+    )
+    partitions: int = _number(12, "partitions of a new events topic; they cannot change later")
+    replication: int | None = _number(
+        None, "replicas of a new topic; by default one for each broker, up to 3"
+    )
     connect_timeout: float = _period(10.0, "how long a service may take to answer")
-    redis: str | None = _redis_url("Redis's URL")
-    redis_password: str | None = _secret("Redis's password")
+    redis: str | None = _redis_url("the URL of a Redis server, Sentinel or Cluster")
+    redis_password: str | None = _secret("Redis's password, if the URL has none")
     redis_sentinel_password: str | None = _secret("the Sentinels' own password")
     redis_prefix: str = _name("rollwatch", "what our Redis keys start with")
-    memory_budget: int = _memory(256 * 2**20, "the most state that a worker keeps in memory")
+    memory_budget: int = _memory(
+        256 * 2**20, "the most state that a worker keeps in memory; the rest waits in Redis"
+    )
     redis_budget: int = _memory(256 * 2**20, "the most state that a group's workers keep in Redis")
     save_interval: float = _wait(1.0, "the longest time between saves to Redis")
     canary_interval: float = _wait(30.0, "the time between canaries; 0 for none")
-    publish_hazards: bool = _option(values.boolean, "", False, "publish hazards as alerts too")
-    worker_listen: Address | None = _listen(None, "where the worker serves health and metrics")
+    publish_hazards: bool = _option(
+        values.boolean, "", False, "publish hazards as alerts, as well as counting them"
+    )
+    worker_listen: Address | None = _listen(
+        None, "where the worker serves health and metrics; by default 127.0.0.1:9464, if free"
+    )
     relay_listen: Address = _listen(Address(port=9465), "where the relay serves health and metrics")
     serve_listen: Address = _listen(Address(port=8470), "where ingest and the console are served")
-    token: str | None = _secret("the token for ingest and the console")
+    token: str | None = _secret("the token for ingest and the console; required beyond loopback")
     send_token: str | None = _secret("a token that can only send events, for agents")
     max_body: int = _option(values.size, "SIZE", 4 * 2**20, "the largest HTTP request body")
-    console_memory: int = _memory(256 * 2**20, "the most alerts that the console holds")
+    console_memory: int = _memory(
+        256 * 2**20, "the most alerts that the console holds; the oldest go first"
+    )
     console_url: str | None = _link("the console's address, for links in pages")
     runbook_url: str | None = _link("where docs/rules.md is published, for links")
     baggage_hosts: tuple[str, ...] = _option(
-        values.hosts, "HOSTS", (), "your own services, to which `run` sends a request's branch"
+        values.hosts,
+        "HOSTS",
+        (),
+        "patterns of your own hosts, to which `run` sends a request's branch",
     )
     trace_url: str | None = _option(
         _trace_url, "URL", None, "a link to an application's trace, with {trace_id} in it"
     )
-    workspace_ask: bool = _option(values.boolean, "", True, "ask before others' work is discarded")
+    workspace_ask: bool = _option(
+        values.boolean, "", True, "ask before a coding agent discards others' work"
+    )
     digest_key: str | None = _secret("the fleet's key for digests")
 
     timing: Timing = field(default_factory=Timing)
@@ -140,14 +159,42 @@ class Settings:
 _TIMING = {
     name: Option(parse, "DURATION", Timing._field_defaults[name], purpose)
     for name, parse, purpose in (
-        ("reorder_wait", values.duration, "how long an event waits for earlier ones"),
-        ("clock_skew", values.duration, "how far apart the hosts' clocks may be"),
-        ("ancestor_wait", values.duration, "how long a finding waits for open ancestors"),
-        ("branch_timeout", values.positive_duration, "the silence that abandons a branch"),
+        (
+            "reorder_wait",
+            values.duration,
+            "how long an event waits for earlier ones, which delays every alert",
+        ),
+        (
+            "clock_skew",
+            values.duration,
+            "how far apart two corrected clocks may be; closer stamps prove no order",
+        ),
+        (
+            "ancestor_wait",
+            values.duration,
+            "how long a finding waits for the open ancestors of a committed branch",
+        ),
+        (
+            "branch_timeout",
+            values.positive_duration,
+            "the silence after which a branch with writes counts as abandoned",
+        ),
         ("retention", values.positive_duration, "how long settled history is remembered"),
-        ("residue_retention", values.positive_duration, "how long a leftover is remembered"),
-        ("effect_wait", values.duration, "how long an effect waits to be answered or compensated"),
-        ("effect_retention", values.positive_duration, "how long a deed is remembered"),
+        (
+            "residue_retention",
+            values.positive_duration,
+            "how long a loser's write is remembered while a key still holds it",
+        ),
+        (
+            "effect_wait",
+            values.duration,
+            "how long a loser's effect or row waits for an answer, a compensation or a retry",
+        ),
+        (
+            "effect_retention",
+            values.positive_duration,
+            "how long an effect is remembered, to catch a retry that repeats it",
+        ),
     )
 }
 OPTIONS: dict[str, Option] = {

@@ -17,8 +17,10 @@ def _gauge(name: str, purpose: str) -> Gauge:
     return Gauge(f"rollwatch_relay_{name}", purpose, ["destination"], registry=REGISTRY)
 
 
-_ALERTS = _counter("alerts_total", "Alerts read, by what became of them", "outcome")
-_PAGES = _counter("pages_total", "Pages that were accepted", "kind")
+_ALERTS = _counter(
+    "alerts_total", "Alerts read: delivered, folded into a page, unrouted or rejected", "outcome"
+)
+_PAGES = _counter("pages_total", "Pages that were accepted, of an incident or a flood", "kind")
 _CHANGES = _counter("state_changes_total", "Acknowledgments and resolves that were passed on")
 _FAILURES = _counter("failed_attempts_total", "Attempts that will be made again")
 _DEAD_LETTERS = _counter("dead_letters_total", "Records put on the dead-letter topic")

@@ -11,8 +11,8 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         counter, gauge = self._counter, self._gauge
 
-        self.events = counter("events", "Events read, canaries aside")
-        self.alerts = counter("alerts", "Alerts published, and hazards", "event_class", "rule")
+        self.events = counter("events", "Events read, canaries aside; a rebuild reads them again")
+        self.alerts = counter("alerts", "Alerts published, and all hazards", "event_class", "rule")
         self.muted = counter("muted", "Findings that a mute held back", "rule")
         self.late_events = counter("late_events", "Events that came too late to be put in order")
         self.repeated_events = counter("repeated_events", "Events dropped as sent twice")
@@ -20,7 +20,9 @@ class Metrics:
         self.expired_records = counter("expired_records", "Records that Kafka dropped unread")
         self.evictions = counter("evictions", "Rows that were forgotten early, for room")
         self.overruns = counter("overruns", "Namespaces that started again, for taking too long")
-        self.engine_faults = counter("engine_faults", "Exceptions inside the engine")
+        self.engine_faults = counter(
+            "engine_faults", "Exceptions inside the engine, each of which is a bug"
+        )
         self.rebuilds = counter("rebuilds", "Partitions judged again because Redis lost state")
         self.saves = counter("saves", "Saves to Redis")
         self.saved_rows = counter("saved_rows", "Rows written or deleted by saves")
@@ -43,13 +45,19 @@ class Metrics:
         self.stored_bytes = gauge("stored_bytes", "The estimate that redis_budget limits")
         self.namespaces = gauge("namespaces", "Namespaces in memory, or only in Redis", "place")
         self.outbox_entries = gauge("outbox_entries", "Records waiting to be published")
-        self.outbox_age = gauge("outbox_age_seconds", "The age of the oldest of those")
+        self.outbox_age = gauge(
+            "outbox_age_seconds", "Age of the oldest record that waits to be published"
+        )
         self.lag = gauge("lag_records", "Records not yet read", "partition")
-        self.lag_seconds = gauge("lag_seconds", "Time since all had been read", "partition")
+        self.lag_seconds = gauge(
+            "lag_seconds", "Time since all had been read; about 1 is normal", "partition"
+        )
         self.canary_time = gauge(
             "canary_last_success_timestamp_seconds", "When a canary last came back", "partition"
         )
-        self.canary_trip = gauge("canary_round_trip_seconds", "How long it took", "partition")
+        self.canary_trip = gauge(
+            "canary_round_trip_seconds", "How long the last canary took", "partition"
+        )
 
         # A series that appears only with its first alert shows no increase.
         for rule in RULES.values():
