@@ -68,8 +68,6 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parser.words = words
     name = parser.parse_args(words[:1]).command
     try:
-        if name == "worker":
-            import_module("monitor.compiled").prefer()
         module = import_module(f"monitor.cli.{name}")
     except ModuleNotFoundError as error:
         parser.exit(report_failure(name, error))

@@ -2,7 +2,6 @@
 
 import io
 import json
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -13,11 +12,11 @@ from fastavro import parse_schema, schemaless_reader, schemaless_writer
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 from msgspec.structs import asdict, replace
 
-from monitor.codec.avro_reader import build_native_reader, build_reader
+from monitor.codec.avro_reader import build_native_reader
 from monitor.codec.avro_writer import EventsWriter
-from monitor.codec.validate import MAX_RECORD_BYTES, InvalidEvent
+from monitor.codec.validate import ALL_FIELDS, MAX_RECORD_BYTES, InvalidEvent, validate
 from monitor.model.alert import Alert
-from monitor.model.event import Event
+from monitor.model.event import Event, Op
 
 MAX_OUTPUT_BYTES = 995_000
 """No alert or dead letter is larger, so each fits a topic with Kafka's default limit of 1 MB."""
@@ -69,9 +68,9 @@ EVENTS, EVENTS_V2, EVENTS_V1 = Schema("events"), Schema("v2/events"), Schema("v1
 ALERT, ALERT_V2, ALERT_V1 = Schema("alert"), Schema("v2/alert"), Schema("v1/alert")
 DEAD_LETTER = Schema("dead_letter")
 
-_EVENT_SCHEMAS = {each.header: each.document for each in (EVENTS, EVENTS_V2, EVENTS_V1)}
-_EVENT_READERS = {header: build_reader(schema) for header, schema in _EVENT_SCHEMAS.items()}
-_read_natively = build_native_reader(_EVENT_SCHEMAS)
+_EVENT_SCHEMAS = {each.header: each for each in (EVENTS, EVENTS_V2, EVENTS_V1)}
+_read_natively = build_native_reader({h: each.document for h, each in _EVENT_SCHEMAS.items()})
+_OPS: dict[str, Any] = {f"rollwatch.{op.title()}": op for op in ALL_FIELDS}
 
 
 def encode_events(events: Sequence[Event], schema: Schema = EVENTS) -> bytes:
@@ -114,22 +113,23 @@ def decode_records(records: list[bytes | None]) -> list[Event]:
 
 
 def _read_events(data: bytes | None) -> list[Event]:
-    if not data or not (read := _EVENT_READERS.get(data[:_HEADER_SIZE])):
+    if not data or not (schema := _EVENT_SCHEMAS.get(data[:_HEADER_SIZE])):
         raise _refusal(data)
     size = len(data)
     if size > MAX_RECORD_BYTES:
         raise BadRecord(f"the record is {size:,} bytes long; the limit is {MAX_RECORD_BYTES:,}")
+    record = _read_body(data, schema, with_names=True)
+    if not record["events"]:
+        raise BadRecord("the record holds no events")
     try:
-        events, end = read(data, _HEADER_SIZE)
+        return [_event(record["namespace"], _OPS[name], each) for name, each in record["events"]]
     except InvalidEvent as error:
         raise BadRecord(f"an event is invalid: {error}") from None
-    except (ValueError, IndexError, struct.error):
-        raise BadRecord(_CORRUPT) from None
-    if end != size:
-        raise BadRecord(_CORRUPT)
-    if not events:
-        raise BadRecord("the record holds no events")
-    return events
+
+
+def _event(namespace: str, op: Op, fields: dict[str, Any]) -> Event:
+    fields["labels"] = fields["labels"] or None
+    return validate(Event(namespace, op, **fields))
 
 
 def encode_alert(alert: Alert) -> bytes:
@@ -180,12 +180,18 @@ def decode_dead_letter(data: bytes | None) -> DeadLetter:
 
 
 def _read(data: bytes | None, kind: type[_T], *versions: Schema) -> _T:
-    body = io.BytesIO(data or b"")
-    schema = {each.header: each for each in versions}.get(body.read(_HEADER_SIZE))
-    if schema is None:
+    if not data or not (schema := {v.header: v for v in versions}.get(data[:_HEADER_SIZE])):
         raise _refusal(data)
     try:
-        value = msgspec.convert(schemaless_reader(body, schema.parsed), kind)
+        return msgspec.convert(_read_body(data, schema), kind)
+    except msgspec.ValidationError:
+        raise BadRecord(_CORRUPT) from None
+
+
+def _read_body(data: bytes, schema: Schema, with_names: bool = False) -> Any:
+    body = io.BytesIO(data[_HEADER_SIZE:])
+    try:
+        value = schemaless_reader(body, schema.parsed, return_record_name=with_names)
     except (ValueError, LookupError, EOFError, OverflowError):
         raise BadRecord(_CORRUPT) from None
     if body.read(1):
