@@ -33,8 +33,7 @@ system-packages:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-BUILT_FROM := pyproject.toml hatch_build.py \
-	$(wildcard monitor/*/*.[ch] monitor/compiled/*.py monitor/engine/*.py monitor/engine/*/*.py)
+BUILT_FROM := pyproject.toml hatch_build.py monitor/codec/_native.c
 
 .venv/.installed: $(BUILT_FROM) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .

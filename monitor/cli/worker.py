@@ -9,12 +9,11 @@ import sys
 from contextlib import suppress
 from threading import Thread
 
-from monitor import compiled
 from monitor.cli.main import report_failure
+from monitor.engine import engine
 from monitor.errors import UserError
 from monitor.settings import Address, Settings, add_options, load_settings
 from monitor.transport.endpoints import serve_endpoints
-from monitor.worker.heap import use_huge_pages
 from monitor.worker.worker import Worker
 
 log = logging.getLogger("rollwatch")
@@ -36,7 +35,6 @@ def run(args: argparse.Namespace) -> int:
     settings = load_settings(args)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
-    use_huge_pages()
     worker = Worker(settings)
     try:
         address = _serve(settings, worker)
@@ -46,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
             settings.group,
             address,
         )
-        if compiled.in_use() < len(compiled.MODULES):
+        if engine.__file__.endswith(".py"):
             log.info("the engine is not compiled, and so is slower; see docs/install.md")
         # Faust takes most of a second to import, which --help and a bad address need not wait.
         from monitor.worker.app import run_until_stopped

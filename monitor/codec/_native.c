@@ -1,4 +1,4 @@
-/* The usual events records, read in C. avro_reader.py makes the plan, and reads all the others.
+/* The usual events records, read in C. avro_reader.py makes the plan, and fastavro reads the rest.
 
    Whatever is out of the ordinary gives None, so every refusal is worded in one place. */
 

@@ -27,7 +27,6 @@ from monitor.transport.topics import partition_for
 from monitor.worker.consume.clock import LogClock, Outages
 from monitor.worker.health.canary import Canary, harmless
 from monitor.worker.health.metrics import Metrics
-from monitor.worker.heap import prefetch
 from monitor.worker.persist.redis_state import Entry, Stored, Tables
 
 log = logging.getLogger("rollwatch")
@@ -65,7 +64,6 @@ class Shard:
         policy = _PartitionPolicy(*tables_of_policy, clock=clock, canary_namespace=canary.namespace)
         work, room = Work(time.perf_counter, time.thread_time), settings.memory_budget
         self.partition = Partition(settings.timing, policy, stored.rows, tables.read, room, work)
-        self.partition.prefetch = prefetch
         self.entries: list[Entry] = []  # not yet saved
         self._settings, self._metrics = settings, metrics
         self._known: set[str] = set()  # namespaces that belong here

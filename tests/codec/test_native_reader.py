@@ -1,4 +1,4 @@
-"""The reader in C gives what the one in Python gives, or leaves the record to it."""
+"""The reader in C gives what fastavro gives, or leaves the record to it."""
 
 import gc
 import random
@@ -9,13 +9,11 @@ from math import inf
 import pytest
 
 from monitor.codec import avro
-from monitor.codec.avro_reader import build_native_reader, build_reader
-from monitor.codec.validate import ALL_FIELDS, InvalidEvent
+from monitor.codec.avro_reader import build_native_reader
+from monitor.codec.validate import ALL_FIELDS
 from monitor.model.event import Event
 from tests.codec.samples import EVENTS, EVENTS_V1, EVENTS_V2, mutate
 from tests.codec.test_avro import FRAGMENTS
-
-START = len(avro.EVENTS.header)
 
 
 def native_reader(schema):
@@ -32,13 +30,13 @@ def mutants(records, count):
     [(avro.EVENTS, EVENTS), (avro.EVENTS_V2, EVENTS_V2), (avro.EVENTS_V1, EVENTS_V1)],
 )
 def test_both_readers_agree(schema, events):
-    native, plain = native_reader(schema), build_reader(schema.document)
+    native = native_reader(schema)
     records = [avro.encode_events([event], schema) for event in events]
     assert [native([record]) for record in records] == [[e] for e in events], "is it compiled?"
     accepted = 0
     for record in mutants([*records, avro.encode_events(events, schema)], 40_000):
         if (found := native([record])) is not None:
-            assert (found, len(record)) == plain(record, START)
+            assert found == avro._read_events(record)
             accepted += 1
     assert accepted > 2000
 
@@ -59,7 +57,7 @@ def test_it_keeps_nothing_of_what_it_reads_or_refuses():
 
 @pytest.mark.parametrize("op", ["read", "write", "advance", "undo", "restore", "commit"])
 def test_a_shape_that_has_passed_vouches_for_no_other(op):
-    native, plain = native_reader(avro.EVENTS), build_reader(avro.EVENTS.document)
+    native = native_reader(avro.EVENTS)
     choices = dict.fromkeys(("run", "branch", "key", "prefix", "digest", "before"), ("x", "", None))
     choices |= dict.fromkeys(("count", "position"), (1, 0, -1, None))
     choices |= {"namespace": ("ns", ""), "ts": (1.0, inf)}
@@ -72,8 +70,8 @@ def test_a_shape_that_has_passed_vouches_for_no_other(op):
         except TypeError:
             continue  # the schema has no way to say it
         try:
-            expected = plain(record, START)[0]
-        except InvalidEvent:
+            expected = avro._read_events(record)
+        except avro.BadRecord:
             expected, refused = None, refused + 1
         assert [native([record]), native([record])] == [expected] * 2
     assert refused > 5

@@ -19,7 +19,6 @@ from packaging.requirements import Requirement
 
 from hatch_build import IN_C
 from monitor.cli.main import COMMANDS
-from monitor.compiled import MODULES
 from tests.support.processes import Process, Worker
 
 ROOT = Path(__file__).parents[2]
@@ -127,7 +126,7 @@ def is_compiled(wheel):
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_a_compiler_is_used_and_not_needed(wheel, repository, compiler, tmp_path, monkeypatch):
     with zipfile.ZipFile(wheel) as archive:
-        assert sum(name.endswith(".so") for name in archive.namelist()) == len(MODULES) + len(IN_C)
+        assert sum(name.endswith(".so") for name in archive.namelist()) == len(IN_C)
     monkeypatch.setenv("CC", compiler)
     plain = build_wheel(repository, tmp_path)
     assert plain.name.endswith("-none-any.whl")
@@ -223,6 +222,5 @@ def test_the_light_sdk_streams_the_demo_to_an_installed_worker(
     installed = {"env": pipeline_env, "command": [rollwatch]}
     with Worker(**installed) as worker, Process("alerts", "--from-start", **installed) as alerts:
         worker.wait_until_ready()
-        assert ("the engine is not compiled" in worker.output) != has_compiler
         with Process("demo", env=pipeline_env, command=[light]):
             alerts.wait_for_output("BYZANTINE ROLLBACK")

@@ -55,7 +55,7 @@ class Partition:
 
     __slots__ = (
         *("_engine", "stats", "_reorderer", "sources", "_alerts", "_faults", "now"),
-        *("_rest_due", "_timing", "_work", "prefetch", "_behind", "_deferred", "_review_due"),
+        *("_rest_due", "_timing", "_work", "_behind", "_deferred", "_review_due"),
         *("_foresight", "_lead"),
     )
 
@@ -79,7 +79,6 @@ class Partition:
         self._lead = timing.reorder_wait - timing.clock_skew - self._reorderer.tick
         clocks = Clocks(rows.get("clocks", {}), timing.reorder_wait)
         self.sources = Sources(rows.get("sources", {}), clocks)
-        self.prefetch: Callable[[list[Event]], None] = lambda events: None
         self._behind: dict[str, None] = {}  # namespaces with events that are due, and wait
         # By namespace, timers that wait in the same way, and until when at least.
         self._deferred: dict[str, tuple[list[Timer], float]] = {}
@@ -312,7 +311,6 @@ class Partition:
 
         If they have been arranged, they only go into the ledger, and that order is judged.
         """
-        self.prefetch(events)
         fingerprints, start = encode_with_fingerprints(events)[1], 0
         while start < len(events):
             space = self._admit(events[0].namespace, now)

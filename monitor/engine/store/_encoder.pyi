@@ -1,9 +1,0 @@
-from collections.abc import Callable
-
-from monitor.model.event import Event
-
-def describe(kind: type, fields: tuple[object, ...], defaults: tuple[object, ...], /) -> bool: ...
-def encode(otherwise: Callable[[object], bytes], value: object, /) -> bytes: ...
-def encode_events(
-    otherwise: Callable[[object], bytes], events: list[Event], /
-) -> tuple[bytes, bytes]: ...
