@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from monitor.engine import signals
 from monitor.engine.rules.gaps import gap_verdict
-from monitor.engine.rules.rewrites import last_rewrite, retried, rewrite_verdict
+from monitor.engine.rules.rewrites import last_rewrite, later_change, retried, rewrite_verdict
 from monitor.engine.rules.unproven import may_be_the_original, race_verdict
 from monitor.engine.state.namespace import Key, Space, is_judging, within
 from monitor.engine.state.rows import LOST, OPEN, ORIGINAL, WRITE, Branch, Finding, Step
@@ -147,7 +147,8 @@ def _judge_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     assert read is not None
     chain = retried(space, reader, writer)
     if rewrite := last_rewrite(space, chain[0], key, finding.at) if chain else None:
-        if rewrite.digest is not None and rewrite.digest == saw.digest:
+        is_same = rewrite.digest is not None and rewrite.digest == saw.digest
+        if is_same and not later_change(space, chain[0], finding.at):
             return inquiry.dismiss()
         if unproven_retry := rewrite_verdict(space, finding, chain, rewrite):
             return unproven_retry

@@ -2,8 +2,8 @@
 
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, Branch, Finding, Step
-from monitor.engine.state.versions import LOOK_BACK
-from monitor.engine.state.windows import writes_on
+from monitor.engine.state.versions import LOOK_BACK, below
+from monitor.engine.state.windows import keys_of, writes_on
 from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
 
@@ -13,13 +13,13 @@ UNPROVEN_RETRY = Unverified(
     name="unproven_retry",
     has_victim=True,
     title="A retry built on its failed attempt's write",
-    sentence="{victim} read {keys} as its failed attempt {culprit} had left it, and wrote another "
-    "value; check that the change was not applied twice.",
+    sentence="{victim} read {keys} as its failed attempt {culprit} had left it, and wrote it "
+    "again; check that the change was not applied twice, and that nothing else rests on it.",
     captions=Captions("Failed, and stayed", "feeds", "Its retry starts from this"),
     meaning="A retry read a value that an earlier attempt at the same work had written, and then "
     "changed it. That is harmless for a merge that only sets a new `updated_at`, and wrong for a "
     "counter that goes up again. Digests cannot tell the two apart. If the retry writes the very "
-    "value that it read, nothing is reported.",
+    "value that it read, and changes nothing else afterwards, nothing is reported.",
     remedy="Check the value by hand. To prevent it, take a failed attempt's writes out before "
     "its retry starts.",
     blind_spot="Retries that do not set `retry_of`, whose read is a `contaminated_read`.",
@@ -49,6 +49,19 @@ def last_rewrite(space: Space, retry: Branch, key: Key, after: int) -> Step | No
     return next((each for each in writes if space.branch(each.branch).state != LOST), None)
 
 
+def later_change(space: Space, retry: Branch, after: int) -> Step | None:
+    """A write by which the retry changed something after a read, and so may have used that read.
+
+    Past `LOOK_BACK` keys, any write counts, since each of the retry's reads would cost them all.
+    """
+    for count, name in enumerate(keys_of(space, retry)):
+        key, is_too_many = space.keys[name], count >= LOOK_BACK
+        write = last_rewrite(space, retry, key, 0 if is_too_many else after)
+        if write and (is_too_many or write.digest != below(space, key, write).digest):
+            return write
+    return None
+
+
 def rewrite_verdict(
     space: Space, finding: Finding, chain: list[Branch], rewrite: Step
 ) -> Verdict | None:
@@ -63,6 +76,8 @@ def rewrite_verdict(
         proof.value(saw)
         proof.add(finding.at, read, reader)
         proof.step(rewrite)
+        if rewrite.digest == saw.digest and (change := later_change(space, retry, finding.at)):
+            proof.step(change)
         for attempt in chain[:LINKS_SHOWN]:
             proof.cast(attempt)
         proof.cause, proof.effect = saw.id, finding.at
