@@ -3,10 +3,11 @@
 import io
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal, InvalidOperation
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -34,7 +35,10 @@ from monitor.model.text import printable
 OnIgnored = Callable[[str], None]
 """Is told of each ignored field: its name, or `NAME on OP` for one that belongs to other ops."""
 
+_T = TypeVar("_T")
 _decode_clean = msgspec.json.Decoder(Event).decode
+_delimit = msgspec.json.Decoder(msgspec.Raw).decode
+_split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_any = msgspec.json.Decoder(float_hook=Decimal).decode
 _BLANKS = " \t\r\n\f\v\xa0\ufeff\x1a"
 _OPENS_AN_ARRAY = re.compile(r"\[\s*([{\]]|$)")  # and is not a log line, such as "[INFO] ..."
@@ -87,7 +91,7 @@ def _read_array(
         if len(text) > MAX_ARRAY_CHARS:
             limit = f"the array is longer than the limit of {MAX_ARRAY_CHARS:,} characters"
             raise InvalidEvent(f"{limit}; put each event on a line, as jq -c '.[]' does")
-        items = parse_json(text)
+        items = split_document(text)
     except InvalidEvent as error:
         yield line, BadLine(line, str(error))
         return
@@ -97,13 +101,19 @@ def _read_array(
         yield place, item
 
 
+def split_document(text: str) -> list[msgspec.Raw]:
+    """The items of an array, or else the one value, each still as JSON. Raises InvalidEvent."""
+    text = text.strip(_BLANKS)
+    return _parse(_split_array, text) if text.startswith("[") else [_parse(_delimit, text)]
+
+
 def read_items(
-    items: list[object], on_ignored: OnIgnored | None = None
+    items: list[msgspec.Raw], on_ignored: OnIgnored | None = None
 ) -> Iterator[tuple[int, Event | BadLine]]:
-    """The events of a parsed array, each with its place, from 1."""
-    for place, fields in enumerate(items, 1):
+    """The events of an array, each with its place, from 1."""
+    for place, item in enumerate(items, 1):
         try:
-            yield place, event_from_dict(fields, on_ignored)
+            yield place, parse_event(str(item, "utf-8"), on_ignored)
         except InvalidEvent as error:
             yield place, BadLine(place, str(error))
 
@@ -131,9 +141,12 @@ def parse_event(line: str, on_ignored: OnIgnored | None = None) -> Event:
 
 def parse_json(text: str) -> Any:
     """Any JSON value, in the form that `event_from_dict` takes. Raises InvalidEvent."""
-    text = text.strip(_BLANKS)
+    return _parse(_decode_any, text.strip(_BLANKS))
+
+
+def _parse(decode: Callable[[str], _T], text: str) -> _T:
     try:
-        return _decode_any(text)
+        return decode(text)
     except RecursionError:
         raise _too_deep() from None
     except (ValueError, ArithmeticError) as error:
@@ -172,7 +185,8 @@ def event_from_dict(fields: object, on_ignored: OnIgnored | None = None) -> Even
         if read := readers.get(name):
             known[name] = read(name, value)
         else:
-            _check_nesting(value)
+            if isinstance(value, (list, dict)):
+                _check_nesting(value)
             if on_ignored:
                 on_ignored(f"{name} on {op}" if name in _READERS else printable(name, 60))
     return validate(Event(**known))
@@ -219,16 +233,15 @@ def _flag(name: str, value: object) -> bool:
 
 
 def _time(name: str, value: object) -> float:
-    written = "" if isinstance(value, list | dict) else str(value).strip()
-    try:
-        return float(written)
-    except ValueError:
-        pass
+    written = "" if isinstance(value, (list, dict)) else str(value).strip()
+    if ":" not in written:
+        with suppress(ValueError):
+            return float(written)
     try:
         moment = datetime.fromisoformat(written.upper())
     except ValueError:
         raise _wrong(name, "an RFC 3339 time or epoch seconds", value) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
 def _labels(name: str, value: object) -> dict[str, str] | None:

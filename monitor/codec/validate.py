@@ -1,8 +1,11 @@
 """What makes an event valid, however it arrived, and the limits on input."""
 
 from math import isfinite
-from operator import attrgetter
-from typing import get_args
+from operator import itemgetter
+from typing import Annotated, Any, get_args
+
+import msgspec
+from msgspec.structs import astuple
 
 from monitor.model.event import EffectStatus, Event, Status
 from monitor.model.text import printable
@@ -47,14 +50,23 @@ ALL_FIELDS = {op: COMMON_FIELDS + own for op, own in OP_FIELDS.items()} | {
 }
 """By op. Presence is about a process, so it has no branch. Its `seq` says how far it has sent."""
 
+_FIELDS = Event.__struct_fields__
 _BLANK = Event("", "fork")
-_FOREIGN = {
-    op: [name for name in Event.__struct_fields__ if name not in own]
-    for op, own in ALL_FIELDS.items()
-}
+_FOREIGN = {op: [name for name in _FIELDS if name not in own] for op, own in ALL_FIELDS.items()}
 _FOREIGN_PROBES = {
-    op: (probe := attrgetter(*names), probe(_BLANK)) for op, names in _FOREIGN.items()
+    op: (probe := itemgetter(*map(_FIELDS.index, names)), probe(astuple(_BLANK)))
+    for op, names in _FOREIGN.items()
 }
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(TEXT_LIMITS, str | None),
+    **dict.fromkeys(
+        INTEGER_FIELDS, Annotated[int, msgspec.Meta(ge=MIN_INTEGER, le=MAX_INTEGER)] | None
+    ),
+    **dict.fromkeys(FLAG_FIELDS, bool),
+}
+_TypedFields = msgspec.defstruct(
+    "_TypedFields", [(name, _TYPES.get(name, Any)) for name in _FIELDS], array_like=True, gc=False
+)
 
 
 class InvalidEvent(ValueError):
@@ -69,6 +81,25 @@ def validate(event: Event) -> Event:
     if has_foreign_fields(event):
         name = next(n for n in _FOREIGN[event.op] if getattr(event, n) != getattr(_BLANK, n))
         raise InvalidEvent(f"{event.op} has no field {name}")
+    if not _is_ordinary(event):
+        _check_each_field(event)
+    ts = event.ts
+    if not (ts is None or type(ts) is float or (type(ts) is int and abs(ts) <= MAX_INTEGER)):
+        raise InvalidEvent("ts must be a number of seconds")
+    check_shape(event)
+    return event
+
+
+def _is_ordinary(event: Event) -> bool:
+    """Whether the types are right, and the whole is so small that no text can be too long."""
+    try:
+        msgspec.convert(astuple(event), _TypedFields)
+        return len(msgspec.msgpack.encode(event)) <= MAX_NAME_BYTES
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        return False
+
+
+def _check_each_field(event: Event) -> None:
     for name, limit in TEXT_LIMITS.items():
         if (text := getattr(event, name)) is not None and (size := _size(name, text)) > limit:
             raise too_long(name, size)
@@ -80,11 +111,6 @@ def validate(event: Event) -> Event:
     for name in FLAG_FIELDS:
         if type(getattr(event, name)) is not bool:
             raise InvalidEvent(f"{name} must be true or false")
-    ts = event.ts
-    if not (ts is None or type(ts) is float or (type(ts) is int and abs(ts) <= MAX_INTEGER)):
-        raise InvalidEvent("ts must be a number of seconds")
-    check_shape(event)
-    return event
 
 
 def too_long(name: str, size: int) -> InvalidEvent:
@@ -94,7 +120,7 @@ def too_long(name: str, size: int) -> InvalidEvent:
 def has_foreign_fields(event: Event) -> bool:
     """Whether it sets a field that belongs to other ops, and that Avro would not carry."""
     probe, unset = _FOREIGN_PROBES[event.op]
-    return probe(event) != unset
+    return probe(astuple(event)) != unset
 
 
 def check_shape(event: Event) -> None:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from monitor.codec.jsonl import BadLine, OnIgnored, parse_json, read_events, read_items
+from monitor.codec.jsonl import BadLine, OnIgnored, read_events, read_items, split_document
 from monitor.codec.validate import InvalidEvent
 from monitor.model.event import Event
 
@@ -60,7 +60,7 @@ def read_batch(body: bytes) -> Batch:
 def _items(body: bytes, on_ignored: OnIgnored) -> Iterator[tuple[int, Event | BadLine]]:
     text = body.decode("utf-8-sig", "surrogateescape").lstrip()
     try:
-        document = parse_json(text)
+        items = split_document(text)
     except InvalidEvent as error:
         if text.startswith(("[", "{\n", "{\r")):  # meant as one document, so it has one fault
             yield 1, BadLine(1, str(error))
@@ -72,4 +72,4 @@ def _items(body: bytes, on_ignored: OnIgnored) -> Iterator[tuple[int, Event | Ba
         else:
             yield from read_events(io.BytesIO(body), on_ignored)
         return
-    yield from read_items(document if isinstance(document, list) else [document], on_ignored)
+    yield from read_items(items, on_ignored)
