@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from monitor.engine.apply import checkpoints, scans
+from monitor.engine.apply import scans
 from monitor.engine.engine import Engine
-from monitor.engine.state import windows
+from monitor.engine.state.tuning import Tuning
 from monitor.engine.verdicts import alerting
 from monitor.model.policy import Mute, Policy
 from tests.engine.executions import Execution
@@ -114,11 +114,11 @@ def any_history(seed):
     return noise(seed, length=120) if seed % 2 else Execution(seed, False, length=100).events
 
 
-def test_finding_a_subtrees_writes_by_key_changes_no_alert(monkeypatch):
-    plain = [alerts_of(any_history(seed)) for seed in range(300)]
-    monkeypatch.setattr(windows, "FEW_BRANCHES", 0)
-    for seed, alerts in enumerate(plain):
-        assert alerts_of(any_history(seed)) == alerts, seed
+@pytest.mark.parametrize("tuning", [Tuning(few_branches=0), Tuning(recent=0), Tuning(recent=10**9)])
+def test_tuning_changes_no_alert(tuning):
+    for seed in range(300):
+        events = any_history(seed)
+        assert alerts_of(events, Engine(tuning=tuning)) == alerts_of(events), seed
 
 
 def test_a_scan_that_follows_few_keys_misses_no_reader(monkeypatch):
@@ -136,12 +136,3 @@ def test_muted_keys_do_not_hide_the_others_from_a_scan():
     events = history(f"{writes}; L write z v; R read prefix=; L undo prefix=; L abort; R commit")
     mute = Mute(key="a/*", rules=frozenset({"contaminated_read"}), reason="scratch")
     assert [alert.keys for alert in alerts_of(events, Engine(policy=Policy((mute,))))] == [["z"]]
-
-
-def test_what_earlier_visits_noted_changes_no_alert(monkeypatch):
-    for seed in range(400):
-        events = any_history(seed)
-        monkeypatch.setattr(checkpoints, "RECENT", 10**9)
-        plain = alerts_of(events)
-        monkeypatch.setattr(checkpoints, "RECENT", 0)
-        assert alerts_of(events) == plain, seed

@@ -4,9 +4,8 @@ from copy import copy
 from monitor.engine.state import prefixes
 
 
-def test_a_name_list_is_a_sorted_set_and_its_copy_leaves_it_alone(monkeypatch):
-    monkeypatch.setattr(prefixes, "CHUNK", 2)
-    rng, names, truth = random.Random(1), prefixes.NameList(), set()
+def test_a_name_list_is_a_sorted_set_and_its_copy_leaves_it_alone():
+    rng, names, truth = random.Random(1), prefixes.NameList(chunk_size=2), set()
     for _ in range(1500):
         name = "".join(rng.choices("ab\0", k=rng.randrange(6)))
         names.add(name)

@@ -7,19 +7,19 @@ same ones each time. So a visit leaves a note, and the next looks only at what c
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, takewhile
+from typing import Final
 
 from monitor.engine.state.namespace import Space, Visit
 from monitor.engine.state.rows import Branch, Step
 from monitor.engine.state.windows import keys_of
 
-RECENT = 64  # a checkpoint is old after this many moments; tests make it smaller
-_MOST_VISITS = 256  # the memory budget does not count them
+_MOST_VISITS: Final = 256  # the memory budget does not count them
 
 
 def changed_since(space: Space, checkpoint: int, prefix: str) -> list[str]:
     """Found by prefix or by step, whichever is the shorter way."""
     recent = space.head.moment - checkpoint
-    if recent > RECENT and space.key_index().count(prefix) < recent:
+    if recent > space.tuning.recent and space.key_index().count(prefix) < recent:
         return _changed(space, space.keys_under(prefix), checkpoint, prefix)
     steps = takewhile(checkpoint.__lt__, reversed(space.steps))
     return _changed(space, {space.steps[each].key for each in steps}, checkpoint, prefix)
@@ -29,7 +29,7 @@ def to_visit(space: Space, op: str, branch: Branch, checkpoint: int, prefix: str
     """`changed_since`, less the keys that an earlier visit shows to need nothing."""
     visits, best = space.visits, None
     cost = space.head.moment - checkpoint
-    if cost > RECENT and visits:
+    if cost > space.tuning.recent and visits:
         cost = min(cost, space.key_index().count(prefix))
         for visit in (visits.get((op, prefix, branch.id)), visits.get((op, prefix, 0))):
             if visit is None or visit.checkpoint < space.head.horizon:
@@ -52,7 +52,7 @@ def note_visit(
     space: Space, op: str, branch: Branch, checkpoint: int, prefix: str, unsettled: Sequence[str]
 ) -> None:
     """`unsettled` are the keys to look at again, even if nothing more happens to them."""
-    if space.head.moment - checkpoint <= RECENT:
+    if space.head.moment - checkpoint <= space.tuning.recent:
         return
     visits, visit = space.visits, Visit(branch.id, checkpoint, space.head.moment, unsettled)
     for name in ((op, prefix, branch.id), (op, prefix, 0)):

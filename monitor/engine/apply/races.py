@@ -12,7 +12,7 @@ from os.path import commonprefix
 from msgspec.structs import replace
 
 from monitor.engine import signals
-from monitor.engine.apply.checkpoints import RECENT, steps_from
+from monitor.engine.apply.checkpoints import steps_from
 from monitor.engine.apply.rollbacks import roll_back
 from monitor.engine.state.namespace import Key, Space, within
 from monitor.engine.state.rows import LOST, Branch, Step
@@ -42,7 +42,7 @@ def racing_steps(space: Space, branch: Branch, restore: Event, fork: int) -> dic
     if restore.clock is None or restore.generation is not None:
         return found
     names = [restore.key] if restore.key is not None else None
-    if names is None and space.key_index().count(restore.prefix or "") < RECENT:
+    if names is None and space.key_index().count(restore.prefix or "") < space.tuning.recent:
         names = space.keys_under(restore.prefix or "")
     for moment, edge in ((fork, branch.first), (space.head.moment + 1, restore)):
         if names is None:

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 
 from monitor.engine import signals
-from monitor.engine.apply import checkpoints
 from monitor.engine.apply.checkpoints import changed_since, note_visit, to_visit
 from monitor.engine.apply.races import doubt, note_restore, racing_steps
 from monitor.engine.apply.rollbacks import roll_back
@@ -121,6 +120,6 @@ def _writes_above(space: Space, key: Key, branch: Branch, target: Step) -> list[
     low, high = space.retracted.get((branch.id, key.name), (0, 0))
     after = max(target.id, high) if low <= target.id else target.id
     writes = list(writes_on(space, branch, key, after))
-    if high or len(writes) > checkpoints.RECENT:  # a retry loop must not go over all its tries
+    if high or len(writes) > space.tuning.recent:  # a retry loop must not revisit every try
         space.retracted[branch.id, key.name] = (target.id, key.steps[-1])
     return [write for write in writes if not write.retracted_by]

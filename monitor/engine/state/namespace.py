@@ -25,6 +25,7 @@ from monitor.engine.state.rows import (
     Step,
     often_changed,
 )
+from monitor.engine.state.tuning import Tuning
 from monitor.engine.verdicts.evidence import Verdict
 from monitor.model.event import Event
 from monitor.model.policy import Policy
@@ -100,7 +101,7 @@ class Space:
         *("cautious", "final", "verdicts", "witness", *ROW_TYPES, "saved", "dirty", "gone"),
         *("weight", "_restored", "keys", "runs", "children", "parentless", "committed", "windows"),
         *("waiters", "filed", "logs", "log_names", "alerted", "key_names", "unsettled", "_dropped"),
-        *("tagged", "step_ids", "visits", "retracted", "deed_index"),
+        *("tagged", "step_ids", "visits", "retracted", "deed_index", "tuning"),
     )
 
     def __init__(
@@ -110,12 +111,14 @@ class Space:
         timing: Timing,
         timers: list[Timer],
         stats: Stats,
-        policy: Policy = Policy(),  # noqa: B008 - it is frozen
+        policy: Policy,
+        tuning: Tuning,
     ) -> None:
         self.name = name
         self.head = head
         self.timing = timing
         self.policy = policy
+        self.tuning = tuning
         self.timers = timers
         self.stats = stats
         self.now = head.heard

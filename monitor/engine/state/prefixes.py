@@ -3,10 +3,10 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
+from typing import Final
 
-CHUNK = 256  # tests make it smaller
-_STRIDE = 32
-_LAST = itemgetter(-1)
+_STRIDE: Final = 32
+_LAST: Final = itemgetter(-1)
 
 
 class PrefixIndex:
@@ -41,9 +41,10 @@ class PrefixIndex:
 class NameList:
     """A sorted set in short chunks, so that a change moves only one of them."""
 
-    __slots__ = ("_chunks", "_is_copy")
+    __slots__ = ("_chunk_size", "_chunks", "_is_copy")
 
-    def __init__(self) -> None:
+    def __init__(self, chunk_size: int = 256) -> None:
+        self._chunk_size = chunk_size
         self._chunks: list[list[str]] = []
         self._is_copy = False  # it shares its chunks, and copies each before it changes it
 
@@ -66,8 +67,8 @@ class NameList:
         number, place = self._place(name)
         if self._chunks[number][place : place + 1] != [name]:
             (chunk := self._own(number)).insert(place, name)
-            if len(chunk) > 2 * CHUNK:
-                self._chunks[number : number + 1] = chunk[:CHUNK], chunk[CHUNK:]
+            if len(chunk) > 2 * (size := self._chunk_size):
+                self._chunks[number : number + 1] = chunk[:size], chunk[size:]
 
     def remove(self, name: str) -> None:
         number, place = self._place(name)
@@ -89,7 +90,7 @@ class NameList:
             start = names[-1] + "\0"
 
     def __copy__(self) -> "NameList":
-        twin = NameList()
+        twin = NameList(self._chunk_size)
         twin._chunks, twin._is_copy = self._chunks.copy(), True
         return twin
 

@@ -8,6 +8,7 @@ from msgspec import Struct, msgpack
 
 from monitor.engine.forgetting.tombstones import heed_tombstone
 from monitor.engine.state.namespace import Space, Stats, Timer
+from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.marks import Traces
 from monitor.engine.store.resident import SWEEP, Record, Resident
 from monitor.engine.store.tables import Changes, Reader, Rows, Store, StoreFailed
@@ -34,12 +35,18 @@ class Losses(Struct):
 class Registry:
     __slots__ = (
         *("timing", "policy", "stats", "spaces", "records", "timers", "store", "traces", "losses"),
-        *("room", "busy", "_touched", "_unsaved", "_weight", "_stored", "_timer_limit"),
+        *("room", "busy", "_touched", "_unsaved", "_weight", "_stored", "_timer_limit", "tuning"),
     )
 
-    def __init__(self, timing: Timing | None = None, policy: Policy | None = None) -> None:
+    def __init__(
+        self,
+        timing: Timing | None = None,
+        policy: Policy | None = None,
+        tuning: Tuning | None = None,
+    ) -> None:
         self.timing = timing or Timing()
         self.policy = policy or Policy()
+        self.tuning = tuning or Tuning()
         self.stats = Stats()
         self.spaces: dict[str, Resident] = {}
         self.records: dict[str, Record] = {}  # of those that sleep, too
@@ -115,7 +122,9 @@ class Registry:
         space.stored = size
 
     def new_space(self, name: str, record: Record) -> Resident:
-        return Resident(name, record, self.timing, self.timers, self.stats, self.policy)
+        return Resident(
+            name, record, self.timing, self.timers, self.stats, self.policy, self.tuning
+        )
 
     def find(self, name: str) -> Resident | None:
         """Wakes the namespace if it sleeps."""

@@ -12,16 +12,14 @@ from math import inf
 from monitor.engine.state.namespace import Key, Space, within
 from monitor.engine.state.rows import ROLLBACK, Branch, Step
 
-FEW_BRANCHES = 16  # a larger subtree's writes are found by key; tests make it smaller
-
 
 def writes_on(
     space: Space, root: Branch, key: Key, after: int = 0, until: float = inf
 ) -> Iterator[Step]:
     """The subtree's writes between two moments that no undo has taken out, newest first."""
-    windows, name = space.windows, key.name
-    family = list(islice(space.subtree(root), FEW_BRANCHES + 1))
-    if len(family) > FEW_BRANCHES:
+    windows, name, few = space.windows, key.name, space.tuning.few_branches
+    family = list(islice(space.subtree(root), few + 1))
+    if len(family) > few:
         return _by_key(space, root, key, max(after, root.eldest or root.id), until)
     lists = (windows[each.id].get(name) for each in family if each.id in windows)
     spans = [_newest_first(ids, after, until) for ids in lists if ids]

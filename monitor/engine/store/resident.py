@@ -27,6 +27,7 @@ from monitor.engine.state.rows import (
     Step,
     often_changed,
 )
+from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.archive import Archive, Summary
 from monitor.engine.store.encoding import encode_rows
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
@@ -115,8 +116,9 @@ class Resident(Space):
         timers: list[Timer],
         stats: Stats,
         policy: Policy,
+        tuning: Tuning,
     ) -> None:
-        super().__init__(name, Head(record.heard), timing, timers, stats, policy)
+        super().__init__(name, Head(record.heard), timing, timers, stats, policy, tuning)
         self.record = record
         self.notes = Notes(FEWEST_MOMENTS_TO_PACK)
         self.archive = Archive()
