@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from monitor.sdk.instrument.calls import UNREADABLE
-from monitor.sdk.integrations.http import _arguments
+from monitor.sdk.integrations.http_calls import _arguments
 from tests.run.both_ways import both_ways, run_once
 from tests.run.servers import serving
 from tests.run.shop import CLIENTS

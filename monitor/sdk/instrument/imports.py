@@ -1,9 +1,7 @@
 """Attaches each integration when the application imports its library, and never before."""
 
-import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -11,39 +9,45 @@ from typing import Any
 from monitor.sdk import integrations
 from monitor.sdk.instrument.family import say_once
 from monitor.sdk.instrument.seen import seen
+from monitor.sdk.instrument.shield import hide_frame
 from monitor.sdk.integrations import Integration
-
-Waiting = list[tuple[str, Integration]]  # each with the package that lists it
 
 
 def attach_on_import() -> None:
     finder = _Finder()
-    for package in _packages():
-        for integration in package.INTEGRATIONS:
-            finder.waiting.setdefault(integration.module, []).append(
-                (package.__name__, integration)
-            )
     sys.meta_path.insert(0, finder)
+    for name in list(sys.modules):
+        finder.load_integration(name)
     for name in list(finder.waiting):
         if name in sys.modules:
             finder.attach(name)
 
 
-def _packages() -> list[ModuleType]:
-    folders = [each for each in os.scandir(integrations.__path__[0]) if each.is_dir()]
-    names = sorted(each.name for each in folders if os.path.isfile(f"{each.path}/__init__.py"))
-    return [integrations, *(import_module(f"{integrations.__name__}.{name}") for name in names)]
-
-
 class _Finder:
     def __init__(self) -> None:
-        self.waiting: dict[str, Waiting] = {}
+        self.unloaded = integrations.file_names()
+        self.waiting: dict[str, Integration] = {}  # by the module whose import attaches it
+
+    def _unloaded_file(self, module: str) -> str | None:
+        parts = module.split(".", 2)
+        return next((e for e in (parts[0], "_".join(parts[:2])) if e in self.unloaded), None)
+
+    def load_integration(self, module: str) -> None:
+        """Load the integration of the library that this module is a part of, if there is one."""
+        if (file := self._unloaded_file(module)) is None:
+            return
+        try:
+            if integration := integrations.load(file):
+                self.waiting |= dict.fromkeys(integration.on_import, integration)
+        except Exception as error:
+            _say_unwatched(file, error)
+        self.unloaded.discard(file)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         # Another tool's finder may ask all the others in its turn, and so come back here.
-        if name not in self.waiting or self._is_asking():
+        if not (name in self.waiting or self._unloaded_file(name)) or self._is_asking():
             return None
         for finder in sys.meta_path:
             find = getattr(finder, "find_spec", None) if finder is not self else None
@@ -62,11 +66,15 @@ class _Finder:
         return False
 
     def attach(self, name: str) -> None:
-        for package, integration in self.waiting.pop(name, ()):
+        if (integration := self.waiting.pop(name, None)) is not None:
             try:
-                _attach(package, integration, sys.modules[name])
+                _attach(integration, name)
             except Exception as error:
-                say_once(f"{integration.name} is not watched: {type(error).__name__}: {error}")
+                _say_unwatched(integration.name, error)
+
+
+def _say_unwatched(library: str, error: Exception) -> None:
+    say_once(f"{library} is not watched: {type(error).__name__}: {error}")
 
 
 class _Loader:
@@ -83,12 +91,17 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         if self._spec.loader is self:
             self._spec.loader = module.__loader__ = self._real
-        self._real.exec_module(module)
+        self._finder.load_integration(self._spec.name)
+        try:
+            self._real.exec_module(module)
+        except BaseException as error:
+            hide_frame(error)
+            raise
         self._finder.attach(self._spec.name)
 
 
-def _attach(package: str, integration: Integration, module: ModuleType) -> None:
-    version = ""
+def _attach(integration: Integration, name: str) -> None:
+    module, version = sys.modules[name], ""
     if integration.versions is not None:
         if (found := _installed_version(integration, module)) is None:
             return  # a module of the application's own, which only has the same name
@@ -96,7 +109,7 @@ def _attach(package: str, integration: Integration, module: ModuleType) -> None:
         if not _numbers(oldest) <= _numbers(version) < _numbers(too_new):
             known = f"this rollwatch knows versions from {oldest} to before {too_new}"
             return say_once(f"{integration.name} {version} is not watched: {known}.")
-    import_module(f"{package}.{integration.file}").attach(module)
+    integration.on_import[name](module)
     seen.attached[integration.name] = version
 
 

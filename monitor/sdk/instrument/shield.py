@@ -39,6 +39,11 @@ def shielded(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
     return call
 
 
+def hide_frame(error: BaseException) -> None:
+    """Call it where the error is caught, before a bare `raise`."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
 def around(owner: Any, name: str, *, awaited: bool | None = None) -> Callable[[Observer], Observer]:
     """Has a generator observe each call of a method, plain or async, which it cannot change.
 

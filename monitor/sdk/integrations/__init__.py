@@ -1,22 +1,43 @@
-"""The libraries that `rollwatch run` attaches to. Each folder here lists its own likewise."""
+"""The libraries that `rollwatch run` attaches to.
 
+An integration is a file or a folder here that defines `INTEGRATION`. It has the name under which
+its library is imported, with `_` for a dot, as `google_adk` has. It is loaded only when the
+application imports that library, so there is no list to add it to.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from types import ModuleType
 from typing import NamedTuple
+
+Attach = Callable[[ModuleType], None]
 
 
 class Integration(NamedTuple):
     name: str  # of the distribution, as pip knows it
-    module: str  # whose import attaches it; not a namespace package
-    file: str  # beside the list, with a function `attach(module)`
     versions: tuple[str, str] | None  # the oldest, and the first too new; None for Python's own
+    tells: str  # what it reports, for the table in the docs
+    # Each function is called with its module, once the application has imported that.
+    on_import: Mapping[str, Attach]
 
 
-INTEGRATIONS = (
-    Integration("httpx", "httpx", "httpx", ("0.24", "0.30")),
-    Integration("httpx2", "httpx2", "httpx", ("2", "3")),
-    Integration("urllib3", "urllib3", "urllib3", ("1.26", "3")),
-    Integration("requests", "requests", "requests", ("2.28", "3")),
-    Integration("aiohttp", "aiohttp", "aiohttp", ("3.9", "4")),
-    Integration("smtplib", "smtplib", "smtplib", None),
-    Integration("redis", "redis", "redis", ("5.2", "9")),
-    Integration("mcp", "mcp.client.session", "mcp", ("1.10", "3")),
-)
+def file_names() -> set[str]:
+    """Some of these hold shared code, and no integration."""
+    entries = os.listdir(os.path.dirname(__file__))
+    return {each.partition(".")[0] for each in entries if each[0] not in "._"}
+
+
+def load(file_name: str) -> Integration | None:
+    return getattr(import_module(f"{__name__}.{file_name}"), "INTEGRATION", None)
+
+
+def all_integrations() -> list[Integration]:
+    """It imports none of their libraries."""
+    found = filter(None, map(load, file_names()))
+    return sorted(found, key=lambda each: each.name)
+
+
+def attach_in(file: str) -> Attach:
+    """The `attach` of a file under this folder, for one that imports its library at the top."""
+    return lambda module: import_module(f"{__name__}.{file}").attach(module)

@@ -1,12 +1,22 @@
-"""aiohttp's client. Its traces show no body, and one request where it has sent two."""
+"""aiohttp's client, at the methods that send a request and read its response.
+
+Its public `TraceConfig` is not used. That must be added to each session, where the application sees
+it, and it starts and ends one request where aiohttp has sent two.
+"""
 
 from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from monitor.sdk.instrument.calls import UNREADABLE, UNREPORTED
+from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Call, Observation, around
-from monitor.sdk.integrations.http import carrying_branch, end_request, start_request, wants_baggage
+from monitor.sdk.integrations.http_calls import (
+    carrying_branch,
+    end_request,
+    start_request,
+    wants_baggage,
+)
 
 
 def attach(aiohttp: Any) -> None:
@@ -41,3 +51,11 @@ def attach(aiohttp: Any) -> None:
             call.unanswered()
         else:
             end_request(call, response.status)
+
+
+INTEGRATION = Integration(
+    "aiohttp",
+    versions=("3.9", "4"),
+    tells="Each request of a client, and one that it sends again on a stale connection",
+    on_import={"aiohttp": attach},
+)

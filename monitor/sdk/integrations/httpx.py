@@ -1,10 +1,15 @@
-"""httpx and httpx2, at the transport, which is below redirects and any wrapper that retries."""
+"""httpx, at the public method of its transports.
+
+That is below redirects and any wrapper that retries. Its `event_hooks` are not used: they are a
+list of each client, which the application sees, and they hear of no timeout or other error.
+"""
 
 from typing import Any
 
 from monitor.sdk.instrument.calls import UNREADABLE
+from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Observation, around
-from monitor.sdk.integrations.http import await_reply, start_request, wants_baggage
+from monitor.sdk.integrations.http_calls import await_reply, start_request, wants_baggage
 
 
 def attach(httpx: Any) -> None:
@@ -30,3 +35,11 @@ def attach(httpx: Any) -> None:
         call = start_request(request.method, host, port, url.raw_path.decode(), headers, body)
         carrier = headers if wants_baggage(host, port) else None
         return await_reply(call, carrier, never_sent, "status_code")
+
+
+INTEGRATION = Integration(
+    "httpx",
+    versions=("0.24", "0.30"),
+    tells="Each request that reaches a transport",
+    on_import={"httpx": attach},
+)

@@ -1,9 +1,13 @@
-"""MCP clients. A tool that says it is neither read-only nor idempotent is an effect."""
+"""MCP clients. A tool that says it is neither read-only nor idempotent is an effect.
+
+A session has no hook for the calls that it makes, so its public methods are observed.
+"""
 
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from monitor.sdk.instrument.calls import UNREPORTED
+from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Call, Observation, around, start_call
 
 Nature = Literal["effect", "harmless", "unsaid"]
@@ -74,3 +78,11 @@ def _nature(hints: object) -> Nature:
 def _field(model: object, *names: str) -> Any:
     """Version 1 spells names as the protocol does, and version 2 as Python does."""
     return next((getattr(model, name) for name in names if hasattr(model, name)), None)
+
+
+INTEGRATION = Integration(
+    "mcp",
+    versions=("1.10", "3"),
+    tells="Each call of a tool, and the tools' hints",
+    on_import={"mcp.client.session": attach},
+)

@@ -1,8 +1,12 @@
-"""Sent mail is always an effect. It is sent by the DATA command, and by nothing before that."""
+"""Sent mail is always an effect. It is sent by the DATA command, and by nothing before that.
+
+smtplib has no hooks, so its public methods are observed. Its audit event does not give the reply.
+"""
 
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Observation, around, start_call
 
 _ACCEPTED = (250, 251)
@@ -48,3 +52,11 @@ def _letter(recipients: list[str], text: str | bytes) -> dict[str, object]:
         "subject": str(message["subject"]),
         "body": [part.get_payload(decode=True) for part in message.walk()],
     }
+
+
+INTEGRATION = Integration(
+    "smtplib",
+    versions=None,
+    tells="Each mail",
+    on_import={"smtplib": attach},
+)

@@ -1,10 +1,14 @@
-"""urllib3, at the one method that each try of its `Retry` goes through. It has no public hook."""
+"""urllib3, at the private method that each try of its `Retry` goes through.
+
+It has no hooks, and its public `urlopen` gives only the outcome of the last try.
+"""
 
 from typing import Any
 from urllib.parse import urlsplit
 
+from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Observation, around
-from monitor.sdk.integrations.http import await_reply, start_request, wants_baggage
+from monitor.sdk.integrations.http_calls import await_reply, start_request, wants_baggage
 
 
 def attach(urllib3: Any) -> None:
@@ -19,3 +23,11 @@ def attach(urllib3: Any) -> None:
         # The pool's own headers are shared by its threads.
         carrier = headers if wants_baggage(host, port) and headers is not pool.headers else None
         return await_reply(call, carrier, never_sent, "status")
+
+
+INTEGRATION = Integration(
+    "urllib3",
+    versions=("1.26", "3"),
+    tells="Each request, and each try of a `Retry`",
+    on_import={"urllib3": attach},
+)

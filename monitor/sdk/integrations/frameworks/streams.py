@@ -10,7 +10,7 @@ from functools import partial, wraps
 from inspect import isasyncgenfunction, iscoroutinefunction
 from typing import Any, TypeVar
 
-from monitor.sdk.instrument.shield import note_fault
+from monitor.sdk.instrument.shield import hide_frame, note_fault
 from monitor.sdk.integrations.base import shielded
 from monitor.sdk.integrations.frameworks.scopes import Scope
 
@@ -34,11 +34,6 @@ async def shielded_await(function: Callable[..., Any], *args: Any, **kwargs: Any
         return await function(*args, **kwargs)
     except Exception as error:
         note_fault(function, error)
-
-
-def hide_frame(error: BaseException) -> None:
-    """Call it where the error is caught, before a bare `raise`."""
-    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
 
 
 @shielded

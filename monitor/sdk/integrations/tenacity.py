@@ -1,10 +1,15 @@
-"""tenacity's tries. Its `before` and `after` hooks are the application's, one for each loop."""
+"""tenacity's attempts, at the public methods that begin and end each one.
+
+Its `before` and `after` hooks are not used. A loop has only one of each, which is the
+application's, and `after` hears neither of a success nor of an error that is not retried.
+"""
 
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Observation, around, saw_run, shielded, trace_labels
 from monitor.sdk.integrations.frameworks.scopes import attempts, is_replayed, turns
 
@@ -92,3 +97,11 @@ def _end(state: Any, has_failed: bool) -> None:
         else:
             attempt.succeed()
             loop.settle()
+
+
+INTEGRATION = Integration(
+    "tenacity",
+    versions=("8.2", "10"),
+    tells="Each pass of a retrying loop",
+    on_import={"tenacity": attach},
+)

@@ -1,10 +1,16 @@
-"""LangChain's tools. Each call is an attempt, so a middleware's retry links to the one before."""
+"""LangChain's tools. Each call is an attempt, so a middleware's retry links to the one before.
+
+The public `run` and `arun` are observed, and a private method that validates arguments. A callback
+handler is not used. The application would find it among its own in `config["callbacks"]`, and it
+cannot tell invalid arguments from a tool that raised a validation error after it had acted.
+"""
 
 import sys
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Observation, around
 from monitor.sdk.integrations.frameworks.scopes import ToolScope, current_tool, is_replayed
 
@@ -38,3 +44,11 @@ def _arguments(tool: Any, given: Any) -> Any:
 def _pauses() -> tuple[type[BaseException], ...]:
     errors = sys.modules.get("langgraph.errors")
     return (errors.GraphBubbleUp,) if errors else ()
+
+
+INTEGRATION = Integration(
+    "langchain-core",
+    versions=("1.9", "2"),
+    tells="Each call of a tool, and its retries",
+    on_import={"langchain_core.tools.base": attach},
+)

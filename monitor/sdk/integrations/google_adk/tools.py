@@ -7,12 +7,13 @@ from monitor.sdk.integrations.base import Observation, around, current_branch
 from monitor.sdk.integrations.frameworks.scopes import ToolScope, current_tool
 
 
-def attach(module: ModuleType) -> None:
-    if module.__name__.endswith("._caller"):
-        around(module, "_call_tool_async")(call_tool)
-    else:
-        around(module.FunctionTool, "run_async")(run_function)
-        around(module.FunctionTool, "_invoke_callable")(invoke)
+def attach_to_calls(module: ModuleType) -> None:
+    around(module, "_call_tool_async")(call_tool)
+
+
+def attach_to_functions(module: ModuleType) -> None:
+    around(module.FunctionTool, "run_async")(run_function)
+    around(module.FunctionTool, "_invoke_callable")(invoke)
 
 
 def call_tool(tool: Any, args: Any, tool_context: Any) -> Observation:

@@ -13,7 +13,7 @@ from monitor.sdk.integrations.base import Observation, around, current_branch, s
 
 if TYPE_CHECKING:
     from monitor.sdk.branches import Branch
-    from monitor.sdk.integrations.redis_reports import Database
+    from monitor.sdk.integrations.redis.reports import Database
 
 _ADAPTER = commands.__name__.rpartition(".")[0]  # `watch.redis`, which reports for itself
 _THIS_HOST = ("localhost", "127.0.0.1", "::1")
@@ -109,8 +109,8 @@ def _namespace(place: str | None, host: str | None, port: int | None, db: int | 
 @cache
 def _database(name: str) -> tuple["Database", Any, object]:
     watch = the_watch()  # first, since it imports the SDK under a lock
-    from monitor.sdk.integrations.redis_acts import acts_of
-    from monitor.sdk.integrations.redis_reports import Database
+    from monitor.sdk.integrations.redis.acts import acts_of
+    from monitor.sdk.integrations.redis.reports import Database
     from monitor.sdk.report.digests import UNKNOWN
 
     with watch._core.lock:  # two threads can both miss the cache

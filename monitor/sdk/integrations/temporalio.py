@@ -1,9 +1,15 @@
-"""Temporal's activities. An interceptor would add its frame to the failures in the history."""
+"""Temporal's activities, at the two private functions that run them.
+
+Its public interceptors are not used. One would add its frame to the failures in a workflow's
+history. It would also not follow a plain activity into the thread or the process that runs it,
+where the activity goes on after a timeout.
+"""
 
 import sys
 from types import ModuleType
 from typing import Any
 
+from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Observation, around
 from monitor.sdk.integrations.frameworks.scopes import TurnScope, begin_attempt, replay_checks
 
@@ -30,3 +36,11 @@ def attach(module: ModuleType) -> None:
     def execute_sync(info: Any, *_: Any) -> Observation:
         with attempt(info):
             yield
+
+
+INTEGRATION = Integration(
+    "temporalio",
+    versions=("1.38", "2"),
+    tells="Each attempt at an activity, on any worker",
+    on_import={"temporalio.worker": attach},
+)

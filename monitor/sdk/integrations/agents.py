@@ -1,10 +1,16 @@
-"""The OpenAI Agents SDK. Its tracing is often off and its hooks miss errors, so neither is used."""
+"""The OpenAI Agents SDK, at the functions that run an agent, a tool and a session's writes.
+
+Most of them are private, since neither public hook will do. A tracing processor hears nothing where
+tracing is off, and to turn it on would upload the traces. `RunHooks` hears of no error, timeout or
+tripped guardrail.
+"""
 
 import json
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Observation, around, current_branch, the_watch
 from monitor.sdk.integrations.frameworks.scopes import (
     ToolScope,
@@ -109,3 +115,11 @@ def _parsed(arguments: str) -> object:
 
 def _key(session: Any, item: Any) -> str:
     return f"{session.session_id}/{the_watch().digest(item)}"
+
+
+INTEGRATION = Integration(
+    "openai-agents",
+    versions=("0.30", "1"),
+    tells="Runs, tool calls, guardrails, resumptions and the writes of sessions",
+    on_import={"agents": attach},
+)

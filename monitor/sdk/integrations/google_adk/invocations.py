@@ -1,4 +1,4 @@
-"""Google ADK's invocations, rewinds and state. Plugins hear of no cancellation and no rewind."""
+"""Google ADK's invocations, rewinds and state."""
 
 import time
 from contextvars import ContextVar

@@ -1,9 +1,13 @@
-"""Celery's tasks. A retry and a redelivery keep the task's id, on whichever worker they run."""
+"""Celery's tasks, on its public signals. A retry keeps the task's id, on any worker.
+
+Two public methods are observed as well, since no signal comes before Celery's own writes.
+"""
 
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
+from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import (
     Observation,
     around,
@@ -18,17 +22,16 @@ _FINISHED = ("SUCCESS", "IGNORED")  # a task that replaces itself is ignored
 _running: dict[int, TurnScope] = {}  # by request
 
 
-def attach(module: ModuleType) -> None:
-    if module.__name__ == "celery.app.task":
-        around(module.Task, "retry")(keep_books)
-    elif module.__name__ == "celery.backends.base":
-        around(module.Backend, "store_result")(keep_books)
-    else:
-        module.task_prerun.connect(begin, weak=False)
-        module.task_postrun.connect(end, weak=False)
+def connect(signals: ModuleType) -> None:
+    signals.task_prerun.connect(begin, weak=False)
+    signals.task_postrun.connect(end, weak=False)
 
 
-def keep_books(*_: Any, **__: Any) -> Observation:
+def leave_out(owner: type, method: str) -> None:
+    around(owner, method)(outside_the_attempt)
+
+
+def outside_the_attempt(*_: Any, **__: Any) -> Observation:
     """Celery's own writes to its broker and its results are meant to outlast a failed attempt."""
     if (branch := current_branch()) is None or not branch.is_discovered:
         return
@@ -61,3 +64,15 @@ def end(task: Any, state: str | None = None, **_: Any) -> None:
     if scope := _running.pop(id(task.request), None):
         scope.leave()
         turns().end(scope.turn, "finished" if state in _FINISHED else "failed")
+
+
+INTEGRATION = Integration(
+    "celery",
+    versions=("5.3", "6"),
+    tells="Each attempt at a task, with retries and redeliveries, on any worker",
+    on_import={
+        "celery.signals": connect,
+        "celery.app.task": lambda module: leave_out(module.Task, "retry"),
+        "celery.backends.base": lambda module: leave_out(module.Backend, "store_result"),
+    },
+)

@@ -11,7 +11,7 @@ from monitor.model.event import ABSENT as NOTHING
 from monitor.sdk.branches import Branch
 from monitor.sdk.instrument.backlog import StoreBacklog
 from monitor.sdk.instrument.seen import seen
-from monitor.sdk.integrations.redis_acts import PRESENT, Act
+from monitor.sdk.integrations.redis.acts import PRESENT, Act
 from monitor.sdk.report.digests import ABSENT, UNKNOWN, NoValue
 from monitor.sdk.watch import Watch
 

@@ -1,9 +1,10 @@
-"""LangGraph: a call of a graph is a turn, and each execution of a node is an attempt."""
+"""A call of a graph is a turn, and each execution of a node is an attempt."""
 
 from functools import cache, wraps
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from monitor.sdk.instrument.shield import hide_frame
 from monitor.sdk.integrations.base import Observation, around, current_branch, trace_labels
 from monitor.sdk.integrations.frameworks.scopes import (
     Scope,
@@ -14,7 +15,7 @@ from monitor.sdk.integrations.frameworks.scopes import (
     options,
     turns,
 )
-from monitor.sdk.integrations.frameworks.streams import around_stream, hide_frame, shielded_await
+from monitor.sdk.integrations.frameworks.streams import around_stream, shielded_await
 
 if TYPE_CHECKING:
     from monitor.sdk.adapters.langgraph.calls import GraphCall
