@@ -39,8 +39,8 @@ from monitor.engine.state.rows import (
     Branch,
 )
 from monitor.engine.store.needs import is_plain, need_of
-from monitor.engine.store.packing import forget_packs, pack
-from monitor.engine.store.recall import OutOfReach, recall_keys, recall_runs
+from monitor.engine.store.packing import archive_settled, drop_segments
+from monitor.engine.store.recall import OutOfReach, load_keys, load_runs
 from monitor.engine.store.resident import Record, Resident
 from monitor.engine.timers import drop_idle_timers, run_next_timer
 from monitor.engine.verdicts.alerting import publish
@@ -67,7 +67,7 @@ _LABEL_BYTES: Final = 70  # besides the text
 _CACHE_SHARE: Final = 0.6  # of the memory, where the store is in it too
 _SHRUNK_TO: Final = 0.85
 _WEIGH_EVERY: Final = 256  # moments
-WAIT_FOR_A_RUN = 64  # moments that packing waits for a run to end; tests make it smaller
+WAIT_FOR_A_RUN = 64  # moments that archiving waits for a run to end; tests make it smaller
 _NEEDS_THE_FORGOTTEN: Final = "an event refers to history for which the monitor had no room"
 _BLIND: Final = "the monitor had to forget history early, on which this event may depend"
 
@@ -120,7 +120,7 @@ def _apply_with_past(space: Resident, event: Event, lacks_past: bool) -> None:
             report_gap(space, OUTSIDER, _BLIND, event)
     if lacks_past:
         horizon = head.horizon
-        head.horizon = max(horizon, space.archive.top)  # to this event, the packs are forgotten
+        head.horizon = max(horizon, space.archive.top)  # to this event, the segments are forgotten
         _apply(space, event, lacks_past)
         head.horizon = horizon
     else:
@@ -161,28 +161,28 @@ class Engine(Registry):
         return alerts
 
     def _bring_back(self, space: Resident, event: Event) -> bool:
-        """Recalls what the event needs. False says that it cannot have it."""
+        """Loads what the event needs. False says that it cannot have it."""
         if event.run not in space.runs and event.run in space.archive.runs:
-            recall_runs(space, self.store, [event.run])
+            load_runs(space, self.store, [event.run])
         try:
             while wanted := need_of(space, self.traces, event):
-                recall_keys(space, self.store, wanted, max(self.room, budget.LEAST_MEMORY))
+                load_keys(space, self.store, wanted, max(self.room, budget.LEAST_MEMORY))
         except OutOfReach:
             return False
         return True
 
     def _review(self, space: Resident, event: Event) -> list[Alert]:
-        """Packs at points that depend on the events alone, and keeps the namespace in its room."""
+        """Archives at points that only the events decide, and keeps the namespace in its room."""
         moment, notes = space.head.moment, space.notes
         if self.room == inf:
             space.review_at = moment + _WEIGH_EVERY
             return []
         ends_a_run = event.op in _ENDS and not space.runs[event.run].open
-        if moment >= notes.pack_at + (0 if ends_a_run else WAIT_FOR_A_RUN):
-            pack(space, self.store, spare_checkpoints=True)
+        if moment >= notes.archive_at + (0 if ends_a_run else WAIT_FOR_A_RUN):
+            archive_settled(space, self.store, spare_checkpoints=True)
         elif moment < space.review_at:
             return []
-        space.review_at = min(notes.pack_at + WAIT_FOR_A_RUN, moment + _WEIGH_EVERY)
+        space.review_at = min(notes.archive_at + WAIT_FOR_A_RUN, moment + _WEIGH_EVERY)
         room = max(self.room, budget.LEAST_MEMORY)
         return fit_in_memory(self, space, room, space.now) if space.weigh() > room else []
 
@@ -196,8 +196,8 @@ class Engine(Registry):
     def finish(self, now: float) -> list[Alert]:
         """No event will follow: say what is known, and what was left open."""
         alerts = self.tick(now)
-        awake = set(self.spaces)
-        for name in [n for n, record in self.records.items() if n in awake or record.is_precious]:
+        loaded = set(self.spaces)
+        for name in [n for n, record in self.records.items() if n in loaded or record.is_precious]:
             space = self.enter(name, now)
             space.now, space.impatient, space.final = now, True, True
             for finding_id in list(space.findings):
@@ -206,8 +206,8 @@ class Engine(Registry):
                 fall_silent(space, space.branches[branch_id])
             alerts += publish(space, self.policy)
             space.impatient = space.final = False
-            if name not in awake:
-                self.sleep(space)
+            if name not in loaded:
+                self.unload(space)
         return alerts
 
     def clear(self) -> None:
@@ -242,14 +242,14 @@ class Engine(Registry):
         events = list(events)
         for event in events:
             if space := self.find(event.namespace):
-                recall_runs(space, self.store, [event.run])
+                load_runs(space, self.store, [event.run])
         for event in events:
             twin = twins.get(event.namespace) or self._twin(event.namespace, now, is_incomplete)
             twins[event.namespace] = twin
             try:
                 if twin.has_past and (wanted := need_of(twin, self.traces, event)):
                     self._touched.add(space := self.spaces[twin.name])
-                    recall_keys(space, self.store, wanted, max(self.room, budget.LEAST_MEMORY))
+                    load_keys(space, self.store, wanted, max(self.room, budget.LEAST_MEMORY))
                     return self.preview(events, now, is_incomplete)
             except OutOfReach:
                 _apply_with_past(twin, event, lacks_past=True)
@@ -277,7 +277,7 @@ class Engine(Registry):
 
     def knows_loser(self, namespace: str, run: str, branch: str) -> bool:
         if space := self.find(namespace):
-            recall_runs(space, self.store, [run])
+            load_runs(space, self.store, [run])
         known = space.named(run, branch) if space else None
         return known is not None and known.state == LOST
 
@@ -329,16 +329,16 @@ class Engine(Registry):
 
     def lose_any_events(self, reason: str, now: float) -> list[Alert]:
         """Events of unknown namespaces were never judged."""
-        alerts, awake = [], set(self.spaces)
+        alerts, loaded = [], set(self.spaces)
         records = self.records.items()
-        hit = awake.union(name for name, each in records if each.open_branches or not each.due)
+        hit = loaded.union(name for name, each in records if each.open_branches or not each.due)
         self.losses.count += 1
         self.losses.amnesia_until = now + self.timing.branch_timeout
         for name in sorted(hit):
             alerts += self.lose_events(name, reason, now, always=False)
             self.spaces[name].notes.losses = self.losses.count
-            if name not in awake:
-                self.sleep(self.spaces[name])
+            if name not in loaded:
+                self.unload(self.spaces[name])
         return alerts
 
     def reset(self, namespace: str, reason: str, now: float) -> list[Alert]:
@@ -350,7 +350,7 @@ class Engine(Registry):
         space = self.renew(old)
         space.sent = {each.id: each for each in told if each.time > now - timing.retention}
         index_sent(space, space.sent.values())
-        forget_packs(space, self.store, len(space.archive.packs))
+        drop_segments(space, self.store, len(space.archive.segments))
         go_blind(space, now + (timing.residue_retention if lasting else timing.retention))
         space.notes.blind_said_at = now
         plan_sweep(space, now + timing.retention)

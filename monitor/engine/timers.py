@@ -3,9 +3,9 @@
 from heapq import heapify, heappop
 
 from monitor.engine.apply.branches import fall_silent
-from monitor.engine.forgetting.sweep import expire_packs, oldest_checkpoint, sweep
+from monitor.engine.forgetting.sweep import expire_segments, oldest_checkpoint, sweep
 from monitor.engine.forgetting.undecided import discard, give_up
-from monitor.engine.state.registry import WAKE, Registry, plan_sweep
+from monitor.engine.state.registry import LOAD, Registry, plan_sweep
 from monitor.engine.state.rows import OPEN
 from monitor.engine.store.resident import SWEEP, Resident
 from monitor.engine.verdicts.alerting import publish
@@ -29,8 +29,8 @@ def run_next_timer(engine: Registry) -> list[Alert]:
         alerts = publish(space, engine.policy)
         if SWEEP in ripe and space.head.sweep_due == due:
             alerts += _sweep(engine, space)
-        engine.sleep_if_idle(space, due)
-    elif WAKE in ripe and _is_wanted(engine, due, name, WAKE):
+        engine.unload_if_idle(space, due)
+    elif LOAD in ripe and _is_wanted(engine, due, name, LOAD):
         engine.find(name)  # which sets its own timers again
     engine.busy = None
     return alerts
@@ -45,7 +45,7 @@ def drop_idle_timers(engine: Registry) -> None:
 def _is_wanted(engine: Registry, due: float, name: str, row_id: int) -> bool:
     space = engine.spaces.get(name)
     if space is None:
-        return row_id == WAKE and name in engine.records and due == engine.records[name].due
+        return row_id == LOAD and name in engine.records and due == engine.records[name].due
     if row_id == SWEEP:
         return due == space.head.sweep_due
     return space.branch(row_id).state == OPEN or row_id in space.findings
@@ -73,7 +73,9 @@ def _sweep(engine: Registry, space: Resident) -> list[Alert]:
     alerts = publish(space, engine.policy)
     discard(space, doomed)
     cutoff, cut = now - timing.retention, oldest_checkpoint(space)
-    forgotten = expire_packs(space, engine.store, cutoff, cut) + sweep(space, cutoff, long_ago, cut)
+    forgotten = expire_segments(space, engine.store, cutoff, cut) + sweep(
+        space, cutoff, long_ago, cut
+    )
     space.ledger.expire(cutoff)
     space.note_past()
     heard, is_empty = space.head.heard, space.is_empty()

@@ -90,7 +90,7 @@ def test_a_deed_outlasts_retention_and_the_attempts_in_between(packs, monkeypatc
     fleet.after(10 * HOUR)
     fleet.does(f"{B} B abort")
     fleet.after(10 * HOUR)
-    assert not fleet.space.branches and not fleet.space.archive.packs
+    assert not fleet.space.branches and not fleet.space.archive.segments
     assert fleet.does(f"{C} C pays; C commit") == ["repeated_effect C"]
     assert '2 times, by "a" and "C"' in fleet.alerts[0].summary
     assert proves_itself(fleet.alerts[0])
@@ -139,6 +139,6 @@ def test_a_worker_says_what_check_says(name, monkeypatch):
     fleet, rng, events = Fleet(), random.Random(name), calls(VERDICTS[name][0])
     for event in events:
         fleet.judge([event])
-        rng.choice((fleet.reload, fleet.put_to_sleep, fleet.save))()
+        rng.choice((fleet.reload, fleet.unload, fleet.save))()
     fleet.after(HOUR / 2)
     assert sorted(a.id for a in fleet.alerts) == sorted(a.id for a in alerts_of(events))

@@ -16,7 +16,7 @@ from monitor.model.policy import Policy
 from monitor.model.timing import Timing
 
 EVERY_NAMESPACE: Final = "*"
-WAKE: Final = -1  # in a timer, in place of a row's id
+LOAD: Final = -1  # in a timer, in place of a row's id
 IDLE_AFTER: Final = 60.0
 _FIRST_IDLE_AFTER: Final = 2.0  # many namespaces serve one task, and never come back
 RECORD_BYTES: Final = 450  # in memory, with its name and its timer
@@ -25,7 +25,7 @@ _SHORTEST_SWEEP_INTERVAL: Final = 0.1
 
 
 class Losses(Struct):
-    """What bears on every namespace, and which a sleeping or unknown one learns when it is next
+    """What bears on every namespace, and which an unloaded or unknown one learns when it is next
     in memory."""
 
     count: int = 0  # how often events of any namespace were lost
@@ -49,12 +49,14 @@ class Registry:
         self.tuning = tuning or Tuning()
         self.stats = Stats()
         self.spaces: dict[str, Resident] = {}
-        self.records: dict[str, Record] = {}  # of those that sleep, too
+        self.records: dict[str, Record] = {}  # of those that are not in memory, too
         self.timers: list[Timer] = []
         self.store = Store()
         self.traces = Traces({}, self.store)
         self.losses = Losses()
-        self.room = inf  # the memory that one namespace may take; with no limit, nothing is packed
+        self.room = (
+            inf  # the memory that one namespace may take; with no limit, nothing is archived
+        )
         self.busy: str | None = None  # the namespace to blame if a timer or a sweep raises
         self._touched: set[Resident] = set()
         self._unsaved: dict[str, Resident] = {}
@@ -72,7 +74,7 @@ class Registry:
         for name, row in rows.get("directory", {}).items():
             namespace, record = name.decode(), decode(row)
             self.records[namespace] = record
-            self.timers.append((record.due, namespace, WAKE))
+            self.timers.append((record.due, namespace, LOAD))
             self.stats.open_branches += record.open_branches
             self._stored += record.size
         heapify(self.timers)
@@ -127,7 +129,7 @@ class Registry:
         )
 
     def find(self, name: str) -> Resident | None:
-        """Wakes the namespace if it sleeps."""
+        """Loads the namespace if it is only in the store."""
         space = self.spaces.get(name)
         if space is not None or name not in self.records:
             return space
@@ -136,7 +138,7 @@ class Registry:
             space.load(self.store)
         except (ValueError, LookupError) as error:
             raise StoreFailed("a row is unreadable", is_torn=True) from error
-        self.spaces[name], space.was_woken = space, True
+        self.spaces[name], space.was_reloaded = space, True
         self.stats.open_branches += space.count_open() - space.record.open_branches
         for timer in space.pending_timers():
             heappush(self.timers, timer)
@@ -178,23 +180,23 @@ class Registry:
             heed_tombstone(space, self.traces)
         space.note_past()
 
-    def sleep(self, space: Resident) -> None:
-        space.save(self.store, to_sleep=True)
+    def unload(self, space: Resident) -> None:
+        space.save(self.store, is_unloading=True)
         self._count_stored(space)
         self._leave(space)
-        heappush(self.timers, (space.record.due, space.name, WAKE))
+        heappush(self.timers, (space.record.due, space.name, LOAD))
 
-    def sleep_if_idle(self, space: Resident, now: float) -> None:
+    def unload_if_idle(self, space: Resident, now: float) -> None:
         idle = now - space.head.heard - space.weight / _BYTES_A_SECOND
-        patience = IDLE_AFTER if space.was_woken or space.archive.packs else _FIRST_IDLE_AFTER
+        patience = IDLE_AFTER if space.was_reloaded or space.archive.segments else _FIRST_IDLE_AFTER
         if idle > patience and self.room < inf and self.spaces.get(space.name) is space:
-            self.sleep(space)
+            self.unload(space)
 
     def rest(self, now: float) -> None:
         """Lets go of idle namespaces and expired traces. It changes no verdict."""
         self.traces.expire(now)
         for space in list(self.spaces.values()):
-            self.sleep_if_idle(space, now)
+            self.unload_if_idle(space, now)
 
     def close_space(self, space: Resident) -> None:
         space.erase(self.store)

@@ -96,7 +96,7 @@ class Step(Row):
     digest: str | None = None
     event: Event = NO_EVENT
     # The value that it covered. On a ROLLBACK, the retraction that it reversed. On an ORIGINAL,
-    # minus the number of the pack that holds the key's past.
+    # minus the number of the segment that holds the key's past.
     under: int = 0
     retracted_by: int = 0  # the rollback of its own branch or an ancestor that took it out
     undone: bool = False  # an undo has covered it; a restore alone compensates nothing

@@ -109,7 +109,7 @@ def held_at(space: Space, key: Key, moment: int) -> Step:
 def in_checkpoint(space: Space, key: Key, moment: int) -> Step:
     """What a checkpoint taken at that moment holds for the key."""
     following = bisect_right(key.steps, moment)
-    if not following and original(space, key).under:  # a stand-in for what is packed
+    if not following and original(space, key).under:  # a stub for what is archived
         following = 1
     if following < len(key.steps):
         step = space.steps[key.steps[following]]
@@ -134,8 +134,8 @@ def moment_of(space: Space, seq: int) -> int:
     """Where an event that came late belongs among the steps."""
     for step in newest_first(space):
         if step.seq is None or step.seq <= seq:
-            return max(step.id, space.packed_by(seq))
-    return space.packed_by(seq)
+            return max(step.id, space.archived_by(seq))
+    return space.archived_by(seq)
 
 
 def is_doubtful(space: Space, key: Key, value: Step) -> bool:
