@@ -16,8 +16,8 @@ from tests.engine.histories import NOW
 
 
 def eager(monkeypatch):
-    """Short histories get packed, and small namespaces have to pay."""
-    monkeypatch.setattr(resident, "FEWEST_MOMENTS_TO_PACK", 1)
+    """Short histories get archived, and small namespaces have to pay."""
+    monkeypatch.setattr(resident, "FEWEST_MOMENTS_TO_ARCHIVE", 1)
     monkeypatch.setattr(packing, "PATIENCE", 0)
     monkeypatch.setattr(engine_module, "WAIT_FOR_A_RUN", 0)
     monkeypatch.setattr(budget, "LEAST_MEMORY", 1)
@@ -49,10 +49,10 @@ class Driver:
             pass
         return self.collect()
 
-    def put_to_sleep(self):
+    def unload(self):
         engine = self.partition._engine
         for space in list(engine.spaces.values()):
-            engine.sleep(space)
+            engine.unload(space)
 
     def send(self, events, gap=0.0):
         for event in events:

@@ -1,4 +1,4 @@
-"""Whatever is packed, put to sleep or forgotten early, the verdicts are those of `check`, or the
+"""Whatever is archived, put to sleep or forgotten early, the verdicts are those of `check`, or the
 namespace gets an `evidence_gap`."""
 
 import os
@@ -66,7 +66,7 @@ def test_a_case_that_is_packed_and_put_to_sleep_after_every_event(name):
     driver = Driver(reorder_wait=0, **PATIENT)
     for event in case(name):
         driver.judge([event])
-        driver.put_to_sleep()
+        driver.unload()
         driver.save()
     driver.wait(1500)
     assert sorted(a.id for a in driver.alerts) == sorted(a.id for a in alerts_of(case(name)))
@@ -81,7 +81,7 @@ def test_packing_sleeping_and_reloading_change_no_verdict():
             driver.judge([event])
             driver.save(check=rng.random() < 0.1)
             if rng.random() < 0.1:
-                rng.choice([driver.put_to_sleep, driver.reload])()
+                rng.choice([driver.unload, driver.reload])()
         driver.wait(1500)
         assert ids(driver.alerts) == live_ids(events), seed
         recalls += driver.readings.count("packs")
@@ -93,13 +93,13 @@ def test_packing_changes_no_verdict_that_rests_on_clocks():
         rng = random.Random(seed)
         events = random_history(seed)
         stamps = accumulate(rng.choices([5000, 50_000, 150_000, 400_000], k=len(events)))
-        packing, plain = Driver(**PATIENT), Driver(memory=inf, **PATIENT)
+        archiving, plain = Driver(**PATIENT), Driver(memory=inf, **PATIENT)
         for event, seq in zip(events, stamps, strict=True):
-            for driver in (packing, plain):
+            for driver in (archiving, plain):
                 driver.send([replace(event, seq=seq, source=event.branch or "-")], gap=0.2)
-        assert ids(packing.alerts + packing.wait(1500)) == ids(plain.alerts + plain.wait(1500)), (
-            seed
-        )
+        assert ids(archiving.alerts + archiving.wait(1500)) == ids(
+            plain.alerts + plain.wait(1500)
+        ), seed
 
 
 def test_under_any_budget_a_verdict_is_that_of_check_or_there_is_a_gap():

@@ -1,4 +1,4 @@
-"""What is packed, and what it costs to get it back."""
+"""What is archived, and what it costs to get it back."""
 
 import tracemalloc
 
@@ -20,7 +20,7 @@ def test_a_chain_of_savepoints_comes_back_with_all_its_ancestors(monkeypatch):
     engine = driver.partition._engine
     space = engine.spaces["ns"]
     assert not space.branches
-    assert not engine.knows_loser("ns", "r", "S79")  # which recalls the run
+    assert not engine.knows_loser("ns", "r", "S79")  # which loads the run
     ids = [space.named("r", f"S{n}").id for n in range(80)]
     for depth, own in enumerate(ids):
         assert tuple(space.branches[own].ancestors) == tuple(reversed(ids[:depth]))

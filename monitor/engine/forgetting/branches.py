@@ -8,14 +8,14 @@ from monitor.engine.store.resident import Resident
 
 
 def forget_branches(space: Resident, cutoff: float, spared: Iterable[int] = ()) -> list[Branch]:
-    branches, children, packed = space.branches, space.children, space.archive.runs
+    branches, children, archived = space.branches, space.children, space.archive.runs
     cited = _cited(space).union(
-        spared, space.windows, *(each.cited for each in space.archive.packs)
+        spared, space.windows, *(each.cited for each in space.archive.segments)
     )
     idle = [b for b in branches.values() if b.state >= SURVIVED and b.heard <= cutoff]
     gone: dict[int, Branch] = {}
     for branch in sorted(idle, key=lambda each: len(each.ancestors), reverse=True):
-        is_needed = branch.id in cited or branch.first.run in packed
+        is_needed = branch.id in cited or branch.first.run in archived
         if not is_needed and all(map(gone.__contains__, children.get(branch.id, ()))):
             gone[branch.id] = branch
     space.delete_all("branches", list(gone))

@@ -1,14 +1,14 @@
 """Who pays when room runs out.
 
 Memory is made by putting namespaces to sleep, which loses nothing. Only a namespace that takes
-more than its share of the memory or of the store forgets early, and that always leaves a mark.
+more than its share of the memory or of the store forgets early, and that always leaves a signature.
 """
 
 from collections.abc import Iterable, Iterator
 from typing import Final
 
 from monitor.engine.apply.sight import report_gap
-from monitor.engine.forgetting.early import Measure, forget_early, go_blind
+from monitor.engine.forgetting.early import Measure, evict, go_blind
 from monitor.engine.forgetting.tombstones import leave_tombstone
 from monitor.engine.state.registry import EVERY_NAMESPACE, IDLE_AFTER, RECORD_BYTES, Registry
 from monitor.engine.state.rows import OUTSIDER
@@ -51,18 +51,18 @@ def make_room(engine: Registry, memory: float, store: float, now: float) -> Iter
 
 
 def fit_in_memory(engine: Registry, space: Resident, share: float, now: float) -> list[Alert]:
-    return forget_early(engine, space, Resident.weigh, share * _PAID_DOWN_TO, now)
+    return evict(engine, space, Resident.weigh, share * _PAID_DOWN_TO, now)
 
 
 def _pay(
     engine: Registry, space: Resident, measure: Measure, share: float, now: float
 ) -> Iterator[list[Alert]]:
-    """Many packs go in instalments, so that no one of them is a long pause."""
+    """Many segments go in instalments, so that no one of them is a long pause."""
     goal = share * _PAID_DOWN_TO
     while engine.spaces.get(space.name) is space:
         size = measure(space)
         is_last = size - _INSTALMENT <= goal or space.archive.size < _INSTALMENT
-        yield forget_early(engine, space, measure, goal if is_last else size - _INSTALMENT, now)
+        yield evict(engine, space, measure, goal if is_last else size - _INSTALMENT, now)
         if is_last:
             return
 
@@ -80,7 +80,7 @@ def _empty_the_cache(engine: Registry, memory: float, now: float) -> Iterator[li
         if engine.cached <= memory:
             return
         if name in engine.spaces:
-            engine.sleep(engine.spaces[name])
+            engine.unload(engine.spaces[name])
             yield []
 
 
@@ -93,12 +93,12 @@ def _trim_the_largest(engine: Registry, store: float, now: float) -> Iterator[li
     free = store - engine.stored + sum(sizes.values())
     share = max(fair_limit(sizes.values(), free), LEAST_STORED)
     for name in [name for name, size in sizes.items() if size > share]:
-        was_asleep = name not in engine.spaces
+        was_unloaded = name not in engine.spaces
         if space := engine.find(name):
             space.rewrite()
             yield from _pay(engine, space, stored_size, share, now)
-            if was_asleep and engine.spaces.get(name) is space:
-                engine.sleep(space)
+            if was_unloaded and engine.spaces.get(name) is space:
+                engine.unload(space)
 
 
 def _remove_the_oldest(
@@ -113,7 +113,7 @@ def _remove_the_oldest(
             return
         if name == EVERY_NAMESPACE or not (space := engine.find(name)):
             continue
-        alerts = forget_early(engine, space, lambda each: not each.is_empty(), 0, now)
+        alerts = evict(engine, space, lambda each: not each.is_empty(), 0, now)
         if space.head.high_water is not None:
             go_blind(space, space.head.heard + engine.timing.residue_retention)
         if not leave_tombstone(space, engine.traces):

@@ -1,4 +1,4 @@
-"""What a namespace gives up when it has to pay, and the marks that this leaves."""
+"""What a namespace gives up when it has to pay, and the signatures that this leaves."""
 
 from collections.abc import Callable, Iterator
 from math import ceil, inf
@@ -11,7 +11,7 @@ from monitor.engine.state.deeds import forget_deeds
 from monitor.engine.state.registry import Registry
 from monitor.engine.state.rows import LOST, SURVIVED, Branch
 from monitor.engine.store.marks import checksum, subject
-from monitor.engine.store.packing import forget_packs, pack
+from monitor.engine.store.packing import archive_settled, drop_segments
 from monitor.engine.store.resident import Resident
 from monitor.engine.verdicts.alerting import publish
 from monitor.model.alert import Alert
@@ -21,19 +21,19 @@ _NO_ROOM: Final = "the monitor ran out of room, and had to forget part of it"
 Measure = Callable[[Resident], int]
 
 
-def forget_early(
+def evict(
     engine: Registry, space: Resident, measure: Measure, goal: float, now: float
 ) -> list[Alert]:
     """Forgets the least that it must, and of that the least precious first."""
     engine.busy, alerts = space.name, []
     engine.touch(space, max(now, space.now))
     for share in (0.0, 0.3, 0.5, 1.0, 1.0, 1.0):
-        # Measuring can save a row, and so tip it over the goal again while packs are left to go.
-        if share and not space.archive.packs:
+        # Measuring can save a row, and so tip it over the goal again while segments are left to go.
+        if share and not space.archive.segments:
             alerts += _forget_precious(engine, space, share)
         _forget_deeds(engine, space, measure, goal)
-        _forget_packed(engine, space, measure, goal)
-        _forget_deeds(engine, space, measure, goal)  # and those that outlasted no pack
+        _evict_segments(engine, space, measure, goal)
+        _forget_deeds(engine, space, measure, goal)  # and those that outlasted no segment
         if measure(space) > goal:
             _forget_names(engine, space)
         if measure(space) > goal and _sweep_early(engine, space, -inf):
@@ -51,51 +51,53 @@ def go_blind(space: Resident, until: float) -> None:
 
 
 def _leave_traces(
-    engine: Registry, space: Resident, marks: bytes, time: float, retention: float = 0.0
+    engine: Registry, space: Resident, signatures: bytes, time: float, retention: float = 0.0
 ) -> None:
     retention = retention or engine.timing.retention
     if (until := time + retention) > space.now:
         space.notes.traced_until = max(space.notes.traced_until, until)
-        if not engine.traces.add(marks, until, retention / 2):
+        if not engine.traces.add(signatures, until, retention / 2):
             go_blind(space, until)
         space.note_past()
 
 
 def _forget_deeds(engine: Registry, space: Resident, measure: Measure, goal: float) -> None:
-    """The oldest, once they have outlasted the packs. A mark tells when one is done again."""
-    packed_since = min((each.time for each in space.archive.packs), default=inf)
+    """The oldest, once they have outlasted the segments. A signature tells of a repeat."""
+    packed_since = min((each.time for each in space.archive.segments), default=inf)
     while space.calls and (size := measure(space)) > goal:
         times = sorted(call.time for call in space.calls.values())
         cutoff = min(times[ceil((1 - goal / size) * len(times)) - 1], packed_since)
         if not (gone := [call.event for call in forget_deeds(space, cutoff)]):
             return
-        marks = b"".join(subject(space.name, "deed", e.run) + checksum(e.key) for e in gone)
-        _leave_traces(engine, space, marks, cutoff, engine.timing.effect_retention)
+        signatures = b"".join(subject(space.name, "deed", e.run) + checksum(e.key) for e in gone)
+        _leave_traces(engine, space, signatures, cutoff, engine.timing.effect_retention)
         engine.stats.evictions += len(gone)
         space.rewrite()
 
 
-def _forget_packed(engine: Registry, space: Resident, measure: Measure, goal: float) -> None:
-    """The oldest packs, and as much of the ledger."""
+def _evict_segments(engine: Registry, space: Resident, measure: Measure, goal: float) -> None:
+    """The oldest segments, and as much of the ledger."""
     notes, ledger = space.notes, space.ledger
-    pack(space, engine.store, spare_checkpoints=False)
-    while (size := measure(space)) > goal and (space.archive.packs or len(ledger.chunks) > 1):
-        share, packs = 1 - goal / size, space.archive.packs
+    archive_settled(space, engine.store, spare_checkpoints=False)
+    while (size := measure(space)) > goal and (space.archive.segments or len(ledger.chunks) > 1):
+        share, segments = 1 - goal / size, space.archive.segments
         ledger.forget_oldest(min(ceil(share * len(ledger.chunks)), len(ledger.chunks) - 1))
-        for each in (going := packs[: ceil(share * len(packs))]):
+        for each in (going := segments[: ceil(share * len(segments))]):
             engine.stats.evictions += each.rows
             notes.traced_seq = _higher(notes.traced_seq, each.seq)
             notes.traced_generation = _higher(notes.traced_generation, each.generation)
-            _leave_traces(engine, space, each.marks, each.time)
-        forget_packs(space, engine.store, len(going))
+            _leave_traces(engine, space, each.signatures, each.time)
+        drop_segments(space, engine.store, len(going))
 
 
 def _forget_names(engine: Registry, space: Resident) -> None:
     """The settled branches of runs that go on."""
     if gone := forget_branches(space, space.now, _winners(space)):
         firsts = [each.first for each in gone]
-        marks = [subject(space.name, "run", each.run) + checksum(each.branch) for each in firsts]
-        _leave_traces(engine, space, b"".join(marks), max(each.heard for each in gone))
+        signatures = [
+            subject(space.name, "run", each.run) + checksum(each.branch) for each in firsts
+        ]
+        _leave_traces(engine, space, b"".join(signatures), max(each.heard for each in gone))
         engine.stats.evictions += len(gone)
         space.compact()
         space.rewrite()

@@ -7,7 +7,7 @@ from monitor.engine.forgetting.branches import forget_branches
 from monitor.engine.forgetting.steps import forget_steps
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import COMMITTED, LOST, SURVIVED, Finding
-from monitor.engine.store.packing import forget_packs
+from monitor.engine.store.packing import drop_segments
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.tables import Store
 from monitor.engine.verdicts.findings import identity
@@ -21,7 +21,7 @@ def sweep(space: Resident, cutoff: float, residue_cutoff: float, cut: int) -> in
     signals.SWEEPING.emit(space, cutoff)
     findings = _findings_by_key(space)
     for key in list(space.keys.values()):
-        if key.steps[0] <= cut and key.name not in space.archive.last:  # its packs go first
+        if key.steps[0] <= cut and key.name not in space.archive.last:  # its segments go first
             forget_steps(space, key, cut, residue_cutoff, findings.get(key.name, ()))
     _drop_slots(space, residue_cutoff)
     forget_branches(space, cutoff)
@@ -39,9 +39,9 @@ def oldest_checkpoint(space: Space) -> int:
     return min((each.checkpoint for each in active), default=space.head.moment)
 
 
-def expire_packs(space: Resident, store: Store, cutoff: float, cut: int) -> int:
-    expired = list(takewhile(lambda p: p.time <= cutoff and p.top <= cut, space.archive.packs))
-    forget_packs(space, store, len(expired))
+def expire_segments(space: Resident, store: Store, cutoff: float, cut: int) -> int:
+    expired = list(takewhile(lambda p: p.time <= cutoff and p.top <= cut, space.archive.segments))
+    drop_segments(space, store, len(expired))
     return len(expired)
 
 

@@ -5,7 +5,7 @@ from struct import Struct as Layout
 from typing import Final
 
 from monitor.engine.partition.dedup import NO_SEQ
-from monitor.engine.store.marks import Traces, marks_of, subject
+from monitor.engine.store.marks import Traces, signatures_of, subject
 from monitor.engine.store.resident import Resident
 
 _LIFE: Final = Layout("<II")  # until when it is traced, in whole seconds; its number of events
@@ -25,9 +25,11 @@ def leave_tombstone(space: Resident, traces: Traces) -> bool:
         parts["seq"] = _SEQ.pack(space.ledger.high)
     if max(doubts) > space.now:
         parts["doubts"] = _DOUBTS.pack(*map(_seconds, doubts))
-    marks = b"".join(marks_of(subject(space.name, part), data) for part, data in parts.items())
+    signatures = b"".join(
+        signatures_of(subject(space.name, part), data) for part, data in parts.items()
+    )
     lasts = timing.retention if until <= space.now + timing.retention else timing.residue_retention
-    return traces.add(marks, until, lasts / 2, is_vital=True)
+    return traces.add(signatures, until, lasts / 2, is_vital=True)
 
 
 def heed_tombstone(space: Resident, traces: Traces) -> None:

@@ -40,7 +40,7 @@ def _gather_namespaces(rows: Rows) -> Rows:
         head = msgpack.decode(stored[0], type=Head) if stored else Head(now, sweep_due=now)
         own = {table: list(map(Raw, each.values())) for table, each in tables.items()}
         journal[row_name(namespace, 0)] = encode((head, Notes(), own, {}))
-        record = Record(head.heard, journal=1)
+        record = Record(head.heard, changelog=1)
         record.seen_from, record.seen_to = min(seen, default=0), max(seen, default=-1) + 1
         directory[namespace.encode()] = encode(record)
     kept = {t: each for t, each in rows.items() if t not in ("namespaces", *_FORMAT_1_ROWS)}

@@ -1,4 +1,4 @@
-"""What stays at hand of a namespace's packs, so that most events need none of them."""
+"""What stays at hand of a namespace's segments, so that most events need none of them."""
 
 from collections.abc import Iterable
 from itertools import repeat
@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from monitor.engine.state.prefixes import PrefixIndex
 from monitor.engine.state.rows import often_changed
-from monitor.engine.store.marks import MarkSet
+from monitor.engine.store.marks import SignatureSet
 
 _SUMMARY_BYTES: Final = 400
 _KEY_BYTES: Final = 200  # besides the text
@@ -18,7 +18,7 @@ _SEARCHES_WORTH_AN_INDEX: Final = 200
 
 @often_changed
 class Summary(Struct, array_like=True, gc=False):
-    """One pack. Packs are numbered from 1, never change, and are forgotten oldest first."""
+    """One segment. Segments are numbered from 1, never change, and are forgotten oldest first."""
 
     number: int
     time: float  # nothing in it is newer
@@ -29,7 +29,7 @@ class Summary(Struct, array_like=True, gc=False):
     is_unchecked: bool = False  # it has a rollback that read nothing back, or a gap
     rows: int = 0
     size: int = 0  # bytes in the store
-    marks: bytes = b""  # of all its values, each key's last value last, and of its branches
+    signatures: bytes = b""  # of all its values, each key's last value last, and of its branches
     cited: tuple[int, ...] = ()  # branches that its steps need, and that it does not hold
     runs: tuple[str | None, ...] = ()
     keys: tuple[str, ...] = ()
@@ -38,19 +38,21 @@ class Summary(Struct, array_like=True, gc=False):
 
 class Archive:
     __slots__ = (
-        *("packs", "last", "runs", "unchecked", "top", "size"),
-        *("_weight", "_text", "_searches", "_names", "_marks"),
+        *("segments", "last", "runs", "unchecked", "top", "size"),
+        *("_weight", "_text", "_searches", "_names", "_signatures"),
     )
 
     def __init__(self, summaries: Iterable[Summary] = ()) -> None:
-        self.packs: list[Summary] = []
-        self.last: dict[str, tuple[str | None, int]] = {}  # by key: its digest, and its last pack
-        self.runs: dict[str | None, int] = {}  # the last pack that holds its branches
-        self.unchecked: set[int] = set()  # the packs whose summaries say so
+        self.segments: list[Summary] = []
+        self.last: dict[
+            str, tuple[str | None, int]
+        ] = {}  # by key: its digest, and its last segment
+        self.runs: dict[str | None, int] = {}  # the last segment that holds its branches
+        self.unchecked: set[int] = set()  # the segments whose summaries say so
         self.top = self.size = self._weight = self._text = self._searches = 0
-        # Built when they are needed. They may name what is no longer packed.
+        # Built when they are needed. They may name what is no longer archived.
         self._names: PrefixIndex | None = None
-        self._marks: MarkSet | None = None
+        self._signatures: SignatureSet | None = None
         for summary in summaries:
             self.add(summary)
 
@@ -60,15 +62,15 @@ class Archive:
             for name in keys:
                 if name not in self.last:
                     self._names.add(name)
-        if self._marks is not None:
-            self._marks.add(summary.marks)
+        if self._signatures is not None:
+            self._signatures.add(summary.signatures)
         if keys:
             text = (sum(map(len, keys)) + sum(map(len, filter(None, summary.digests)))) // len(keys)
             self._text = max((self._text * 15 + text) // 16, text)
         self.last.update(zip(keys, zip(summary.digests, repeat(number)), strict=True))
         self.runs.update(dict.fromkeys(summary.runs, number))
         summary.keys = summary.digests = summary.runs = ()
-        self.packs.append(summary)
+        self.segments.append(summary)
         if summary.is_unchecked:
             self.unchecked.add(number)
         self.top = max(self.top, summary.top)
@@ -76,45 +78,45 @@ class Archive:
         self._weight += _weigh(summary)
 
     def forget_oldest(self, count: int) -> None:
-        newest = self.packs[count - 1].number
-        del self.packs[:count]
+        newest = self.segments[count - 1].number
+        del self.segments[:count]
         for name in [name for name, last in self.last.items() if last[1] <= newest]:
             del self.last[name]
         self.runs = {run: number for run, number in self.runs.items() if number > newest}
         self.unchecked = {number for number in self.unchecked if number > newest}
-        self.top = max((each.top for each in self.packs), default=0)
-        self.size = sum(each.size for each in self.packs)
-        self._weight = sum(map(_weigh, self.packs))
+        self.top = max((each.top for each in self.segments), default=0)
+        self.size = sum(each.size for each in self.segments)
+        self._weight = sum(map(_weigh, self.segments))
         self._names = None
-        if self._marks is not None and self._marks.size > 2 * self._weight:
-            self._marks, self._searches = None, 0
+        if self._signatures is not None and self._signatures.size > 2 * self._weight:
+            self._signatures, self._searches = None, 0
 
     @property
     def weight(self) -> int:
         keys = len(self.last) * (_KEY_BYTES + self._text)
-        marks = self._marks.size if self._marks else 0
-        return self._weight + keys + len(self.runs) * _RUN_BYTES + marks
+        signatures = self._signatures.size if self._signatures else 0
+        return self._weight + keys + len(self.runs) * _RUN_BYTES + signatures
 
     def summary(self, number: int) -> Summary:
-        return self.packs[number - self.packs[0].number]
+        return self.segments[number - self.segments[0].number]
 
     def keys_under(self, prefix: str) -> list[str]:
         if self._names is None:
             self._names = PrefixIndex(self.last)
         return self._names.under(prefix)
 
-    def newest_with(self, mark: bytes, newest: int) -> int:
-        """The number of the last pack up to `newest` that has the mark, or 0."""
-        self._searches += len(self.packs) > 8
-        if self._marks is None and self._searches > _SEARCHES_WORTH_AN_INDEX:
-            self._marks = MarkSet()
-            for each in self.packs:
-                self._marks.add(each.marks)
-        if self._marks is not None and mark not in self._marks:
+    def newest_with(self, signature: bytes, newest: int) -> int:
+        """The number of the last segment up to `newest` that has the signature, or 0."""
+        self._searches += len(self.segments) > 8
+        if self._signatures is None and self._searches > _SEARCHES_WORTH_AN_INDEX:
+            self._signatures = SignatureSet()
+            for each in self.segments:
+                self._signatures.add(each.signatures)
+        if self._signatures is not None and signature not in self._signatures:
             return 0
-        older = (each for each in reversed(self.packs) if each.number <= newest)
-        return next((each.number for each in older if mark in each.marks), 0)
+        older = (each for each in reversed(self.segments) if each.number <= newest)
+        return next((each.number for each in older if signature in each.signatures), 0)
 
 
 def _weigh(summary: Summary) -> int:
-    return _SUMMARY_BYTES + len(summary.marks) + 40 * len(summary.cited)
+    return _SUMMARY_BYTES + len(summary.signatures) + 40 * len(summary.cited)

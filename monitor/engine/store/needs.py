@@ -1,4 +1,4 @@
-"""Whether an event's verdict could depend on history that is packed, or was forgotten early.
+"""Whether an event's verdict could depend on history that is archived, or was forgotten early.
 
 Most events need only the last value of their key. The past matters to one that names another
 value, goes back to an older moment, or comes late.
@@ -60,12 +60,12 @@ def is_plain(space: Resident, event: Event) -> bool:
     if number in archive.unchecked or (key is not None and space.steps[key.held].under != -number):
         return False
     if key is None and op == "write":
-        _stand_in(space, name, event)
+        _add_stub(space, name, event)
     return True
 
 
 def _is_own(space: Resident, key: Key, held: Step, undo: Event) -> bool:
-    """Whether an open branch takes back its own write, and puts back the stand-in below it."""
+    """Whether an open branch takes back its own write, and puts back the stub below it."""
     if held.kind != WRITE or not held.branch or undo.digest != space.steps[key.steps[0]].digest:
         return False
     writer = space.branches[held.branch]
@@ -74,9 +74,9 @@ def _is_own(space: Resident, key: Key, held: Step, undo: Event) -> bool:
 
 
 def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | None:
-    """By key, the oldest pack to recall; ask again after that. Raises OutOfReach.
+    """By key, the oldest segment to load; ask again after that. Raises OutOfReach.
 
-    It gives the event's key its stand-in. The event's run must have been recalled.
+    It gives the event's key its stub. The event's run must have been loaded.
     """
     is_traced = space.now < space.notes.traced_until
     if is_traced and _names_the_forgotten(space, traces, event):
@@ -88,7 +88,7 @@ def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | N
     if name is not None:
         key = space.keys.get(name)
         if key is None and name in space.archive.last:
-            key = _stand_in(space, name, event)
+            key = _add_stub(space, name, event)
     goes_back = space.late or event.snapshot or op == "undo" or op == "restore"
     oldest = _for_moment(space, event, is_traced) if goes_back else 0
     if (since := earliest_seq_needed(event)) is not None:
@@ -98,7 +98,7 @@ def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | N
         if name is None:
             if wanted := _changed_under(space, event.prefix or "", oldest):
                 return wanted
-        elif space.pack_below(name) >= oldest:
+        elif space.segment_below(name) >= oldest:
             return {name: oldest}
     if name is None:
         is_wipe = op == "undo" and event.digest is not None
@@ -107,7 +107,7 @@ def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | N
         key = _recognise(space, traces, key, event)
     elif key is None or not space.steps[key.steps[0]].under:
         return None
-    number = space.pack_below(name) if key and _needs_last_steps(space, key, event) else 0
+    number = space.segment_below(name) if key and _needs_last_steps(space, key, event) else 0
     if not number and event.before is not None and not is_row_change(event):
         number = _for_value(space, traces, name, event, event.before, is_look=True)
     if not number and op != "write" and event.digest is not None:
@@ -125,7 +125,7 @@ def _needs_last_steps(space: Resident, key: Key, event: Event) -> bool:
     if found is not None or event.clock is None or len(key.steps) > 1 or event.op == "restore":
         return False
     # Only the stamps put it after the key's last change, which must then be no close thing.
-    below, since = space.pack_below(key.name), (event.seq or 0) - 1e6 * space.timing.clock_skew
+    below, since = space.segment_below(key.name), (event.seq or 0) - 1e6 * space.timing.clock_skew
     return below > 0 and _is_above(space.archive.summary(below).seq, since)
 
 
@@ -141,7 +141,7 @@ def _names_the_forgotten(space: Resident, traces: Traces, event: Event) -> bool:
     return False
 
 
-def _stand_in(space: Resident, name: str, event: Event) -> Key:
+def _add_stub(space: Resident, name: str, event: Event) -> Key:
     digest, number = space.archive.last[name]
     key = open_key(space, name, event, digest)
     first = space.steps[key.held]
@@ -152,7 +152,7 @@ def _stand_in(space: Resident, name: str, event: Event) -> Key:
 
 
 def _oldest(space: Resident, matters: Callable[[Summary], bool]) -> int:
-    return next((each.number for each in space.archive.packs if matters(each)), 0)
+    return next((each.number for each in space.archive.segments if matters(each)), 0)
 
 
 def _is_above(highest: int | None, number: float) -> bool:
@@ -160,7 +160,7 @@ def _is_above(highest: int | None, number: float) -> bool:
 
 
 def _for_moment(space: Resident, event: Event, is_traced: bool) -> int:
-    """The oldest pack with steps that the event may go back over, or 0."""
+    """The oldest segment with steps that the event may go back over, or 0."""
     branch, generation = space.named(event.run, event.branch), event.generation
     if event.op == "undo" and not space.late and (branch is None or branch.state < SURVIVED):
         return 0
@@ -197,7 +197,7 @@ def _for_seq(space: Resident, seq: float, is_traced: bool) -> int:
 
 
 def _for_own(space: Resident, branch: Branch, is_traced: bool) -> int:
-    """An undo takes back the steps of its subtree, which may be packed if the branch has ended."""
+    """An undo takes back its subtree's steps, which may be archived if the branch has ended."""
     if branch.state < SURVIVED:
         return 0
     eldest = branch.eldest or branch.id
@@ -207,13 +207,15 @@ def _for_own(space: Resident, branch: Branch, is_traced: bool) -> int:
 
 
 def _changed_under(space: Resident, prefix: str, oldest: int) -> dict[str, int]:
-    if space.recalled.get(prefix, inf) <= oldest:
+    if space.loaded.get(prefix, inf) <= oldest:
         return {}
     if oldest <= space.too_far:
         raise OutOfReach
-    names = (name for name in space.archive.keys_under(prefix) if space.pack_below(name) >= oldest)
+    names = (
+        name for name in space.archive.keys_under(prefix) if space.segment_below(name) >= oldest
+    )
     if not (wanted := dict.fromkeys(names, oldest)):
-        space.recalled[prefix] = oldest
+        space.loaded[prefix] = oldest
     return wanted
 
 
@@ -224,7 +226,7 @@ def _for_wipe(space: Resident, traces: Traces, undo: Event, is_traced: bool) -> 
     prefix, digest = undo.prefix or "", undo.digest or ""
     for name in space.archive.keys_under(prefix):
         if name not in space.keys and space.archive.last[name][0] != digest:
-            _stand_in(space, name, undo)
+            _add_stub(space, name, undo)
     names = space.keys_under(prefix)
     needs = {name: _for_value(space, traces, name, undo, digest, is_look=False) for name in names}
     return {name: number for name, number in needs.items() if number}
@@ -233,7 +235,7 @@ def _for_wipe(space: Resident, traces: Traces, undo: Event, is_traced: bool) -> 
 def _recognise(space: Resident, traces: Traces, key: Key | None, event: Event) -> Key | None:
     """A trace cannot give back a key's last value, but knows it when it is shown."""
     first = space.steps[key.steps[0]] if key else None
-    if first is None or (first.digest is None and not space.pack_below(first.key)):
+    if first is None or (first.digest is None and not space.segment_below(first.key)):
         name, digest = event.key or "", event.digest if event.op != "write" else None
         last = traces.latest(subject(space.name, "key", name))
         for shown in (event.before, digest) if last else ():
@@ -247,7 +249,7 @@ def _recognise(space: Resident, traces: Traces, key: Key | None, event: Event) -
 def _for_value(
     space: Resident, traces: Traces, name: str, event: Event, digest: str, is_look: bool
 ) -> int:
-    """The pack in which the key may have held this digest, unless its steps in memory explain it.
+    """The segment in which the key may have held this digest, unless memory explains it.
 
     A look says what the key holds; any other digest is what an undo has put back.
     """
@@ -276,7 +278,7 @@ def _for_value(
     is_read_back = not is_look or (key is not None and steps[key.steps[-1]].raced)
     about, is_stray = subject(space.name, "key", name), is_read_back and not has_twin
     is_first_look = is_look and (key is None or key.held == key.steps[0])
-    if below := space.pack_below(name):
+    if below := space.segment_below(name):
         if number := space.archive.newest_with(about + checksum(digest), below):
             return number
         # An undo to a value that the key never held goes over the last survivor's, or names one
@@ -297,5 +299,5 @@ def _for_value(
 
 def _is_unchecked(space: Resident, name: str) -> bool:
     """Whether a look at the key may be the first after a blind rollback, or after a gap."""
-    below = space.pack_below(name)
+    below = space.segment_below(name)
     return below > 0 and (space.was_restored(name) or below in space.archive.unchecked)

@@ -1,8 +1,8 @@
-"""Settled history goes into packs.
+"""Settled history goes into segments.
 
-A pack takes the steps of a key from its first up to a point at which all of them are settled and
-the key holds its rightful value. What follows then starts from a *stand-in*: an original with
-that value, whose `under` is minus the number of the pack. A run goes in once nothing names it.
+A segment takes the steps of a key from its first up to a point at which all of them are settled and
+the key holds its rightful value. What follows then starts from a *stub*: an original with
+that value, whose `under` is minus the number of the segment. A run goes in once nothing names it.
 """
 
 from itertools import takewhile
@@ -29,17 +29,17 @@ from monitor.engine.store.marks import checksum, subject
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
 
-PATIENCE = 4  # moments until the next packing, for each row that this one left; tests lower it
-_MOST_BRANCHES_TO_PACK_AGAIN: Final = 64
+PATIENCE = 4  # moments until the next archiving, for each row that this one left; tests lower it
+_MOST_BRANCHES_TO_ARCHIVE_AGAIN: Final = 64
 _ID, _GAP = attrgetter("id"), attrgetter("gap")
 
 
-def pack(space: Resident, store: Store, spare_checkpoints: bool) -> None:
-    """Sparing leaves what a branch that began since the last packing may restore; and what any
+def archive_settled(space: Resident, store: Store, spare_checkpoints: bool) -> None:
+    """Sparing leaves what a branch that began since the last archiving may restore; and what any
     active branch may, in a namespace whose branches have been seen to go back."""
     head, unsettled = space.head, _unsettled(space)
     cut = _before_young_checkpoints(space, unsettled) if spare_checkpoints else head.moment
-    summary, count = Summary(space.record.packs_to, head.heard, head.moment), len(space.steps)
+    summary, count = Summary(space.record.segments_to, head.heard, head.moment), len(space.steps)
     summary.is_unchecked = any(map(_GAP, space.branches.values()))
     steps = _take_steps(space, summary, unsettled, cut)
     branches, sent = _take_runs(space, summary, unsettled)
@@ -53,12 +53,12 @@ def pack(space: Resident, store: Store, spare_checkpoints: bool) -> None:
         store.put("packs", name, blob)
         store.put("summaries", name, encode(summary))
         space.archive.add(summary)
-        space.record.packs_to, space.has_past = summary.number + 1, True
+        space.record.segments_to, space.has_past = summary.number + 1, True
     if steps or branches or len(space.steps) < count:
         reindex(space)
         space.rewrite()
-        space.recalled.clear()
-    plan_packing(space, head.moment)
+        space.loaded.clear()
+    plan_archiving(space, head.moment)
 
 
 def _with_ancestors(space: Resident, ids: set[int]) -> tuple[int, ...]:
@@ -68,20 +68,22 @@ def _with_ancestors(space: Resident, ids: set[int]) -> tuple[int, ...]:
     return tuple(found)
 
 
-def plan_packing(space: Resident, packed_at: int) -> None:
-    fewest = resident.FEWEST_MOMENTS_TO_PACK
+def plan_archiving(space: Resident, archived_at: int) -> None:
+    fewest = resident.FEWEST_MOMENTS_TO_ARCHIVE
     wait = fewest + PATIENCE * max(space.row_count() - 2 * fewest, 0)  # a few cost nothing to pass
-    space.notes.packed_at, space.notes.pack_at = packed_at, space.head.moment + wait
+    space.notes.archived_at, space.notes.archive_at = archived_at, space.head.moment + wait
 
 
-def forget_packs(space: Resident, store: Store, count: int) -> None:
+def drop_segments(space: Resident, store: Store, count: int) -> None:
     """The oldest."""
     if count:
         head, record = space.head, space.record
-        head.horizon = max(head.horizon, *(each.top for each in space.archive.packs[:count]))
+        head.horizon = max(head.horizon, *(each.top for each in space.archive.segments[:count]))
         for table in ("packs", "summaries"):
-            store.delete(table, space.name, range(record.packs_from, record.packs_from + count))
-        record.packs_from += count
+            store.delete(
+                table, space.name, range(record.segments_from, record.segments_from + count)
+            )
+        record.segments_from += count
         space.archive.forget_oldest(count)
         space.note_past()
 
@@ -101,8 +103,8 @@ def _before_young_checkpoints(space: Resident, unsettled: set[int]) -> int:
     notes, wide = space.notes, [each for each in space.head.restores if each[1].key is None]
     for moment, restore in wide:
         restorer = space.named(restore.run, restore.branch)
-        notes.goes_back |= restorer is not None and restorer.id <= notes.packed_at < moment
-    since = 0 if notes.goes_back else notes.packed_at
+        notes.goes_back |= restorer is not None and restorer.id <= notes.archived_at < moment
+    since = 0 if notes.goes_back else notes.archived_at
     active = space.now - space.timing.branch_timeout
     young = (b for each in unsettled if each > since and (b := space.branches[each]).heard > active)
     cut = min((max(each.checkpoint, 0) or each.id for each in young), default=space.head.moment)
@@ -116,14 +118,14 @@ def _before_young_checkpoints(space: Resident, unsettled: set[int]) -> int:
 
 
 def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int) -> list[Step]:
-    """This is the hot loop of packing."""
+    """This is the hot loop of archiving."""
     step_of, last, doubt = space.steps.__getitem__, space.archive.last, space.head.doubt
     lost = {each.id for each in space.branches.values() if each.state == LOST}
     cuts, skew = _cuts_for_findings(space, cut), space.timing.clock_skew
     taken: set[int] = set()
     left: list[Step] = []
     tagged: list[Step] = []
-    marks, namespace = bytearray(), space.name
+    signatures, namespace = bytearray(), space.name
     values: dict[str, str | None] = {}
     for name, key in space.keys.items():
         chain = list(map(step_of, key.steps))
@@ -134,11 +136,11 @@ def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int
             left += chain
             continue
         if count == 1 and not first.looked and last.get(name) == (first.digest, -first.under):
-            continue  # a stand-in that was only read
+            continue  # a stub that was only read
         if stays:
-            stand_in = Step(held.id, name, 0, held.seq, held.time, ORIGINAL, held.id, ORIGINAL_AGE)
-            stand_in.digest, stand_in.under = held.digest, -summary.number
-            left += (stand_in, *chain[count:])
+            stub = Step(held.id, name, 0, held.seq, held.time, ORIGINAL, held.id, ORIGINAL_AGE)
+            stub.digest, stub.under = held.digest, -summary.number
+            left += (stub, *chain[count:])
             del chain[count:]
         about = subject(namespace, "key", name)
         for step in chain:
@@ -146,12 +148,12 @@ def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int
                 if step.event.digest is None:
                     summary.is_unchecked = True
             elif step is not held:
-                marks += about
-                marks += checksum(step.digest)
+                signatures += about
+                signatures += checksum(step.digest)
                 if step.event.generation is not None:
                     tagged.append(step)
-        marks += about
-        marks += checksum(held.digest)
+        signatures += about
+        signatures += checksum(held.digest)
         if held.event.generation is not None:
             tagged.append(held)
         values[name] = held.digest
@@ -160,7 +162,7 @@ def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int
     steps = [step for step_id, step in space.steps.items() if step_id in taken]
     space.steps = {step.id: step for step in sorted(left, key=_ID)}
     summary.keys, summary.digests = tuple(values), tuple(values.values())
-    summary.marks = bytes(marks)
+    summary.signatures = bytes(signatures)
     if taken:
         summary.top = max(taken)
         summary.seq = max([step.seq for step in steps if step.seq is not None], default=None)
@@ -195,7 +197,7 @@ def _settled_part(
             reach = max(reach, step.retracted_by)
         elif step.kind < WRONG and step.branch not in lost:
             rightful = step
-        # No stand-in can take the place of an unreported write, which rules treat with care.
+        # No stub can take the place of an unreported write, which rules treat with care.
         is_plain = rightful.kind <= ORIGINAL and not rightful.erased
         if step.holds == rightful.id and reach <= step.id and is_plain:
             count, held = place, rightful
@@ -203,7 +205,7 @@ def _settled_part(
 
 
 def _reach_back(chain: list[Step], count: int, skew: float) -> bool:
-    """Whether the later steps need more of the first `count` than a stand-in can give."""
+    """Whether the later steps need more of the first `count` than a stub can give."""
     last, later = chain[count - 1], chain[count:]
     if later and later[0].event.before is None and raced(last.event, later[0].event, skew):
         return True
@@ -220,7 +222,7 @@ def _take_runs(
         for name, run in space.runs.items()
         if name not in staying
         # Or else a long run would go back and forth with each of its branches.
-        and (run.size <= _MOST_BRANCHES_TO_PACK_AGAIN or name not in space.archive.runs)
+        and (run.size <= _MOST_BRANCHES_TO_ARCHIVE_AGAIN or name not in space.archive.runs)
     ]
     if not going:
         return [], []
@@ -231,11 +233,11 @@ def _take_runs(
     for each in sent:
         del space.sent[each.id]
     firsts = [each.first for each in taken.values()]
-    summary.marks += b"".join([about[each.run] + checksum(each.branch) for each in firsts])
+    summary.signatures += b"".join([about[each.run] + checksum(each.branch) for each in firsts])
     summary.runs = tuple(going)
     for branch in taken.values():
         if len(branch.ancestors) > 1 and branch.ancestors[0] in taken:
-            branch.ancestors = (branch.ancestors[0],)  # `recall_runs` gets the others from it
+            branch.ancestors = (branch.ancestors[0],)  # `load_runs` gets the others from it
     return list(taken.values()), sent
 
 

@@ -1,4 +1,4 @@
-"""Copies of packed runs and keys come back when an event needs them. The packs stay as they are."""
+"""Archived runs and keys are copied back into memory when an event needs them."""
 
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
@@ -10,7 +10,7 @@ from zstandard import ZstdError, decompress
 from monitor.engine.state.indexes import index_branches, index_sent, reindex
 from monitor.engine.state.lineage import descend
 from monitor.engine.state.rows import Branch, SentAlert, Step
-from monitor.engine.store.packing import plan_packing
+from monitor.engine.store.packing import plan_archiving
 from monitor.engine.store.resident import STEP_BYTES, Resident
 from monitor.engine.store.tables import Store, StoreFailed
 
@@ -26,7 +26,7 @@ class _Runs(Struct, array_like=True):
     sent: list[SentAlert]
 
 
-class _Pack(_Runs):
+class _Segment(_Runs):
     steps: list[Step]
 
 
@@ -38,20 +38,22 @@ def _read(space: Resident, store: Store, number: int, part: type[_Part]) -> _Par
     try:
         return msgpack.decode(decompress(blob), type=part)
     except (ZstdError, ValueError) as error:
-        raise StoreFailed("a pack is unreadable", is_torn=True) from error
+        raise StoreFailed("a segment is unreadable", is_torn=True) from error
 
 
-def recall_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> None:
+def load_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> None:
     """Their branches and alerts. Their steps stay where they are."""
-    by_pack: dict[int, set[str | None]] = {}
+    by_segment: dict[int, set[str | None]] = {}
     for run in runs:
         if run not in space.runs and run in space.archive.runs:
-            by_pack.setdefault(space.archive.runs[run], set()).add(run)
-    for number, wanted in sorted(by_pack.items()):
-        packed = _read(space, store, number, _Runs)
-        branches = {each.id: each for each in packed.branches if each.first.run in wanted}
+            by_segment.setdefault(space.archive.runs[run], set()).add(run)
+    for number, wanted in sorted(by_segment.items()):
+        archived = _read(space, store, number, _Runs)
+        branches = {each.id: each for each in archived.branches if each.first.run in wanted}
         _extend_ancestors(branches)
-        sent = {each.id: each for each in packed.sent if (each.culprit or each.victim) in branches}
+        sent = {
+            each.id: each for each in archived.sent if (each.culprit or each.victim) in branches
+        }
         if space.saved:
             # A save finds new rows at the end of their table, which these are about to take.
             for table in (space.branches, space.sent):
@@ -64,7 +66,7 @@ def recall_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> No
 
 
 def _extend_ancestors(branches: Mapping[int, Branch]) -> None:
-    """A packed branch names only its parent, which may have started after it."""
+    """A archived branch names only its parent, which may have started after it."""
     for branch in branches.values():
         line = []
         while len(branch.ancestors) == 1 and (parent := branches.get(branch.ancestors[0])):
@@ -74,8 +76,8 @@ def _extend_ancestors(branches: Mapping[int, Branch]) -> None:
             child.ancestors = descend(parent.id, parent.ancestors)
 
 
-def recall_keys(space: Resident, store: Store, wanted: Mapping[str, int], room: float) -> None:
-    """Each key's steps, back to those in the pack of that number. Raises OutOfReach."""
+def load_keys(space: Resident, store: Store, wanted: Mapping[str, int], room: float) -> None:
+    """Each key's steps, back to those in the segment of that number. Raises OutOfReach."""
     try:
         parts = _fetch(space, store, wanted, room)
     except OutOfReach:
@@ -84,7 +86,7 @@ def recall_keys(space: Resident, store: Store, wanted: Mapping[str, int], room: 
         raise
     space.notes.goes_back |= len(wanted) > 1
     returning = [step for each in parts.values() for part in each for step in part]
-    recall_runs(space, store, {step.event.run for step in returning if step.branch})
+    load_runs(space, store, {step.event.run for step in returning if step.branch})
     space.share_text(returning)
     steps, real = space.steps, {}
     for name, oldest_first in parts.items():
@@ -98,28 +100,28 @@ def recall_keys(space: Resident, store: Store, wanted: Mapping[str, int], room: 
         finding.step = real.get(finding.step, finding.step)
     reindex(space)
     space.rewrite()
-    plan_packing(space, packed_at=0)
+    plan_archiving(space, archived_at=0)
 
 
 def _fetch(
     space: Resident, store: Store, wanted: Mapping[str, int], room: float
 ) -> dict[str, list[list[Step]]]:
-    """Follows each key from stand-in to stand-in, and reads each pack once."""
+    """Follows each key from stub to stub, and reads each segment once."""
     most = (room - space.weigh()) / (STEP_BYTES + 2 * space.head.text_size)
-    # Many keys come back once, and may have been packed from a memory that was full of them.
+    # Many keys come back once, and may have been archived from a memory that was full of them.
     most_to_read = max(_MOST_ROWS_TO_READ, room / STEP_BYTES if len(wanted) > 1 else 0)
     parts: dict[str, list[list[Step]]] = {name: [] for name in wanted}
     due: dict[int, set[str]] = {}
     for name in wanted:
-        due.setdefault(space.pack_below(name), set()).add(name)
+        due.setdefault(space.segment_below(name), set()).add(name)
     read = kept = 0
-    for summary in reversed(space.archive.packs):
+    for summary in reversed(space.archive.segments):
         if not (names := due.pop(summary.number, None)):
             continue
         if (read := read + summary.rows) > most_to_read:
             raise OutOfReach
         found: dict[str, list[Step]] = {name: [] for name in names}
-        for step in _read(space, store, summary.number, _Pack).steps:
+        for step in _read(space, store, summary.number, _Segment).steps:
             if step.key in names:
                 found[step.key].append(step)
         if (kept := kept + sum(map(len, found.values()))) > most:
@@ -132,16 +134,16 @@ def _fetch(
 
 
 def _join(parts: list[list[Step]]) -> tuple[list[Step], dict[int, int]]:
-    """One key's steps, and the real value that took the place of each stand-in."""
+    """One key's steps, and the real value that took the place of each stub."""
     joined, real = list(parts[0]), {}
     values = {step.id: step for step in joined}
-    for stand_in, *later in parts[1:]:
+    for stub, *later in parts[1:]:
         first, last = joined[0], joined[-1]
         value = values[last.holds]
-        real[stand_in.id] = value.id
-        first.doubt, last.looked = max(first.doubt, stand_in.doubt), stand_in.looked or last.looked
+        real[stub.id] = value.id
+        first.doubt, last.looked = max(first.doubt, stub.doubt), stub.looked or last.looked
         if value.digest is None:
-            value.digest = stand_in.digest  # it was learnt since
+            value.digest = stub.digest  # it was learnt since
         for step in later:
             step.holds = real.get(step.holds, step.holds)
             step.under = real.get(step.under, step.under)

@@ -1,7 +1,7 @@
 """A namespace while it is in memory, and its rows in the store.
 
-The rows that are not packed are kept as a journal: all of them at first, and then what each save
-changed. A namespace's record in the directory says what there is to load, and when.
+The rows that are not archived are kept as a changelog: all of them at first, and then what each
+save changed. A namespace's record in the directory says what there is to load, and when.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -36,7 +36,7 @@ from monitor.model.policy import Policy
 from monitor.model.timing import Timing
 
 SWEEP: Final = 0  # in a timer, in place of a row's id
-FEWEST_MOMENTS_TO_PACK = 24  # tests make it smaller
+FEWEST_MOMENTS_TO_ARCHIVE = 24  # tests make it smaller
 
 # Bytes of one row with its share of the indexes, as measured with tracemalloc.
 _SPACE_BYTES: Final = 5000
@@ -50,32 +50,32 @@ _DEED_BYTES: Final = 1000
 _ID_BYTES: Final = 9
 _WAIT_BYTES: Final = 60
 
-_JOURNAL_SLACK: Final = 8000
+_CHANGELOG_SLACK: Final = 8000
 _ROWS_IN_AN_ENTRY: Final = 2000
 _MOST_ROWS_TO_SURVEY: Final = 200
 
 
 @often_changed
 class Record(Struct, array_like=True, gc=False):
-    """A namespace's row in the directory. It is in memory even while the namespace sleeps."""
+    """A namespace's row in the directory. It is in memory even while the namespace is not."""
 
     heard: float
     due: float = 0.0  # no timer comes sooner
     size: int = 0  # all its bytes in the store
     open_branches: int = 0
     is_precious: bool = True  # it holds more than settled history
-    journal: int = 0  # how many rows
+    changelog: int = 0  # how many rows
     seen_from: int = 0
     seen_to: int = 0
-    packs_from: int = 1
-    packs_to: int = 1
+    segments_from: int = 1
+    segments_to: int = 1
 
 
 class Notes(Struct, array_like=True, gc=False):
-    """What packing and forgetting remember of a namespace."""
+    """What archiving and forgetting remember of a namespace."""
 
-    pack_at: int = 0  # the moment of the next packing
-    packed_at: int = 0
+    archive_at: int = 0  # the moment of the next archiving
+    archived_at: int = 0
     rung: float = 0.0  # the time of its last timer
     losses: int = 0  # how many of the engine's it has taken in
     traced_until: float = 0.0  # till then, some of its history is only in the traces
@@ -83,18 +83,18 @@ class Notes(Struct, array_like=True, gc=False):
     traced_generation: int | None = None
     blind_until: float = 0.0  # till then, some of its history is gone without a trace
     blind_said_at: float | None = None
-    whole_size: int = 0  # of the journal, when it was last started again
-    goes_back: bool = False  # a branch has gone back over a packing, for a whole prefix
+    whole_size: int = 0  # of the changelog, when it was last started again
+    goes_back: bool = False  # a branch has gone back over a archiving, for a whole prefix
 
 
-class JournalRow(Struct, array_like=True):
+class ChangelogRow(Struct, array_like=True):
     head: Head
     notes: Notes
     rows: dict[str, Raw]  # by table
     gone: dict[str, list[int]]
 
 
-_read_journal = msgpack.Decoder(JournalRow).decode
+_read_changelog = msgpack.Decoder(ChangelogRow).decode
 _read_summary = msgpack.Decoder(Summary).decode
 _read_chunk = msgpack.Decoder(Chunk).decode
 _read_rows: dict[str, Callable[[Raw], list[Any]]] = {
@@ -104,8 +104,8 @@ _read_rows: dict[str, Callable[[Raw], list[Any]]] = {
 
 class Resident(Space):
     __slots__ = (
-        *("record", "notes", "archive", "ledger", "has_past", "forgot_until", "recalled"),
-        *("too_far", "was_woken", "review_at", "stored", "_journal_size", "_lists"),
+        *("record", "notes", "archive", "ledger", "has_past", "forgot_until", "loaded"),
+        *("too_far", "was_reloaded", "review_at", "stored", "_changelog_size", "_lists"),
     )
 
     def __init__(
@@ -120,28 +120,28 @@ class Resident(Space):
     ) -> None:
         super().__init__(name, Head(record.heard), timing, timers, stats, policy, tuning)
         self.record = record
-        self.notes = Notes(FEWEST_MOMENTS_TO_PACK)
+        self.notes = Notes(FEWEST_MOMENTS_TO_ARCHIVE)
         self.archive = Archive()
         self.ledger = Ledger([], timing.retention)
-        self.has_past = False  # some of its history is packed, or was forgotten early
+        self.has_past = False  # some of its history is archived, or was forgotten early
         self.forgot_until = 0.0  # till then, an event may need what was forgotten early
-        self.recalled: dict[str, int] = {}  # by prefix: all its keys are back, from this pack on
-        self.too_far = 0  # from this pack on, that was more than could be recalled
-        self.was_woken = False
+        self.loaded: dict[str, int] = {}  # by prefix: all its keys are back, from this segment on
+        self.too_far = 0  # from this segment on, that was more than could be loaded
+        self.was_reloaded = False
         self.review_at = 0
         self.stored = record.size  # as last counted
-        self._journal_size = 0
+        self._changelog_size = 0
         self._lists = (0, 0)  # its bytes, and the moment at which to count them again
 
     def note_past(self) -> None:
         self.forgot_until = max(self.notes.traced_until, self.notes.blind_until)
-        self.has_past = bool(self.archive.packs) or self.forgot_until > self.now
+        self.has_past = bool(self.archive.segments) or self.forgot_until > self.now
 
-    def pack_below(self, name: str) -> int:
-        """The pack that holds the key's steps before those in memory, or 0."""
+    def segment_below(self, name: str) -> int:
+        """The segment that holds the key's steps before those in memory, or 0."""
         if key := self.keys.get(name):
             number = -self.steps[key.steps[0]].under
-            return number if number >= self.record.packs_from else 0
+            return number if number >= self.record.segments_from else 0
         return self.archive.last.get(name, (None, 0))[1]
 
     def digest_of(self, name: str) -> str | None:
@@ -149,8 +149,8 @@ class Resident(Space):
             return super().digest_of(name)
         return self.archive.last.get(name, (None, 0))[0]
 
-    def packed_by(self, seq: int) -> int:
-        earlier = (each for each in self.archive.packs if each.seq is None or each.seq <= seq)
+    def archived_by(self, seq: int) -> int:
+        earlier = (each for each in self.archive.segments if each.seq is None or each.seq <= seq)
         return max((each.top for each in earlier), default=0)
 
     def row_count(self) -> int:
@@ -161,7 +161,7 @@ class Resident(Space):
         return len(self.calls) + len(self.attempts)
 
     def is_empty(self) -> bool:
-        return not (self.row_count() or self.archive.packs)
+        return not (self.row_count() or self.archive.segments)
 
     def holds_residue(self) -> bool:
         """Or anything else that lasts for `residue_retention`, but the generation mark."""
@@ -207,27 +207,27 @@ class Resident(Space):
         return size
 
     def rewrite(self) -> None:
-        """After rows have come or gone in bulk: the next save starts a new journal."""
+        """After rows have come or gone in bulk: the next save starts a new changelog."""
         self.saved, self._lists = 0, (0, 0)
         self.dirty.clear()
         self.gone.clear()
 
     def stored_size(self) -> int:
-        return 2 * ROW_OVERHEAD + self._journal_size + self.archive.size + self.ledger.size
+        return 2 * ROW_OVERHEAD + self._changelog_size + self.archive.size + self.ledger.size
 
-    def save(self, store: Store, to_sleep: bool = False) -> None:
+    def save(self, store: Store, is_unloading: bool = False) -> None:
         record, name, chunks = self.record, self.name, self.ledger.chunks
-        self._save_journal(store)
+        self._save_changelog(store)
         for number, chunk in self.ledger.take_changes().items():
             store.put("seen", row_name(name, number), encode(chunk) if chunk else None)
         if chunks:
             record.seen_from, record.seen_to = chunks[0].number, chunks[-1].number + 1
         record.heard, record.due, record.open_branches = self.head.heard, 0.0, 0
         # A large namespace that is busy is simply loaded by whoever takes it over.
-        if to_sleep or len(self.branches) + len(self.findings) <= _MOST_ROWS_TO_SURVEY:
+        if is_unloading or len(self.branches) + len(self.findings) <= _MOST_ROWS_TO_SURVEY:
             record.due = min(self.pending_timers())[0]
             record.open_branches = self.count_open()
-        record.is_precious = not to_sleep or self.is_precious()
+        record.is_precious = not is_unloading or self.is_precious()
         record.size = self.stored_size()
         store.put("directory", name.encode(), encode(record))
 
@@ -236,12 +236,14 @@ class Resident(Space):
 
     def is_precious(self) -> bool:
         is_undecided = self.count_open() or self.committed
-        is_marked = self.head.high_water is not None or self.notes.blind_until > self.now
-        return bool(is_undecided or is_marked or self.sent or self.calls or self.holds_residue())
+        has_lasting_state = self.head.high_water is not None or self.notes.blind_until > self.now
+        return bool(
+            is_undecided or has_lasting_state or self.sent or self.calls or self.holds_residue()
+        )
 
-    def _save_journal(self, store: Store) -> None:
+    def _save_changelog(self, store: Store) -> None:
         record, saved, dirty = self.record, self.saved, self.dirty
-        is_new = not saved or self._journal_size > 2 * self.notes.whole_size + _JOURNAL_SLACK
+        is_new = not saved or self._changelog_size > 2 * self.notes.whole_size + _CHANGELOG_SLACK
         entries: list[dict[str, Raw]] = [{}]
         for table in ROW_TYPES:
             if rows := getattr(self, table):
@@ -258,29 +260,29 @@ class Resident(Space):
                     entries[-1 if start else 0][table] = part
         gone = self.gone
         if is_new:
-            store.delete("journal", self.name, range(1, record.journal))
-            record.journal, self._journal_size, gone = 0, 0, {}
+            store.delete("journal", self.name, range(1, record.changelog))
+            record.changelog, self._changelog_size, gone = 0, 0, {}
         for entry in entries:
             row, gone = encode((self.head, self.notes, entry, gone)), {}
-            store.put("journal", row_name(self.name, record.journal), row)
-            record.journal += 1
-            self._journal_size += ROW_OVERHEAD + len(row)
+            store.put("journal", row_name(self.name, record.changelog), row)
+            record.changelog += 1
+            self._changelog_size += ROW_OVERHEAD + len(row)
         if is_new:
-            self.notes.whole_size = self._journal_size
+            self.notes.whole_size = self._changelog_size
         self.saved = self.head.moment
         dirty.clear()
         self.gone.clear()
 
     def load(self, store: Store) -> None:
         record = self.record
-        journal, summaries, seen = store.get(
+        changelog, summaries, seen = store.get(
             self.name,
-            journal=range(record.journal),
-            summaries=range(record.packs_from, record.packs_to),
+            journal=range(record.changelog),
+            summaries=range(record.segments_from, record.segments_to),
             seen=range(record.seen_from, record.seen_to),
         )
         tables: dict[str, dict[int, Any]] = {table: {} for table in ROW_TYPES}
-        for entry in map(_read_journal, journal):
+        for entry in map(_read_changelog, changelog):
             self.head, self.notes = entry.head, entry.notes
             for table, ids in entry.gone.items():
                 for row_id in ids:
@@ -295,7 +297,7 @@ class Resident(Space):
         self.archive = Archive(map(_read_summary, summaries))
         self.ledger = Ledger(list(map(_read_chunk, seen)), self.timing.retention)
         self.saved = self.head.moment
-        self._journal_size = sum(ROW_OVERHEAD + len(row) for row in journal)
+        self._changelog_size = sum(ROW_OVERHEAD + len(row) for row in changelog)
         self.note_past()
 
     def share_text(self, steps: Iterable[Step]) -> None:
@@ -316,7 +318,7 @@ class Resident(Space):
     def erase(self, store: Store) -> None:
         record, name = self.record, self.name
         store.put("directory", name.encode(), None)
-        store.delete("journal", name, range(record.journal))
+        store.delete("journal", name, range(record.changelog))
         store.delete("seen", name, range(record.seen_from, record.seen_to))
         for table in ("summaries", "packs"):
-            store.delete(table, name, range(record.packs_from, record.packs_to))
+            store.delete(table, name, range(record.segments_from, record.segments_to))
