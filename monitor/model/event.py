@@ -13,6 +13,10 @@ EffectStatus = Literal["sent", "done", "failed", "kept"]
 
 ABSENT = ""
 """The digest of a key that holds nothing. `None` is a digest that nobody reported."""
+RETRIED_BY = "retried_by"
+"""A label on the fork of a task queue's attempt. It names the queue."""
+RETRY_WITHIN = "retry_within"
+"""A label on its abort, if a retry is to come: the whole seconds until the last one is due."""
 
 
 class Event(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):

@@ -1,5 +1,6 @@
 """A retry read what its own failed attempt had written, and then wrote that key again."""
 
+from monitor.engine.rules.queued_retries import queued_attempt
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, Branch, Finding, Step
 from monitor.engine.state.versions import LOOK_BACK, below
@@ -41,7 +42,9 @@ def retried(space: Space, reader: Branch, writer: Branch) -> list[Branch]:
             if earlier is None or earlier.id >= chain[-1].id:
                 break
             chain.append(earlier)
-    return []
+    # A queue's attempts are all at one task, though some may never have come to this namespace.
+    retry, tried = queued_attempt(space, reader), queued_attempt(space, writer)
+    return [retry, tried] if retry and tried and tried.id < retry.id else []
 
 
 def last_rewrite(space: Space, retry: Branch, key: Key, after: int) -> Step | None:

@@ -1,11 +1,13 @@
 """A task queue ends a failed attempt before it starts the retry, which may want the attempt's rows.
 
 So where a framework ended the attempt, its rows wait `effect_wait` before they count as left.
+What a task queue's attempt wrote, in any store, waits for the retry that the queue has promised.
 """
 
 from bisect import bisect_right
 from itertools import islice
 
+from monitor.engine.rules.queued_retries import awaits_a_queued_retry, queued_attempt
 from monitor.engine.rules.rewrites import retried
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, OPEN, Finding, Step
@@ -24,7 +26,7 @@ def gets_a_second_chance(inquiry: Inquiry, value: Step, moment: int) -> bool:
     # What such a write keeps of the loser's, and whether it stands, is judged on its own.
     if later and retried(space, space.branch(later[0].branch), writer):
         return True
-    if _cleanup(inquiry, value, moment, abort):
+    if _cleanup(inquiry, value, moment, abort) or awaits_a_queued_retry(inquiry, writer):
         return True
     newest = islice(reversed(space.runs[writer.first.run].names.values()), LOOK_BACK)
     retries = [each for each in map(space.branch, newest) if retried(space, each, writer)]
@@ -49,9 +51,10 @@ def is_read_to_clean_up(inquiry: Inquiry, value: Step, finding: Finding) -> bool
 
 
 def _frameworks_abort(space: Space, value: Step) -> Event | None:
-    abort = space.branch(space.branch(value.branch).lost_with).abort
-    is_found = abort is not None and abort.discovered and is_about_a_row(value.event)
-    return abort if is_found and not space.cautious else None
+    writer = space.branch(value.branch)
+    abort = space.branch(writer.lost_with).abort
+    can_wait = is_about_a_row(value.event) or queued_attempt(space, writer) is not None
+    return abort if abort and abort.discovered and can_wait and not space.cautious else None
 
 
 def _steps_after(space: Space, value: Step, moment: int) -> list[Step]:

@@ -28,7 +28,9 @@ def shared_stores(core: Core, branches: Branches) -> list[Participant]:
     return [store for store in core.stores_of(branches) if store.is_shared]
 
 
-def abort(core: Core, branches: Branches, checked: bool = False) -> None:
+def abort(
+    core: Core, branches: Branches, checked: bool = False, labels: dict[str, str] | None = None
+) -> None:
     """Changes no data. If `checked`, a shared store that cannot record it keeps them open."""
     catch_up(core, branches)
     with core.lock:
@@ -46,7 +48,7 @@ def abort(core: Core, branches: Branches, checked: bool = False) -> None:
         named_here = set(branches)
         for branch in losers:
             if branch in named_here or not core.travelled.get(branch.id):
-                core.end(branch, "abort")
+                core.end(branch, "abort", labels=labels)
         core.mark_lost([each for each in losers if not each.decided])
 
 
