@@ -45,7 +45,7 @@ def test_a_retry_that_pays_from_another_thread_is_damage(tmp_path, bank):
     outcome = watch(tmp_path, bank, app)
     assert set(outcome.world[0].values()) == {2}
     assert by_run(outcome) == {order: ["repeated_effect"] for order in outcome.world[0]}
-    assert "outside any run" not in outcome.said
+    assert "Outside any run" not in outcome.said
 
 
 def test_a_service_does_not_belong_to_the_attempt_that_happened_to_start_it(tmp_path, bank):
@@ -74,7 +74,7 @@ def test_a_service_does_not_belong_to_the_attempt_that_happened_to_start_it(tmp_
     outcome = watch(tmp_path, bank, app)
     assert outcome.world[0] == {"pool": 1, "queue": 1, "later": 1}
     assert by_run(outcome) == {}
-    assert "Declared calls outside any run: 3." in outcome.said
+    assert "Outside any run: 3 declared calls." in outcome.said
 
 
 def test_a_forked_child_and_a_call_inside_an_effect_are_not_the_attempts(tmp_path, bank):

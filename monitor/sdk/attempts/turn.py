@@ -60,6 +60,7 @@ class Turn:
     may_resume: bool = False  # it may do so, for all that this process can tell
     can_resume: bool = False  # if it fails, a later turn can go on from there
     is_cut_short: bool = False  # it failed, and nothing has resumed it yet
+    abort_labels: dict[str, str] | None = None  # for its abort, if it fails
     _first_checkpoint: str | None = None
     _tokens: set[str] = field(default_factory=set)
     _replaced: set[str] = field(default_factory=set)  # of the abandoned

@@ -175,7 +175,7 @@ class Turns:
         if ending == "rejected":
             self.reject(turn)
         elif turn.is_cut_short and turn.options.discovered and not turn.can_resume:
-            abort(self.core, [turn.branch])
+            abort(self.core, [turn.branch], labels=turn.abort_labels)
         if self._can_rest(turn):
             if turn.holder is not None:
                 keep(turn.branch)

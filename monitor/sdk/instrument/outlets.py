@@ -5,8 +5,10 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
+from monitor.engine.rules.deeds import DUPLICATE_EFFECT, POSSIBLE_REPEAT, REPEATED_EFFECT
 from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Event
 from monitor.sdk.core import EFFECTS, Core
@@ -16,11 +18,14 @@ from monitor.sdk.instrument.seen import seen
 from monitor.sdk.instrument.shield import shielded
 from monitor.sdk.instrument.summary import as_labels
 from monitor.sdk.instrument.threads import follow_threads
-from monitor.sdk.report.reporter import Recording
+from monitor.sdk.report.reporter import Recording, call_back
 from monitor.sdk.watch import Watch
 from monitor.settings import Settings
 
 _GREETING_WAIT = 2.0
+_REPEATS = (REPEATED_EFFECT.name, POSSIBLE_REPEAT.name, DUPLICATE_EFFECT.name)
+
+_listeners: list[Callable[[Alert], object]] = []  # each `on_alert` of the application
 
 
 def make_watch(settings: Settings, options: dict[str, Any]) -> Watch:
@@ -30,9 +35,9 @@ def make_watch(settings: Settings, options: dict[str, Any]) -> Watch:
     chosen |= {"settings": settings, "record": os.environ.get(family.RECORD)}
     watch = Watch(**chosen)
     core = watch._core
-    voice = _Voice(core)
-    core.on_alert = voice.announce
-    core.reporter.outlets.append(voice.note)
+    announcer = _Announcer(core)
+    core.on_alert = announcer.announce
+    core.reporter.outlets.append(announcer.note)
     add_outlets(watch, **outlets)
     if core.reporter.stream is not None:
         core.reporter.stream.describe_with(_describe)
@@ -52,8 +57,7 @@ def add_outlets(
     if on_event is not None:
         core.reporter.outlets.append(on_event)
     if on_alert is not None:
-        earlier = core.on_alert
-        core.on_alert = lambda alert: (earlier(alert), on_alert(alert))
+        _listeners.append(on_alert)
     if others:
         family.say_once(f"this process has its Watch, so {', '.join(others)} came too late.")
 
@@ -63,7 +67,9 @@ def _describe(namespace: str) -> dict[str, str] | None:
     return as_labels(seen) if namespace == EFFECTS else None
 
 
-class _Voice:
+class _Announcer:
+    """Prints the alerts of the engine in this process, and counts its events for the summary."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self._alarm: threading.Timer | None = None
@@ -73,13 +79,21 @@ class _Voice:
         from monitor.present.terminal import format_alert
 
         culprit = self._core.find(BranchName(alert.culprit_run or "", alert.culprit or ""))
-        if culprit is None or not culprit.is_open or culprit.born >= seen.since:
-            seen.alerts[alert.event_class] += 1  # else it is the parent's, from before a fork
-            family.say(format_alert(alert))
+        if culprit is not None and culprit.is_open and culprit.born < seen.since:
+            return  # it is the parent's, from before a fork
+        if _rests_on_an_unseen_retry(alert):
+            seen.withheld_alerts += 1
+            return
+        seen.alerts[alert.event_class] += 1
+        family.say(format_alert(alert))
+        for listener in _listeners:
+            call_back(listener, alert)
 
     def note(self, event: Event) -> None:
         seen.events += 1
-        if event.op == "abort" or (event.namespace == EFFECTS and event.retry_of):
+        if event.branch is None:
+            seen.writes_outside_runs += event.op == "write"
+        elif event.op == "abort" or (event.namespace == EFFECTS and event.retry_of):
             self._due = time.monotonic() + self._core.settings.timing.effect_wait
             if self._alarm is None or not self._alarm.is_alive():
                 self._set_alarm()
@@ -98,6 +112,11 @@ class _Voice:
             self._core.engine.upkeep()
             if not is_last:
                 self._set_alarm()
+
+
+def _rests_on_an_unseen_retry(alert: Alert) -> bool:
+    """A retry in another process can keep what an attempt left, but cannot take back a repeat."""
+    return alert.culprit_run in seen.awaited_attempts and alert.rule not in _REPEATS
 
 
 class _Stderr(logging.Handler):

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 LONE_CALLS = "lone calls"  # counted as runs, since each declared call outside a run is one
 MAX_UNDECLARED = 200
 _FIRST_SWEEP = 64
+_MOST_AWAITED = 10_000
 _MOST_BRANCHES = 10_000  # some may never end
 
 Undeclared = tuple[str, str, str]  # ("effect", call, "") or ("atomic", namespace's pattern, key)
@@ -33,12 +34,22 @@ class Seen:
         self.faults: Counter[str] = Counter()
         self.alerts: Counter[str] = Counter()
         self.events = 0
+        self.writes_outside_runs = 0
+        self.withheld_alerts = 0  # about attempts whose retry may have run in another process
+        # By run, the number of the first retry that was promised and has not started here.
+        self.awaited_attempts: dict[str, int] = {}
         self.reporting_children = 0
         self.undeclared: Counter[Undeclared] = Counter()  # patterns, by how many attempts
         self.covered: set[str] = set()  # the tools that have made a declared call
         self._touches: dict[BranchState, _Touches] = {}
         self._sweep_at = _FIRST_SWEEP
         self._lock = threading.RLock()
+
+    def await_attempt(self, run: str, number: int) -> None:
+        with self._lock:
+            self.awaited_attempts.setdefault(run, number)
+            if len(self.awaited_attempts) > _MOST_AWAITED:
+                del self.awaited_attempts[next(iter(self.awaited_attempts))]
 
     def touch(self, branch: "BranchState", what: Undeclared) -> None:
         """It is listed only if the branch turns out to have lost, or to be a retry."""
@@ -90,6 +101,8 @@ class Seen:
             "faults": self.faults,
             "alerts": self.alerts,
             "events": self.events,
+            "writes_outside_runs": self.writes_outside_runs,
+            "withheld_alerts": self.withheld_alerts,
             "covered": list(self.covered),
             "undeclared": [[*what, count] for what, count in list(self.undeclared.items())],
         }
@@ -101,6 +114,8 @@ class Seen:
         self.alerts.update(note["alerts"])
         self.covered.update(note["covered"])
         self.events += note["events"]
+        self.writes_outside_runs += note["writes_outside_runs"]
+        self.withheld_alerts += note["withheld_alerts"]
         self.reporting_children += note["events"] > 0
         for table, name, key, count in note["undeclared"]:
             self.undeclared[table, name, key] += count

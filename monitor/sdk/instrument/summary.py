@@ -1,6 +1,7 @@
 """What `rollwatch run` says at exit."""
 
 import json
+import os
 from itertools import islice
 
 from monitor.model.text import printable
@@ -21,10 +22,17 @@ def summary(seen: Seen, apart: int) -> str:
         lines.append(f"Events: {seen.events:,}. Alerts: {alerts or 'none'}.")
     else:
         lines.append(f"This application gave no events, so nothing was verified. {_why(seen)}")
-    if lone := seen.runs[LONE_CALLS]:
+    if outside := _outside_runs(seen):
         lines.append(
-            f"Declared calls outside any run: {lone:,}. A repeat of one that was answered is not "
-            "seen. If a retry can repeat them, see the limits in docs/run.md."
+            f"Outside any run: {outside}. Work that an attempt queues to a standing thread or to "
+            "another process counts here. If that attempt fails or is retried, what the work left "
+            "or repeated is not seen: see the limits in docs/run.md."
+        )
+    if seen.withheld_alerts and not os.environ.get("ROLLWATCH_KAFKA"):
+        lines.append(
+            f"Not verified: {_counted(seen.withheld_alerts, 'finding')} about failed attempts "
+            "whose retry did not run in the same process. The retry may have kept what they left. "
+            "To find out, set Kafka, or use --record and then `rollwatch check`."
         )
     if apart > 1:
         lines.append(
@@ -43,7 +51,7 @@ def policy_to_paste(seen: Seen) -> str:
     lines, suggestions = [], seen.suggestions()
     for what, count in suggestions[:_MOST_SHOWN]:
         caution = _TOOL_OR_REQUEST if what[0] == "effect" and what[1].startswith("tool ") else ""
-        lines.append(f"# {count:,} {'attempt' if count == 1 else 'attempts'}{caution}")
+        lines.append(f"# {_counted(count, 'attempt')}{caution}")
         lines += policy_lines(what)
     if (more := len(suggestions) - _MOST_SHOWN) > 0:
         lines.append(f"# and {more:,} more")
@@ -55,9 +63,20 @@ def as_labels(seen: Seen) -> dict[str, str]:
     seen.sweep()
     labels = {"attached": ", ".join(list(seen.attached)) or "nothing", "runs": _runs(seen)}
     labels["events"] = f"{seen.events:,}" if seen.events else "none, so nothing is verified"
+    if outside := _outside_runs(seen):
+        labels["outside any run"] = outside
     tables = ("\n".join(policy_lines(what)) for what, _ in seen.suggestions())
     whole = islice((each for each in tables if len(each) <= _LONGEST_LABEL), _MOST_IN_LABELS)
     return labels | {f"undeclared.{number}": each for number, each in enumerate(whole, 1)}
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _outside_runs(seen: Seen) -> str:
+    counts = {"declared call": seen.runs[LONE_CALLS], "write": seen.writes_outside_runs}
+    return " and ".join(_counted(count, noun) for noun, count in counts.items() if count)
 
 
 def _attached(seen: Seen) -> str:

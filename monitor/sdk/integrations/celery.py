@@ -3,7 +3,10 @@
 Two public methods are observed as well, since no signal comes before Celery's own writes.
 """
 
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import count
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +18,8 @@ from monitor.sdk.integrations.base import (
     shielded,
     trace_labels,
 )
-from monitor.sdk.integrations.frameworks.scopes import TurnScope, begin_attempt, options, turns
+from monitor.sdk.integrations.frameworks.queues import QueuedAttempt
+from monitor.sdk.integrations.frameworks.scopes import TurnScope, options, turns
 
 _FINISHED = ("SUCCESS", "IGNORED")  # a task that replaces itself is ignored
 
@@ -52,18 +56,36 @@ def begin(task_id: str, task: Any, **_: Any) -> None:
         stem = f"{task.name[:100]}-{str(task_id)[:50]}/attempt-"
         name, tried = f"{stem}{number}", f"{stem}{number - 1}" if number > 1 else None
         turn = turns().begin(options(), labels=trace_labels(), name=name, retry_of=tried)
+        scope = TurnScope("celery", turn)
     else:
         is_redelivery = bool((request.delivery_info or {}).get("redelivered"))
-        turn = begin_attempt(f"celery/{task.name[:150]}/{task_id}", number, is_redelivery)
-    _running[id(request)] = scope = TurnScope("celery", turn)
+        work = f"celery/{task.name[:150]}/{task_id}"
+        scope = QueuedAttempt("celery", work, number, is_redelivery)
+    _running[id(request)] = scope
     scope.enter()
 
 
 @shielded
-def end(task: Any, state: str | None = None, **_: Any) -> None:
+def end(task: Any, state: str | None = None, retval: object = None, **_: Any) -> None:
     if scope := _running.pop(id(task.request), None):
         scope.leave()
+        is_requeued = state == "REJECTED" and getattr(retval, "requeue", False)
+        if isinstance(scope, QueuedAttempt) and (state == "RETRY" or is_requeued):
+            shielded(scope.will_be_retried)(_delays(task, getattr(retval, "when", None) or 0))
         turns().end(scope.turn, "finished" if state in _FINISHED else "failed")
+
+
+def _delays(task: Any, when: Any) -> Iterator[float]:
+    """`when` is the next retry's countdown or time. The later ones are guessed from the task."""
+    delay = when.timestamp() - time.time() if hasattr(when, "timestamp") else float(when)
+    yield delay
+    most = getattr(task, "retry_kwargs", {}).get("max_retries", task.max_retries)
+    backoff = getattr(task, "retry_backoff", False)
+    first = task.request.retries + 1
+    for retries in count(first) if most is None else range(first, most):
+        if backoff:
+            delay = min(max(backoff, 1) * 2**retries, getattr(task, "retry_backoff_max", 600))
+        yield delay
 
 
 INTEGRATION = Integration(

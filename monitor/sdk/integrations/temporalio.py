@@ -6,12 +6,15 @@ where the activity goes on after a timeout.
 """
 
 import sys
+from collections.abc import Iterator
+from itertools import count
 from types import ModuleType
 from typing import Any
 
 from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Observation, around
-from monitor.sdk.integrations.frameworks.scopes import TurnScope, begin_attempt, replay_checks
+from monitor.sdk.integrations.frameworks.queues import QueuedAttempt
+from monitor.sdk.integrations.frameworks.scopes import replay_checks
 
 
 def attach(module: ModuleType) -> None:
@@ -19,23 +22,42 @@ def attach(module: ModuleType) -> None:
 
     replay_checks.append(workflow.in_workflow)
 
-    def attempt(info: Any) -> TurnScope:
+    def attempt(info: Any) -> Observation:
         owner = info.workflow_id or info.activity_id, info.workflow_run_id or info.activity_run_id
         work = f"temporal/{info.activity_type[:60]}/{owner[0][:80]}/{owner[1]}/{info.activity_id}"
-        turn = begin_attempt(work, info.attempt)
-        return TurnScope("temporal", turn, pauses=(activity._CompleteAsyncError,))
+        pauses = (activity._CompleteAsyncError,)
+        with QueuedAttempt("temporal", work, info.attempt, pauses=pauses) as scope:
+            try:
+                yield
+            except pauses:
+                raise
+            except BaseException as error:
+                scope.will_be_retried(_delays(info, error))
+                raise
 
     @around(module._activity._ActivityInboundImpl, "execute_activity")
     def execute(inbound: Any, input: Any) -> Observation:
         if input.executor is None:
-            with attempt(activity.info()):
-                yield
+            yield from attempt(activity.info())
 
-    # In the thread or the process that runs it, which goes on after a timeout.
+    # This is in the thread or the process that runs it, which goes on after a timeout.
     @around(module._activity, "_execute_sync_activity")
     def execute_sync(info: Any, *_: Any) -> Observation:
-        with attempt(info):
-            yield
+        return attempt(info)
+
+
+def _delays(info: Any, error: BaseException) -> Iterator[float]:
+    """The seconds before each retry that the activity's policy still allows."""
+    policy = info.retry_policy or sys.modules["temporalio.common"].RetryPolicy()
+    kind = getattr(error, "type", None) or type(error).__name__
+    if getattr(error, "non_retryable", False) or kind in (policy.non_retryable_error_types or ()):
+        return
+    longest = (policy.maximum_interval or 100 * policy.initial_interval).total_seconds()
+    delay, asked = policy.initial_interval.total_seconds(), getattr(error, "next_retry_delay", None)
+    for number in range(1, policy.maximum_attempts) if policy.maximum_attempts else count(1):
+        if number >= info.attempt:
+            yield asked.total_seconds() if asked and number == info.attempt else delay
+        delay = min(delay * policy.backoff_coefficient, longest)
 
 
 INTEGRATION = Integration(

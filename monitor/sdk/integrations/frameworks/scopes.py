@@ -107,8 +107,11 @@ def begin_turn(framework: str, conversation: str | None) -> "Turn":
     return turns().begin(options(), thread, framework, trace_labels())
 
 
-def begin_attempt(work: str, number: int, is_redelivery: bool = False) -> "Turn":
-    return turns().begin_attempt(options(), work, number, is_redelivery, trace_labels())
+def begin_attempt(
+    work: str, number: int, is_redelivery: bool = False, labels: dict[str, str] | None = None
+) -> "Turn":
+    labels = trace_labels() | (labels or {})
+    return turns().begin_attempt(options(), work, number, is_redelivery, labels)
 
 
 class TaskScope(Scope):

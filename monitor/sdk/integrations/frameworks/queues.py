@@ -1,0 +1,41 @@
+"""A task queue's attempt, whose retry may come much later and in another process."""
+
+from collections.abc import Iterable
+from itertools import islice
+from math import ceil
+
+from monitor.sdk.instrument.seen import seen
+from monitor.sdk.integrations.frameworks.scopes import Exceptions, TurnScope, begin_attempt
+
+# A task may be retried for ever, but what its attempt left must be reported at some point.
+_LONGEST_WAIT_FOR_LATER_RETRIES = 900.0
+_MOST_RETRIES_COUNTED = 1000
+
+
+class QueuedAttempt(TurnScope):
+    """`work` names the task in every process, and `number` counts its attempts from 1."""
+
+    def __init__(
+        self,
+        queue: str,
+        work: str,
+        number: int,
+        is_redelivery: bool = False,
+        pauses: Exceptions = (),
+    ) -> None:
+        from monitor.model.event import RETRIED_BY
+
+        turn = begin_attempt(work, number, is_redelivery, {RETRIED_BY: queue})
+        super().__init__(queue, turn, pauses)
+        self._run, self._number = turn.branch.run.name, number
+        if seen.awaited_attempts.get(self._run) == number:
+            del seen.awaited_attempts[self._run]
+
+    def will_be_retried(self, delays: Iterable[float]) -> None:
+        """Call it before the end, with the seconds before each retry that may follow."""
+        from monitor.model.event import RETRY_WITHIN
+
+        if upcoming := list(islice(delays, _MOST_RETRIES_COUNTED)):
+            later = min(sum(upcoming[1:]), _LONGEST_WAIT_FOR_LATER_RETRIES)
+            self.turn.abort_labels = {RETRY_WITHIN: str(ceil(max(upcoming[0] + later, 0)))}
+            seen.await_attempt(self._run, self._number + 1)
