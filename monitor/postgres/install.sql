@@ -100,65 +100,88 @@ BEGIN
 END $$;
 
 -- The time is taken while the rows are locked, so it gives the true order of each row's changes.
--- The LIMITs also keep the plans cheap: one that was made for a huge statement would be compiled
--- again for each small one.
+-- PL/pgSQL sets up each expression anew in each transaction, so the usual statement, which changes
+-- one row, meets only one query and one test. The LIMITs also keep the plans cheap: one that was
+-- made for a huge statement would be compiled again for each small one.
 CREATE OR REPLACE FUNCTION rollwatch.report() RETURNS trigger LANGUAGE plpgsql
 SET TimeZone = 'UTC' AS $$
 DECLARE
-    olds text[] := '{}';
-    news text[] := '{}';
-    adopted text[] := '{}';
+    olds text[];
+    news text[];
+    adopted text[];
     line text;
-    bytes bigint := 0;
+    bytes bigint;
     number integer := 0;
     stack text;
 BEGIN
     GET DIAGNOSTICS stack = PG_CONTEXT;
-    IF strpos(stack, E'\n') > 0 THEN
-        number := rollwatch.number_notice();
-    END IF;
-    IF TG_OP = 'UPDATE' OR TG_OP = 'DELETE' THEN
-        FOR line IN SELECT row_to_json(old_rows.*)::text FROM old_rows LIMIT 10001 LOOP
-            olds := olds || line;
-            bytes := bytes + octet_length(line);
-            EXIT WHEN bytes > 33554432;
-        END LOOP;
-    ELSIF TG_OP = 'TRUNCATE' THEN
-        FOR line IN EXECUTE format(
-            'SELECT row_to_json(old_rows.*)::text FROM ONLY %s old_rows LIMIT 10001',
-            TG_RELID::regclass)
-        LOOP
-            olds := olds || line;
-            bytes := bytes + octet_length(line);
-            EXIT WHEN bytes > 33554432;
-        END LOOP;
-    END IF;
-    IF TG_OP = 'UPDATE' OR TG_OP = 'INSERT' THEN
-        FOR line IN SELECT row_to_json(new_rows.*)::text FROM new_rows LIMIT 10001 LOOP
-            news := news || line;
-            bytes := bytes + octet_length(line);
-            EXIT WHEN bytes > 33554432;
-        END LOOP;
-    END IF;
-    IF TG_OP = 'INSERT' AND current_setting('rollwatch.proposing', true) = TG_ARGV[0] THEN
-        PERFORM set_config('rollwatch.proposing', '', true);
-        FOR line IN SELECT rollwatch.conflicting(TG_RELID, TG_ARGV[0]::jsonb, cardinality(news)) LOOP
-            adopted := adopted || line;
-            bytes := bytes + octet_length(line);
-            EXIT WHEN bytes > 33554432;
-        END LOOP;
+    IF TG_OP = 'UPDATE' THEN
+        SELECT ARRAY(SELECT row_to_json(old_rows.*)::text FROM old_rows LIMIT 2),
+               ARRAY(SELECT row_to_json(new_rows.*)::text FROM new_rows LIMIT 2) INTO olds, news;
+    ELSIF TG_OP = 'INSERT' THEN
+        SELECT ARRAY(SELECT row_to_json(new_rows.*)::text FROM new_rows LIMIT 2) INTO news;
+    ELSIF TG_OP = 'DELETE' THEN
+        SELECT ARRAY(SELECT row_to_json(old_rows.*)::text FROM old_rows LIMIT 2) INTO olds;
     END IF;
 
-    IF bytes = 0 AND NOT (TG_OP = 'TRUNCATE' AND row_security_active(TG_RELID)) THEN
-        RETURN NULL;
-    ELSIF bytes > 33554432 OR greatest(cardinality(olds), cardinality(news)) > 10000 THEN
-        RAISE program_limit_exceeded;
-    ELSIF NOT rollwatch.may_show(TG_RELID) THEN
-        RAISE insufficient_privilege;
-    ELSIF strpos('warning notice error log fatal panic', current_setting('log_min_messages')) = 0 THEN
-        RAISE SQLSTATE 'RW002';  -- the notice would be written to the server's log
+    -- Whatever is not surely the usual case takes the long way, with every check.
+    IF (cardinality(coalesce(olds, news)) = 1
+        AND coalesce(octet_length(olds[1]), 0) + coalesce(octet_length(news[1]), 0) <= 33554432
+        AND strpos(stack, E'\n') = 0
+        AND coalesce(current_setting('rollwatch.proposing', true), '') = ''
+        AND current_setting('log_min_messages') = 'warning'
+        AND coalesce(nullif(current_setting('role'), 'none'), session_user) = current_user
+        AND has_table_privilege(TG_RELID, 'SELECT') AND NOT row_security_active(TG_RELID)
+    ) IS NOT TRUE THEN
+        IF strpos(stack, E'\n') > 0 THEN
+            number := rollwatch.number_notice();
+        END IF;
+        bytes := octet_length(array_to_string(olds || news || ''::text, ''));
+        IF cardinality(olds) = 2 THEN
+            FOR line IN SELECT row_to_json(old_rows.*)::text FROM old_rows OFFSET 2 LIMIT 9999 LOOP
+                olds := olds || line;
+                bytes := bytes + octet_length(line);
+                EXIT WHEN bytes > 33554432;
+            END LOOP;
+        ELSIF TG_OP = 'TRUNCATE' THEN
+            FOR line IN EXECUTE format(
+                'SELECT row_to_json(old_rows.*)::text FROM ONLY %s old_rows LIMIT 10001',
+                TG_RELID::regclass)
+            LOOP
+                olds := olds || line;
+                bytes := bytes + octet_length(line);
+                EXIT WHEN bytes > 33554432;
+            END LOOP;
+        END IF;
+        IF cardinality(news) = 2 THEN
+            FOR line IN SELECT row_to_json(new_rows.*)::text FROM new_rows OFFSET 2 LIMIT 9999 LOOP
+                news := news || line;
+                bytes := bytes + octet_length(line);
+                EXIT WHEN bytes > 33554432;
+            END LOOP;
+        END IF;
+        IF TG_OP = 'INSERT' AND current_setting('rollwatch.proposing', true) = TG_ARGV[0] THEN
+            PERFORM set_config('rollwatch.proposing', '', true);
+            FOR line IN SELECT rollwatch.conflicting(TG_RELID, TG_ARGV[0]::jsonb, cardinality(news))
+            LOOP
+                adopted := adopted || line;
+                bytes := bytes + octet_length(line);
+                EXIT WHEN bytes > 33554432;
+            END LOOP;
+        END IF;
+
+        IF bytes = 0 AND NOT (TG_OP = 'TRUNCATE' AND row_security_active(TG_RELID)) THEN
+            RETURN NULL;
+        ELSIF bytes > 33554432 OR greatest(cardinality(olds), cardinality(news)) > 10000 THEN
+            RAISE program_limit_exceeded;
+        ELSIF NOT rollwatch.may_show(TG_RELID) THEN
+            RAISE insufficient_privilege;
+        ELSIF strpos('warning notice error log fatal panic', current_setting('log_min_messages')) = 0
+        THEN
+            RAISE SQLSTATE 'RW002';  -- the notice would be written to the server's log
+        END IF;
     END IF;
-    RAISE INFO USING ERRCODE = 'RW001', MESSAGE = format(
+    RAISE INFO SQLSTATE 'RW001' USING MESSAGE = format(
         '{"kind":"rows","time":%s,"number":%s,"table":%s,"old":[%s],"new":[%s],"adopted":[%s]}',
         (date_part('epoch', clock_timestamp()) * 1e6)::bigint, number, TG_ARGV[0],
         array_to_string(olds, ','), array_to_string(news, ','), array_to_string(adopted, ','));
