@@ -57,7 +57,7 @@ def fill(rows, note="NULL"):
             "SELECT sell('a', false)",
             "may not select every row of stock",
         ),
-        ("DROP FUNCTION rollwatch.may_show", SELL, "SQLSTATE 42883"),
+        ("DROP FUNCTION rollwatch.may_show", "UPDATE stock SET qty = 1", "SQLSTATE 42883"),
         ("ALTER TABLE stock RENAME sku TO code", "UPDATE stock SET qty = 1", "the key of stock"),
     ],
     ids=lambda text: text[:20],

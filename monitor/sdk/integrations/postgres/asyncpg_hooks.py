@@ -1,7 +1,7 @@
 """asyncpg. Every statement passes through its protocol, whichever method or pool sent it."""
 
 from collections.abc import Awaitable, Callable
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from monitor.sdk.integrations.postgres import SQLSTATE
 from monitor.sdk.integrations.postgres.tracebacks import hide_our_frames
 
 if TYPE_CHECKING:
-    from monitor.sdk.integrations.postgres.session import Outcome, Sent, Session
+    from monitor.sdk.integrations.postgres.session import Outcome, Session
 
 Method = Callable[..., Awaitable[Any]]
 
@@ -51,15 +51,11 @@ async def _describe(protocol: Any, session: "Session", timeout: object) -> None:
         session.described(True)
 
 
-async def _followed(protocol: Any, session: "Session", call: Awaitable[Any]) -> Any:
-    try:
-        return await call
-    except BaseException as error:
-        if (outcome := _outcome(protocol, error)) is None:
-            session.unsend()
-        else:
-            session.settle(outcome, protocol.is_connected() and protocol.is_in_transaction())
-        raise
+def _failed(protocol: Any, session: "Session", error: BaseException) -> None:
+    if (outcome := _outcome(protocol, error)) is None:
+        session.unsend()
+    else:
+        session.settle(outcome, protocol.is_connected() and protocol.is_in_transaction())
 
 
 def _outcome(protocol: Any, error: BaseException) -> "Outcome | None":
@@ -71,79 +67,85 @@ def _outcome(protocol: Any, error: BaseException) -> "Outcome | None":
     return None
 
 
-def _in_place_of(original: Method, follow: Method) -> Method:
+def _sending_text(original: Method) -> Method:
     @wraps(original)
-    async def call(*args: Any, **kwargs: Any) -> Any:
+    async def call(self: Any, text: str, *args: Any, **kwargs: Any) -> Any:
+        session, sent = _session(self), None
         try:
-            return await follow(*args, **kwargs)
+            if session is not None and session.is_due:
+                await _describe(self, session, kwargs.get("timeout", args[-1] if args else None))
+            if session is not None and isinstance(text, str) and (sent := session.send(text)):
+                text += sent.statement.mark
+            result = await original(self, text, *args, **kwargs)
         except BaseException as error:
+            if session and sent:
+                _failed(self, session, error)
             hide_our_frames(error)
             raise
+        if session and sent:
+            session.settle("done", self.is_in_transaction())
+        return result
 
     return call
 
 
-def _sending_text(original: Method) -> Method:
-    async def call(self: Any, text: str, *args: Any, **kwargs: Any) -> Any:
-        session = _session(self)
-        if session is not None and session.is_due:
-            await _describe(self, session, kwargs.get("timeout", args[-1] if args else None))
-        if session is None or not isinstance(text, str) or (sent := session.send(text)) is None:
-            return await original(self, text, *args, **kwargs)
-        marked = original(self, text + sent.statement.mark, *args, **kwargs)
-        result = await _followed(self, session, marked)
-        session.settle("done", self.is_in_transaction())
-        return result
-
-    return _in_place_of(original, call)
-
-
 def _preparing(original: Method) -> Method:
+    @wraps(original)
     async def call(self: Any, name: str, text: str, timeout: object, **kwargs: Any) -> Any:
-        session = _session(self)
-        if session is not None and session.is_due and kwargs.get("state") is None:
-            await _describe(self, session, timeout)
-        mark = session.mark_for(text) if session and isinstance(text, str) else None
-        if session is None or not mark:
-            return await original(self, name, text, timeout, **kwargs)
-        marked = text if text.endswith(mark) else text + mark
-        session.send("SELECT")  # it does nothing, but its failure would abort the transaction
-        state = await _followed(self, session, original(self, name, marked, timeout, **kwargs))
-        session.unsend()
-        self._rollwatch_has_prepared = True
+        session, mark = _session(self), None
+        try:
+            if session is not None and session.is_due and kwargs.get("state") is None:
+                await _describe(self, session, timeout)
+            if session is not None and isinstance(text, str) and (mark := session.mark_for(text)):
+                text = text if text.endswith(mark) else text + mark
+                session.send("SELECT")  # it does nothing, but its failure aborts the transaction
+            state = await original(self, name, text, timeout, **kwargs)
+        except BaseException as error:
+            if session and mark:
+                _failed(self, session, error)
+            hide_our_frames(error)
+            raise
+        if session and mark:
+            session.unsend()
+            self._rollwatch_has_prepared = True
         return state
 
-    return _in_place_of(original, call)
+    return call
 
 
 def _executing(original: Method, has_arguments: bool, has_rows: bool) -> Method:
+    @wraps(original)
     async def call(self: Any, state: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
-        session = _session(self)
+        session, sent = _session(self), None
         # A query now would destroy an unnamed statement, or let a pooler change the server.
-        may_interpose = not vars(self).pop("_rollwatch_has_prepared", False) and state.name
-        if session is not None and may_interpose and session.is_due:
-            await _describe(self, session, kwargs.get("timeout", rest[-1] if rest else None))
-        sent = session and session.send(state.query, args if has_arguments else None)
-        if session is None or not sent:
-            return await original(self, state, args, *rest, **kwargs)
-        result = await _followed(self, session, original(self, state, args, *rest, **kwargs))
-        _note_result(session, sent, state.query, result if has_rows else None, rest, kwargs)
-        session.settle("done", self.is_in_transaction())
+        may_interpose = not self.__dict__.pop("_rollwatch_has_prepared", False)
+        try:
+            if session is not None:
+                if may_interpose and session.is_due and state.name:
+                    timeout = kwargs.get("timeout", rest[-1] if rest else None)
+                    await _describe(self, session, timeout)
+                sent = session.send(state.query, args if has_arguments else None)
+            result = await original(self, state, args, *rest, **kwargs)
+        except BaseException as error:
+            if session and sent:
+                _failed(self, session, error)
+            hide_our_frames(error)
+            raise
+        if session and sent:
+            if sent.statement.may_write and not state.query.endswith(sent.statement.mark):
+                session.doubt(sent, _UNMARKED)
+            is_cursor = rest[0] if rest else kwargs.get("portal_name")
+            if has_rows and sent.statement.width and not is_cursor:
+                sent.rows = partial(_rows, result)
+            session.settle("done", self.is_in_transaction())
         return result
 
-    return _in_place_of(original, call)
+    return call
 
 
-@shielded
-def _note_result(
-    session: "Session", sent: "Sent", text: str, result: Any, rest: Any, kwargs: Any
-) -> None:
-    if sent.statement.may_write and not text.endswith(sent.statement.mark):
-        session.doubt(sent, _UNMARKED)
-    rows = result[0] if isinstance(result, tuple) else result
-    is_cursor = kwargs.get("portal_name", rest[0] if rest else "")
-    if rows is not None and not is_cursor:
-        sent.rows = lambda most: rows if len(rows) <= most else None
+def _rows(result: Any, most: int) -> Any:
+    rows = result[0] if isinstance(result, tuple) else result  # the others are its status
+    return rows if rows is not None and len(rows) <= most else None
 
 
 def attach(module: ModuleType) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from monitor.model.event import Op
 from monitor.sdk.integrations.postgres.clock import ServerClock, now
 from monitor.sdk.integrations.postgres.row_store import RowStore
-from monitor.sdk.integrations.postgres.values import Row
+from monitor.sdk.integrations.postgres.values import Changes
 from monitor.sdk.tree import BranchState
 
 
@@ -22,23 +22,26 @@ class Database(RowStore):
             self._latest = fields["seq"] = max(self.clock.earliest(now()), self._latest + 1)
 
     def read(
-        self, branch: BranchState | None, since: int, until: int, fields: dict[str, Any]
+        self, branch: BranchState | None, since: int, until: int, reads: list[dict[str, Any]]
     ) -> None:
         """It saw the rows as they were at some time from `since` to `until`."""
         with self.lock:
             if branch is not None and self.channel not in branch.counts:
                 self._join(branch, min(self.clock.earliest(now()), until))
-            # Two reads that are alike in all else would be taken for a repeat.
-            seq = self._latest = max(until, self._latest + 1)
-            self.core.emit(self.channel, branch, "read", seq=seq, since=since, **fields)
+            for fields in reads:
+                # Two reads that are alike in all else would be taken for a repeat.
+                seq = self._latest = until if until > self._latest else self._latest + 1
+                self.core.emit(self.channel, branch, "read", seq=seq, since=since, **fields)
 
-    def change(self, branch: BranchState | None, key: str, old: Row, new: Row, seq: int) -> None:
-        with self.lock:
-            if branch is not None and self.channel not in branch.counts:
-                self._join(branch, seq)
-            op, fields = self.recognise(branch, key, old, new, seq)
-            self._latest = max(seq, self._latest)
-            self.core.emit(self.channel, branch, op, seq=seq, **fields)
+    def change(self, branch: BranchState | None, changes: Changes, seq: int) -> None:
+        for key, (old, new) in changes.items():
+            with self.lock:  # for each row, so that other threads need not wait for thousands
+                if branch is not None and self.channel not in branch.counts:
+                    self._join(branch, seq)
+                op, fields = self.recognise(branch, key, old, new, seq)
+                if seq > self._latest:
+                    self._latest = seq
+                self.core.emit(self.channel, branch, op, seq=seq, **fields)
 
     def _join(self, branch: BranchState, seq: int) -> None:
         """Forks go before the act that brings them and any that can follow, the eldest first."""

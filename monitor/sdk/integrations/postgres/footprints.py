@@ -8,7 +8,8 @@ from monitor.sdk.integrations.postgres.values import Row
 
 Kind = Literal["write", "put back", "taken out", "maybe taken out"]
 
-_NOTHING = Decimal(0)
+Amount = int | Decimal
+
 _EXACT = Context(prec=MAX_PREC)
 _WHOLE_ROW = -1  # stands for all columns, where one of two rows is absent or has other columns
 
@@ -22,7 +23,7 @@ class Footprint:
         self.since = since
         self._found = self._left = old.digest
         # By column: what it held before the branch first changed it, and the net amount added.
-        self._columns: dict[int, tuple[str, Decimal | None]] = {}
+        self._columns: dict[int, tuple[str, Amount | None]] = {}
         self._contested: tuple[int, ...] = ()  # the columns that others have changed meanwhile
         self._note(old, new)
 
@@ -39,8 +40,9 @@ class Footprint:
         if _WHOLE_ROW in self._columns:
             return "put back" if is_as_found else "write"
         kind: Kind = "taken out"
+        parts = split_parts(new.digest)
         for column, (found, added) in self._columns.items():
-            is_back = _part(new.digest, column) == found
+            is_back = parts[column : column + 1] == [found]
             is_contested = column in self._contested or _WHOLE_ROW in self._contested
             if added == 0 or (is_back and not is_contested):
                 continue
@@ -53,28 +55,31 @@ class Footprint:
         if old.digest != self._left:
             self._contested = tuple({*self._contested, *_differing(self._left, old.digest)})
         self._left = new.digest
-        for column in _differing(old.digest, new.digest):
-            found, added = self._columns.get(column) or (_part(old.digest, column), _NOTHING)
+        for column, part in _differing(old.digest, new.digest).items():
+            found, added = self._columns.get(column) or (part, 0)
             self._columns[column] = found, _sum(added, old, new, column)
 
 
-def _part(digest: str, column: int) -> str:
-    return "".join(split_parts(digest)[column : column + 1])
+def _differing(first: str, second: str) -> dict[int, str]:
+    """The columns in which two digests differ, each with its part of the first."""
+    if first and second:
+        ours, theirs = split_parts(first), split_parts(second)
+        if len(ours) == len(theirs):
+            return {column: part for column, part in enumerate(ours) if part != theirs[column]}
+    return {} if first == second else {_WHOLE_ROW: ""}
 
 
-def _differing(first: str, second: str) -> list[int]:
-    ours, theirs = split_parts(first), split_parts(second)
-    if not (first and second) or len(ours) != len(theirs):
-        return [] if first == second else [_WHOLE_ROW]
-    return [column for column, part in enumerate(ours) if part != theirs[column]]
-
-
-def _sum(added: Decimal | None, old: Row, new: Row, column: int) -> Decimal | None:
+def _sum(added: Amount | None, old: Row, new: Row, column: int) -> Amount | None:
     if added is None or column == _WHOLE_ROW:
         return None
-    try:
-        before, after = Decimal(old.values[column].decode()), Decimal(new.values[column].decode())
-    except InvalidOperation:
-        return None
-    # The last part of a very wide row covers other columns too.
-    return _EXACT.add(added, _EXACT.subtract(after, before)) if before != after else None
+    first, second = old.values[column], new.values[column]
+    if type(added) is int and first.isdigit() and second.isdigit() and len(first + second) < 40:
+        step: Amount = int(second) - int(first)  # Decimal would give the same, more slowly
+        total = added + step
+    else:
+        try:
+            step = _EXACT.subtract(Decimal(second.decode()), Decimal(first.decode()))
+        except InvalidOperation:
+            return None
+        total = _EXACT.add(added, step)
+    return total if step else None  # the last part of a very wide row covers other columns too

@@ -76,10 +76,6 @@ def _adopt(connection: Any) -> _Follower | None:
     return follower
 
 
-def _follower(connection: Any) -> _Follower | None:
-    return getattr(connection, "_rollwatch", None)
-
-
 def _described_first(connection: Any, follower: _Follower, operation: Steps) -> Steps:
     from monitor.sdk.integrations.postgres.catalog import DESCRIBE
 
@@ -101,7 +97,7 @@ def _described_first(connection: Any, follower: _Follower, operation: Steps) -> 
 
 @shielded
 def _prepared_for(connection: Any, operation: Any) -> Steps | None:
-    follower = _follower(connection) or _adopt(connection)
+    follower = connection._rollwatch or _adopt(connection)
     if follower is None or not follower.session.is_due:
         return None
     pgconn = connection.pgconn
@@ -113,7 +109,7 @@ def _prepared_for(connection: Any, operation: Any) -> Steps | None:
 
 @shielded
 def _waited(connection: Any, error: BaseException | None, is_synced: bool = False) -> None:
-    follower = _follower(connection)
+    follower = connection._rollwatch
     if follower is None or not follower.session.is_busy:
         return
     status = connection.pgconn.transaction_status
@@ -139,13 +135,13 @@ def _outcome(error: BaseException, status: int, in_pipeline: bool) -> "Outcome |
 @shielded
 def _mark(cursor: Any, query: Any) -> bytes:
     """Tells the session of a statement once, though `executemany` sends it many times."""
-    follower = _follower(cursor._conn)
+    follower = cursor._conn._rollwatch
     if follower is None or follower.is_marking:
         return b""
     if follower.converted is not None and follower.converted[0] == id(query):
         _, text, parameters = follower.converted
         follower.converted, follower.encoding = None, cursor._pgconn._encoding
-        if isinstance(text, sql.Composable):
+        if type(text) is not str and isinstance(text, sql.Composable):  # an ABC is slow to test
             text = text.as_string(cursor)
         elif not isinstance(text, str):
             text, parameters = query.query.decode(follower.encoding, "replace"), None
@@ -161,6 +157,7 @@ _exec_command = BaseConnection._exec_command
 
 
 def attach(module: ModuleType) -> None:
+    BaseConnection._rollwatch = None  # type: ignore[attr-defined]
     _hook_waits()
     _hook_statements()
 
@@ -217,14 +214,14 @@ def _hook_statements() -> None:
     @wraps(convert)
     def converting(self: Any, query: Any, params: Any = None) -> Any:
         converted = convert(self, query, params)
-        if (follower := _follower(self._conn)) is not None:
+        if (follower := self._conn._rollwatch) is not None:
             follower.converted = id(converted), query, params
         return converted
 
     # The mark is taken off again, since Django and others show the cursor's last query.
     @wraps(run)
     def running(self: Any, query: Any, **options: Any) -> Steps:
-        mark, follower = _mark(self, query), _follower(self._conn)
+        mark, follower = _mark(self, query), self._conn._rollwatch
         if not mark or follower is None:
             return (yield from run(self, query, **options))
         text, query.query, follower.is_marking = query.query, query.query + mark, True
@@ -262,7 +259,7 @@ def _marked_command(connection: Any, command: Any) -> str | None:
     if isinstance(command, sql.Composable):
         command = command.as_string(connection)
     text = command if isinstance(command, str) else command.decode(connection.pgconn._encoding)
-    follower = _follower(connection)
+    follower = connection._rollwatch
     if follower is None or text.startswith(("DEALLOCATE", "FETCH", "MOVE", "CLOSE")):
         return None
     sent = follower.session.send(text)

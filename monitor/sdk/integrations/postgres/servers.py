@@ -1,7 +1,8 @@
 """What this process knows of the database behind each address."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from monitor.model.text import printable
 from monitor.sdk.instrument.seen import seen
@@ -16,9 +17,10 @@ if TYPE_CHECKING:
 REFRESH = 30_000_000  # microseconds until the watched tables are asked for again
 
 
-class Watched(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Watched:
     database: "Database"
-    analyse: "Analyser"
+    analyser: "Analyser"
     notice: "Notice"
     text: str  # of that notice
 

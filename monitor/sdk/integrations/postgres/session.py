@@ -1,8 +1,9 @@
 """Follows one connection, whatever its driver: what it sent, was told, and has committed."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
+
+from msgspec import Struct
 
 from monitor.sdk.instrument.family import say_once
 from monitor.sdk.integrations.base import shielded
@@ -11,10 +12,11 @@ from monitor.sdk.integrations.postgres.catalog import Notice, decode_notice
 from monitor.sdk.integrations.postgres.clock import now
 from monitor.sdk.integrations.postgres.reads import Rows, reads_of, scan_of
 from monitor.sdk.integrations.postgres.statements import WORK, Statement, Step
-from monitor.sdk.integrations.postgres.transaction import Change, Entry, Transaction
-from monitor.sdk.integrations.postgres.values import changes_of
+from monitor.sdk.integrations.postgres.transaction import Entry, Transaction
+from monitor.sdk.integrations.postgres.values import Changes, changes_of
 
 if TYPE_CHECKING:
+    from monitor.sdk.report.digests import Digests
     from monitor.sdk.tree import BranchState
 
 MOST_ROWS_READ = 1000
@@ -28,17 +30,25 @@ _WITHHELD = {
     "RW002": "log_min_messages would have put rows of {} in the server's log",
 }
 _INTERRUPTED = "a statement was interrupted, and may have committed"
+_FAULT = "rollwatch failed to follow a statement"
 _TANGLED = "one call both changed rows and ended or cut back their transaction"
 
 
-@dataclass(slots=True)
-class Sent:
+class Sent(Struct):
     statement: Statement
     parameters: object
     branch: "BranchState | None"
     time: int
     # The driver sets it if it has the whole result. It gives None for more rows than asked.
     rows: Callable[[int], Rows | None] | None = None
+
+
+class Told(Struct):
+    """A notice of the triggers, with its rows as digests or the reason why it has none."""
+
+    notice: Notice
+    changes: Changes
+    doubt: str = _FAULT
 
 
 class Session:
@@ -49,7 +59,7 @@ class Session:
         self._watched: servers.Watched | None = None
         self._transaction = Transaction()
         self._sent: list[Sent] = []
-        self._told: list[Notice] = []
+        self._told: list[Told] = []
         self._is_open = False
         self._began = 0
         self._pins_snapshot = False
@@ -78,7 +88,7 @@ class Session:
     def mark_for(self, sql: str) -> str:
         """What to add to a statement that is prepared now, and sent later."""
         watched = self._server.watched
-        return "" if watched is None else watched.analyse(sql, False).mark
+        return "" if watched is None else watched.analyser.analyse(sql, False).mark
 
     @shielded
     def send(self, sql: str, parameters: object = None, percents: bool = False) -> Sent | None:
@@ -87,7 +97,9 @@ class Session:
         if watched is None:
             return None
         self._watched = watched
-        sent = Sent(watched.analyse(sql, percents), parameters, watched.database.caller(), now())
+        sent = Sent(
+            watched.analyser.analyse(sql, percents), parameters, watched.database.caller(), now()
+        )
         self._sent.append(sent)
         return sent
 
@@ -109,9 +121,10 @@ class Session:
             say_once(f"a database is not watched: its catalog gave SQLSTATE {notice.sqlstate}.")
         elif notice.kind == "time":
             self._learn(self._asked, notice.time, received)
-        elif self._sent:
+        elif self._sent and self._watched is not None:
             self._learn(self._sent[0].time, notice.time, received)
-            self._told.append(notice)
+            self._told.append(told := Told(notice, {}))
+            _digest(self._watched.database.digests, told)  # now, while the server commits
 
     def _learn(self, sent: int, stamp: int, received: int) -> None:
         if not self._server.clock.learn(sent, stamp, received) and self._watched is not None:
@@ -128,22 +141,26 @@ class Session:
         if not self._is_open:
             self._began, self._pins_snapshot = batch[0].time, watched.notice.pins_snapshot
         try:
-            self._follow(watched, batch, told, outcome, is_open)
+            if outcome == "done" and len(batch) == 1 and batch[0].statement.is_plain:
+                self._work(watched, batch, told, outcome)
+            else:
+                self._follow(watched, batch, told, outcome)
+            if is_open:
+                self._transaction.has_failed |= outcome in ("failed", "conflict")
+            elif outcome == "done":
+                self._commit(watched, 0)
+            else:
+                self._drop(watched, batch)
         except Exception:
             self._transaction = Transaction()
             for sent in batch:
-                watched.database.doubt(sent.branch, "rollwatch failed to follow a statement")
+                watched.database.doubt(sent.branch, _FAULT)
             raise
         finally:
             self._is_open = is_open
 
     def _follow(
-        self,
-        watched: servers.Watched,
-        batch: list[Sent],
-        told: list[Notice],
-        outcome: Outcome,
-        is_open: bool,
+        self, watched: servers.Watched, batch: list[Sent], told: list[Told], outcome: Outcome
     ) -> None:
         steps: list[Step] = []
         for sent in batch:
@@ -162,22 +179,19 @@ class Session:
         else:
             if outcome != "done":  # only the steps before the work have surely been taken
                 steps = steps[: steps.index(WORK) + 1] if WORK in steps else []
-            unread = batch
+            has_worked = False
             for step in steps:
-                if step is WORK:
-                    self._take(watched, batch, told)
-                    self._report_reads(watched, unread, outcome)
-                    unread = []
-                else:
+                if step is not WORK:
                     self._control(watched, step, batch[-1].time)
-        if is_open:
-            self._transaction.has_failed |= outcome in ("failed", "conflict")
-        elif outcome == "done":
-            self._commit(watched, 0)
-        else:
-            if self._transaction.has_kept and any(each.statement.may_commit for each in batch):
-                self._transaction.give_up(watched.database, "a procedure failed after a commit")
-            self._transaction = Transaction()
+                elif not has_worked:
+                    self._work(watched, batch, told, outcome)
+                    has_worked = True
+
+    def _drop(self, watched: servers.Watched, batch: list[Sent]) -> None:
+        """The transaction has ended in an error."""
+        if self._transaction.has_kept and any(each.statement.may_commit for each in batch):
+            self._transaction.give_up(watched.database, "a procedure failed after a commit")
+        self._transaction = Transaction()
 
     def _control(self, watched: servers.Watched, step: Step, time: int) -> None:
         transaction = self._transaction
@@ -216,45 +230,42 @@ class Session:
             self._transaction.give_up(watched.database, reason)
             self._transaction = Transaction()
 
-    def _take(self, watched: servers.Watched, batch: list[Sent], told: list[Notice]) -> None:
-        database, transaction, branch = watched.database, self._transaction, batch[-1].branch
-        if told and any(each.branch is not branch and each.statement.may_write for each in batch):
+    def _take(self, watched: servers.Watched, batch: list[Sent], told: list[Told]) -> None:
+        transaction, branch = self._transaction, batch[-1].branch
+        writers = (each.branch for each in batch if each.statement.may_write)
+        if told and len(batch) > 1 and any(each is not branch for each in writers):
             for sent in batch:
                 transaction.add(Entry(sent.branch, {}, "it shared a pipeline with another branch"))
             return
-        for notice in told:
-            table = notice.table
+        for each in told:
+            notice = each.notice
             if notice.kind == "kept":
                 transaction.keep(notice.number)
-                continue
-            if notice.kind == "withheld":
-                reason = _WITHHELD.get(
-                    notice.sqlstate, f"SQLSTATE {notice.sqlstate} hid rows of {{}}"
-                )
-                transaction.add(Entry(branch, {}, reason.format(table.name)))
-                continue
-            try:
-                changes = {
-                    key: Change(branch, old, new, notice.time)
-                    for key, old, new in changes_of(database.digests, table, notice.old, notice.new)
-                }
-            except KeyError:
-                reason = f"the key of {table.name} has changed since `rollwatch postgres install`"
-                transaction.add(Entry(branch, {}, reason))
-                continue
-            transaction.add(Entry(branch, changes, number=notice.number))
-            if notice.adopted:
-                self._report_adoptions(watched, batch[-1], notice)
+            elif each.doubt:
+                transaction.add(Entry(branch, {}, each.doubt))
+            else:
+                transaction.add(Entry(branch, each.changes, "", notice.number, notice.time))
+                if notice.adopted:
+                    self._report_adoptions(watched, batch[-1], notice)
 
     def _report_adoptions(self, watched: servers.Watched, sent: Sent, notice: Notice) -> None:
         """At once, like reads: the branch has relied on the rows whatever its transaction does."""
         database, since = watched.database, self._server.clock.earliest(sent.time)
-        for key, _, row in changes_of(database.digests, notice.table, (), notice.adopted):
-            if key not in self._transaction.keys:
-                fields = {"key": database.digests.key(key), "digest": row.digest}
-                database.read(sent.branch, since, notice.time, fields | {"expected": row.digest})
+        adopted = changes_of(database.digests, notice.table, (), notice.adopted)
+        reads = [
+            {"key": database.digests.key(key), "digest": row.digest, "expected": row.digest}
+            for key, (_, row) in adopted.items()
+            if key not in self._transaction.keys
+        ]
+        if reads:
+            database.read(sent.branch, since, notice.time, reads)
 
-    def _report_reads(self, watched: servers.Watched, batch: list[Sent], outcome: Outcome) -> None:
+    def _work(
+        self, watched: servers.Watched, batch: list[Sent], told: list[Told], outcome: Outcome
+    ) -> None:
+        """Notes what the statements changed, and reports what they read."""
+        if told:
+            self._take(watched, batch, told)
         database, clock = watched.database, self._server.clock
         for sent in batch:
             statement = sent.statement
@@ -263,10 +274,22 @@ class Session:
             elif outcome == "done" and (statement.sources or statement.scanned):
                 rows = sent.rows(MOST_ROWS_READ) if sent.rows and statement.width else None
                 own = self._transaction.keys
-                reads = list(reads_of(database.digests, statement, sent.parameters, rows, own))
+                reads = reads_of(database.digests, statement, sent.parameters, rows, own)
             else:
                 continue
-            since = clock.earliest(self._began if self._pins_snapshot else sent.time)
-            until = clock.latest(now())
-            for fields in reads:
-                database.read(sent.branch, since, until, fields)
+            if reads:
+                since = clock.earliest(self._began if self._pins_snapshot else sent.time)
+                database.read(sent.branch, since, clock.latest(now()), reads)
+
+
+def _digest(digests: "Digests", told: Told) -> None:
+    notice, table = told.notice, told.notice.table
+    if notice.kind == "withheld":
+        reason = _WITHHELD.get(notice.sqlstate, f"SQLSTATE {notice.sqlstate} hid rows of {{}}")
+        told.doubt = reason.format(table.name)
+        return
+    try:
+        told.changes, told.doubt = changes_of(digests, table, notice.old, notice.new), ""
+    except KeyError:
+        told.doubt = f"the key of {table.name} has changed since `rollwatch postgres install`"
+    notice.old = notice.new = []  # a pipeline may hold many notices until it is synced

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from monitor.model.parts import UNREAD, UNTOLD, join_parts
 from monitor.sdk.integrations.postgres.catalog import Table
 from monitor.sdk.integrations.postgres.tokens import Tokens, name_of, outermost, split, tokenize
-from monitor.sdk.integrations.postgres.values import SPELLERS, Speller, counted_columns
+from monitor.sdk.integrations.postgres.values import SPELLERS, Speller, counted_columns, key_stem
 
 MARK = " /*rollwatch*/"
 _ADOPTS = " /*adopts*/"
@@ -35,6 +35,14 @@ class Step(NamedTuple):
 WORK = Step("work")
 
 
+class Operand(NamedTuple):
+    """What a column of the key must equal: a literal, or a parameter by its place or its name."""
+
+    kind: str  # the column's type
+    literal: str | None = None
+    parameter: int | str = 0
+
+
 @dataclass
 class Source:
     """One watched table of a query."""
@@ -43,9 +51,13 @@ class Source:
     places: dict[str, int] = field(default_factory=dict)  # its columns in the result
     used: frozenset[str] = frozenset()  # every column that the statement depends on
     filters: frozenset[str] = frozenset()  # those that decide which rows are returned
-    lookup: tuple[str, ...] = ()  # the placeholders or literals that its key must equal
+    lookup: tuple[Operand, ...] = ()  # if the statement fixes its whole key
     proves_absence: bool = False  # if nothing is returned, the row with that key does not exist
     wants_absence: bool = False  # it deletes the row with that key, whatever that holds
+
+    @cached_property
+    def key_stem(self) -> str:
+        return key_stem(self.table.choice)
 
     @cached_property
     def key_columns(self) -> list[tuple[int, Speller]] | None:
@@ -86,6 +98,11 @@ class Statement:
     scanned: set[Table] = field(default_factory=set)  # read in a way that is not followed
     targets: set[Table] = field(default_factory=set)
 
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it is one command, which leaves the transaction as it is."""
+        return self.steps == [WORK] and not self.is_too_long
+
 
 class Analyser:
     def __init__(self, tables: list[Table], views: list[tuple[str, str]]) -> None:
@@ -97,7 +114,7 @@ class Analyser:
                 self._behind.setdefault(name, set()).add(by_choice[chosen])
         self._cached = lru_cache(1024)(self._analyse)
 
-    def __call__(self, sql: str, has_percents: bool) -> Statement:
+    def analyse(self, sql: str, has_percents: bool) -> Statement:
         return (self._cached if len(sql) <= _LONGEST_CACHED else self._analyse)(sql, has_percents)
 
     def _analyse(self, sql: str, has_percents: bool) -> Statement:
@@ -316,8 +333,14 @@ def _find_lookup(source: Source, alias: str, condition: Tokens) -> bool:
                 operands[name] = term[-1]
     key = source.table.choice.key
     if operands.keys() >= set(key):
-        source.lookup = tuple(operands[name] for name in key)
+        source.lookup = tuple(_operand(source.table.columns.get(n, ""), operands[n]) for n in key)
     return bool(source.lookup) and len(terms) == len(key)
+
+
+def _operand(kind: str, token: str) -> Operand:
+    if token[0] != "$":
+        return Operand(kind, token[1:-1].replace("''", "'") if token[0] == "'" else token)
+    return Operand(kind, None, int(token[1:]) - 1 if token[1:].isdigit() else token[2:])
 
 
 def _returns_any_match(tokens: Tokens, clauses: dict[str, tuple[int, int]]) -> bool:

@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from monitor.sdk.integrations.postgres.values import Row
+from msgspec import Struct
+from msgspec.structs import replace
+
+from monitor.sdk.integrations.postgres.values import Changes, Row
 
 if TYPE_CHECKING:
     from monitor.sdk.integrations.postgres.database import Database
@@ -20,16 +23,27 @@ class Change(NamedTuple):
     time: int
 
 
-class Entry(NamedTuple):
+class Entry(Struct):
     """One notice: the rows that a statement changed, or why they are not known."""
 
     branch: "BranchState | None"
-    changes: dict[str, Change]
+    changes: Changes
     doubt: str = ""
     number: int = 0  # of one from inside a function, until the server says that it was kept
+    time: int = 0
 
 
 class Transaction:
+    __slots__ = (
+        "_last_number",
+        "_rows",
+        "_savepoints",
+        "entries",
+        "has_failed",
+        "has_kept",
+        "keys",
+    )
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.keys: set[str] = set()
@@ -54,7 +68,7 @@ class Transaction:
     def keep(self, number: int) -> None:
         """The numbered notices up to this one were not rolled back."""
         self._drop_numbered_above(number)
-        self.entries = [entry._replace(number=0) for entry in self.entries]
+        self.entries = [replace(entry, number=0) for entry in self.entries]
         self.has_kept, self._last_number = True, 0
 
     def _drop_numbered_above(self, number: int) -> None:
@@ -87,14 +101,22 @@ class Transaction:
     def report(self, database: "Database", not_before: int) -> None:
         """It has committed. Its rows were still locked at `not_before`, on the server's clock."""
         by_key: dict[str, list[Change]] = {}
+        has_repeats = self._rows > len(self.keys)
         for entry in self.entries:
             if entry.doubt:
                 database.doubt(entry.branch, entry.doubt)
-            for key, change in entry.changes.items() if not entry.number else ():
-                by_key.setdefault(key, []).append(change)
+            if entry.number or not entry.changes:
+                continue
+            if not has_repeats:
+                database.change(entry.branch, entry.changes, max(entry.time, not_before))
+                continue
+            for key, (old, new) in entry.changes.items():
+                by_key.setdefault(key, []).append(Change(entry.branch, old, new, entry.time))
         for key, changes in by_key.items():
             for each in changes if len(changes) == 1 else _net(database, changes):
-                database.change(each.branch, key, each.old, each.new, max(each.time, not_before))
+                database.change(
+                    each.branch, {key: (each.old, each.new)}, max(each.time, not_before)
+                )
 
     def give_up(self, database: "Database", reason: str) -> None:
         for entry in self.entries:

@@ -3,14 +3,15 @@
 A row's digest has a part for each column, so that a read of some columns can be compared with it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any, NamedTuple
+from hashlib import blake2b
+from typing import Any
 from uuid import UUID
 
-from msgspec import DecodeError, Raw, json
+from msgspec import DecodeError, Raw, Struct, json
 
 from monitor.model.event import ABSENT
 from monitor.model.parts import join_parts
@@ -18,27 +19,30 @@ from monitor.sdk.integrations.postgres.catalog import Choice
 from monitor.sdk.report.digests import Digests
 
 Speller = Callable[[Any], bytes | None]
-Sent = dict[str, Raw]
+JsonRow = dict[str, Raw]
 """A row in a notice."""
 
 _encode = json.Encoder(order="sorted").encode
-_QUOTE = ord('"')
+_QUOTE, _POINT, _EXPONENT = b'".e'
 _NUMBER_STARTS = frozenset(b"-0123456789")
+_CONTAINER_STARTS = frozenset(b"{[")
 
 
-class Row(NamedTuple):
+class Row(Struct, gc=False):
     digest: str
     values: Sequence[bytes]  # as JSON, of the columns that count, in the order of their names
 
 
 NO_ROW = Row(ABSENT, ())
+Changes = dict[str, tuple[Row, Row]]
+"""The old and the new row of each key."""
 
 
 def from_json(text: bytes) -> bytes:
     first = text[0]
     if first in _NUMBER_STARTS:
-        return text if text.isdigit() else _number(Decimal(text.decode()))
-    if first in b"{[":
+        return text if text.isdigit() else _number(text)
+    if first in _CONTAINER_STARTS:
         try:
             return _encode(json.decode(text))
         except (DecodeError, RecursionError):  # PostgreSQL's JSON has wider limits
@@ -46,23 +50,28 @@ def from_json(text: bytes) -> bytes:
     return text
 
 
-def _number(value: Decimal) -> bytes:
-    """Without the zeros that a column's scale adds."""
-    text = f"{value:f}"
-    return (text.rstrip("0").removesuffix(".") if "." in text else text).encode()
+def _number(text: bytes) -> bytes:
+    """With no exponent, and without the zeros that a column's scale adds."""
+    if _EXPONENT in text.lower():
+        text = f"{Decimal(text.decode()):f}".encode()
+    return text.rstrip(b"0").removesuffix(b".") if _POINT in text else text
 
 
 def _spell_number(value: Any) -> bytes | None:
-    number = Decimal(repr(value)) if type(value) is float else value
-    return _number(number) if type(number) is Decimal and number.is_finite() else None
+    if type(value) not in (Decimal, float):
+        return None
+    text = str(value).encode()
+    return _number(text) if text[-1:].isdigit() else None  # else it is infinite, or not a number
 
 
 def _spell_time(value: Any) -> bytes | None:
-    if not isinstance(value, datetime) or not 1 < value.year < 9999:  # else it stands for infinity
+    if type(value) is not datetime or not 1 < value.year < 9999:  # else it stands for infinity
         return None
-    zone = "" if value.tzinfo is None else "+00:00"
-    text = (value.astimezone(UTC).replace(tzinfo=None) if zone else value).isoformat()
-    return f'"{text.rstrip("0") if value.microsecond else text}{zone}"'.encode()
+    if value.tzinfo is None:
+        text, end = _encode(value).removesuffix(b'"'), b'"'
+    else:
+        text, end = _encode(value.astimezone(UTC)).removesuffix(b'Z"'), b'+00:00"'
+    return (text.rstrip(b"0") if value.microsecond else text) + end
 
 
 def _spell_json(value: Any) -> bytes | None:
@@ -92,6 +101,9 @@ SPELLERS: dict[str, Speller] = {
 """By the name of a column's type. None says that a value cannot be spelt as the trigger would."""
 
 
+_EXACT_KEYS = {"int2", "int4", "int8", "text", "varchar", "enum", "uuid", "date"}
+
+
 def spell_parameter(kind: str, value: object) -> bytes | None:
     """What a key must be to equal this parameter or literal, if that is certain."""
     if type(value) is str and (kind == "uuid" or kind.startswith("int")):
@@ -99,19 +111,16 @@ def spell_parameter(kind: str, value: object) -> bytes | None:
             value = UUID(value) if kind == "uuid" else int(value)
         except ValueError:
             return None
-    is_exact = kind in ("int2", "int4", "int8", "text", "varchar", "enum", "uuid", "date")
-    return SPELLERS[kind](value) if is_exact else None
+    return SPELLERS[kind](value) if kind in _EXACT_KEYS else None
 
 
-def key_of(table: Choice, values: Iterable[bytes]) -> str:
-    key = _escape(table.name)
-    for value in values:
-        key += "/" + (_escape(json.decode(value)) if value[0] == _QUOTE else value.decode())
-    return key
+def key_part(value: bytes) -> str:
+    """One column of a primary key, as it follows the table's name in a row's key."""
+    return "/" + (_escape(json.decode(value)) if value[0] == _QUOTE else value.decode())
 
 
-def prefix_of(table: Choice) -> str:
-    return f"{_escape(table.name)}/"
+def key_stem(table: Choice) -> str:
+    return _escape(table.name)
 
 
 def _escape(text: str) -> str:
@@ -124,38 +133,53 @@ def counted_columns(table: Choice, columns: tuple[str, ...]) -> list[str]:
     return sorted(set(columns).difference(table.key, table.ignored))
 
 
-def part_maker(digests: Digests, key: str) -> Callable[[bytes], str]:
+def row_hasher(digests: Digests, key: str) -> blake2b:
     """With the key in each hash, equal values in two rows do not show as equal."""
-    keyed = digests.hasher()
-    keyed.update(key.encode() + b"\0")
+    hasher = digests.hasher()
+    hasher.update(key.encode() + b"\0")
+    return hasher
 
-    def part_of(value: bytes) -> str:
-        part = keyed.copy()
-        part.update(value)
-        return part.hexdigest()[:8]
 
-    return part_of
+def part_of(row: blake2b, value: bytes) -> str:
+    hasher = row.copy()
+    hasher.update(value)
+    return hasher.hexdigest()[:8]
 
 
 def changes_of(
-    digests: Digests, table: Choice, olds: Sequence[Sent], news: Sequence[Sent]
-) -> Iterator[tuple[str, Row, Row]]:
-    """Each key, with its old and new row. Raises KeyError if a column of the key was renamed."""
-    columns = counted_columns(table, tuple((olds or news)[0])) if olds or news else ()
-    before, after = (
-        {key_of(table, [from_json(bytes(row[name])) for name in table.key]): row for row in rows}
-        for rows in (olds, news)
-    )
-    for key in before | after:
-        part_of, rows = part_maker(digests, key), []
-        known: dict[bytes, str] = {}  # an update leaves most columns as they were
-        for row in (before.get(key), after.get(key)):
-            if row is None:
-                rows.append(NO_ROW)
-                continue
-            values = [bytes(row[name]) for name in columns]
-            for value in values:
-                if value not in known:
-                    known[value] = part_of(from_json(value))
-            rows.append(Row(join_parts([known[value] for value in values]), values))
-        yield key, rows[0], rows[1]
+    digests: Digests, table: Choice, olds: Sequence[JsonRow], news: Sequence[JsonRow]
+) -> Changes:
+    """Raises KeyError if a column of the key was renamed."""
+    if not (olds or news):
+        return {}
+    columns, stem = counted_columns(table, tuple((olds or news)[0])), key_stem(table)
+    before = _values_by_key(stem, table.key, columns, olds) if olds else {}
+    after = _values_by_key(stem, table.key, columns, news) if news else {}
+    changes: Changes = {}
+    for key, values in before.items():
+        hasher = row_hasher(digests, key)
+        parts = [part_of(hasher, from_json(value)) for value in values]
+        old, new = Row(join_parts(parts), values), NO_ROW
+        if (new_values := after.pop(key, None)) is not None:
+            for place, value in enumerate(new_values):
+                if value != values[place]:  # an update leaves most columns as they were
+                    parts[place] = part_of(hasher, from_json(value))
+            new = Row(join_parts(parts), new_values)
+        changes[key] = old, new
+    for key, values in after.items():
+        hasher = row_hasher(digests, key)
+        parts = [part_of(hasher, from_json(value)) for value in values]
+        changes[key] = NO_ROW, Row(join_parts(parts), values)
+    return changes
+
+
+def _values_by_key(
+    stem: str, key_columns: Iterable[str], columns: Iterable[str], rows: Iterable[JsonRow]
+) -> dict[str, list[bytes]]:
+    values = {}
+    for row in rows:
+        key = stem
+        for name in key_columns:
+            key += key_part(from_json(bytes(row[name])))
+        values[key] = [bytes(row[name]) for name in columns]
+    return values
