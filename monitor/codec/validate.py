@@ -1,5 +1,6 @@
 """What makes an event valid, however it arrived, and the limits on input."""
 
+from collections.abc import Callable
 from math import isfinite
 from operator import itemgetter
 from typing import Annotated, Any, get_args
@@ -53,7 +54,7 @@ ALL_FIELDS = {op: COMMON_FIELDS + own for op, own in OP_FIELDS.items()} | {
 _FIELDS = Event.__struct_fields__
 _BLANK = Event("", "fork")
 _FOREIGN = {op: [name for name in _FIELDS if name not in own] for op, own in ALL_FIELDS.items()}
-_FOREIGN_PROBES = {
+_FOREIGN_PROBES: dict[str, tuple[Callable[[tuple[Any, ...]], object], object]] = {
     op: (probe := itemgetter(*map(_FIELDS.index, names)), probe(astuple(_BLANK)))
     for op, names in _FOREIGN.items()
 }
