@@ -83,7 +83,7 @@ class Branch(BranchState):
 
     def rollback(self, *, force: bool = False) -> None:
         """Take out the writes of this branch and its descendants, newest first, and abort."""
-        self.run.rollback(self, force=force)
+        outcomes.roll_back(self.run.core, _declared([self]), force)
 
     def abort(self) -> None:
         """Report that a rollback of your own is finished. Changes no data, and never refuses."""
@@ -114,7 +114,8 @@ class Run(RunState):
             run = core.runs.get(name)
             if not (isinstance(run, Run) and (run.undecided or run._entered)):
                 run = core.runs[name] = cls(core, name)
-            run.labels = merge_labels(run.labels, labels)
+            if labels:
+                run.labels = merge_labels(run.labels, labels)
             return run
 
     def __repr__(self) -> str:
@@ -129,7 +130,7 @@ class Run(RunState):
             # A forked child that unwinds through here must leave its parent's branches alone.
             if self._entered.pop() != os.getpid() or self._entered:
                 return
-            left = self.open_branches()
+            left = self.open_branches() if self.undecided else ()
         if left and (error := outcomes.give_up(self.core, left)) and kind is None:
             raise error
 
@@ -152,26 +153,32 @@ class Run(RunState):
 
         `retry_of` can be the name of a branch that ran earlier, or in another process.
         """
-        tried = retry_of if isinstance(retry_of, Branch) else None
-        tried_name = retry_of.name if isinstance(retry_of, Branch) else retry_of
-        if tried_name is not None:
-            validate(Event("-", "fork", self.name, "-", retry_of=tried_name))
-        if any(other and other.run is not self for other in (parent, tried)):
-            raise ValueError("parent and retry_of must be branches of the same run")
-        own = {**trace_labels(), **(labels or {})}
+        if parent is not None:
+            self._own(parent)
+        own = {**trace_labels(), **labels} if labels else trace_labels()
         core, merged = self.core, merge_labels(parent.labels if parent else self.labels, own)
         with core.lock:
             name = self.free_name("branch") if name is None else str(name)
-            branch = Branch(self, name, parent, tried_name, merged)
-            channels = list(tried.counts) if tried else []
-            if tried_name is not None:  # it may be the link between two attempts that call
-                channels += core.effect_channels.values()
-            if core.guarded and (alerts := checks.against_fork(core, branch, channels)):
-                raise refusal(f"Refused to retry {branch.retry_of!r}.", alerts)
-            core.add(branch)
-            for channel in channels:
-                core.join(channel, branch)
+            branch = Branch(self, name, parent, None, merged)
+            if retry_of is None:
+                core.add(branch)
+            else:
+                self._add_retry(branch, retry_of)
             return branch
+
+    def _add_retry(self, branch: Branch, tried: Branch | str) -> None:
+        """Each namespace that knows the earlier attempt hears of the link at once."""
+        core, channels = self.core, []
+        if isinstance(tried, Branch):
+            self._own(tried)
+            channels, tried = list(tried.counts), tried.name
+        branch.retry_of = validate(Event("-", "fork", self.name, "-", retry_of=tried)).retry_of
+        channels += core.effect_channels.values()  # it may link two attempts that have effects
+        if core.guarded and (alerts := checks.against_fork(core, branch, channels)):
+            raise refusal(f"Refused to retry {tried!r}.", alerts)
+        core.add(branch)
+        for channel in channels:
+            core.join(channel, branch)
 
     def open_branches(self) -> list[Branch]:
         """Those that are this process's to end."""
@@ -221,8 +228,9 @@ class Run(RunState):
         return reconcile(self.core, winner, rivals, retry, again, check, hold_timeout)
 
     def _own(self, *branches: Branch) -> list[Branch]:
-        if any(branch.run is not self for branch in branches):
-            raise ValueError(f"not all of these are branches of run {self.name!r}")
+        for branch in branches:
+            if branch.run is not self:
+                raise ValueError(f"{branch.name!r} is not a branch of the same run, {self.name!r}")
         return list(dict.fromkeys(branches))
 
 

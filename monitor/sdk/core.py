@@ -21,14 +21,16 @@ from monitor.sdk.guard.local_engine import LocalEngine
 from monitor.sdk.guard.partial_view import PartialView, is_guess
 from monitor.sdk.report.digests import Digests
 from monitor.sdk.report.reporter import Reporter, call_back
+from monitor.sdk.tree import EFFECTS as EFFECTS
 from monitor.sdk.tree import BranchState, Channel, Participant, RunState, subtrees
 from monitor.settings import Settings
 
 log = logging.getLogger("rollwatch")
 
 KEPT_ALERTS = 1000
-EFFECTS = "effects"  # the usual namespace of deeds
 _REMIND_AFTER = 60.0  # seconds; far below any sensible `retention` at the worker
+# How each status changes the number of a branch's effects. Any other write is one more.
+_EFFECTS_ADDED = {"done": 0, "kept": 0, "failed": -1}
 _callers: ContextVar[tuple[tuple["Core", BranchState], ...]] = ContextVar("rollwatch", default=())
 
 
@@ -78,8 +80,10 @@ class Core:
     def leave(self, branch: BranchState) -> None:
         # No token: several threads can be inside one branch, each with a context of its own.
         entered = _callers.get()
-        if (self, branch) in entered:
-            last = len(entered) - 1 - entered[::-1].index((self, branch))
+        last = len(entered) - 1
+        while last >= 0 and entered[last][1] is not branch:
+            last -= 1
+        if last >= 0:
             _callers.set(entered[:last] + entered[last + 1 :])
         for store in tuple(branch.notes):
             store.leave(branch)
@@ -97,9 +101,10 @@ class Core:
         with self.lock:
             if branch.name in run.undecided:
                 raise ValueError(f"run {run.name!r} already has a branch {branch.name!r}")
-            self.runs[run.name] = run
+            if self.runs.get(run.name) is not run:
+                self.runs[run.name] = run
             branch.blind_spots_at_birth = self.reporter.blind_spots
-            if not branch.lost:
+            if branch.state != "lost":
                 run.undecided[branch.name] = branch
                 if branch.parent is not None:
                     branch.parent.children[branch] = None
@@ -111,20 +116,26 @@ class Core:
 
     def stores_of(self, branches: Iterable[BranchState]) -> list[Participant]:
         """Their descendants' too. In one order for all threads, which lock them in it."""
+        stores: dict[Participant, object] = {}
         with self.lock:
-            stores = {store for each in subtrees(branches) for store in each.notes}
-        return sorted(stores, key=lambda store: (store.channel.name, id(store)))
+            for branch in subtrees(branches):
+                stores.update(branch.notes)
+        return sorted(stores, key=_locking_order) if len(stores) > 1 else list(stores)
 
     def join(self, channel: Channel, branch: BranchState, **fork_fields: Any) -> None:
+        """Introduce the branch to a namespace, unless that has heard of it."""
         with self.lock:
-            for who, op, fields in branch.introduction(lambda each: channel in each.counts):
-                if op == "fork":
-                    who.counts[channel] = 0
-                    if who.is_open:
-                        channel.open.add(who)
-                    fields.update(fork_fields if who is branch else {})
-                self.emit(channel, who, op, **fields)
-                if op == "fork" and channel.on_fork is not None and not who.decided:
+            for who, op, fields in branch.introduction(channel):
+                if op != "fork":
+                    self._send_outcome(channel, who, op, fields)
+                    continue
+                who.counts[channel] = 1
+                if who.state == "open":
+                    channel.open.add(who)
+                if who is branch:
+                    fields.update(fork_fields)
+                self._send(channel, who, op, fields)
+                if channel.on_fork is not None and not who.decided:
                     channel.on_fork(who)
 
     def emit(self, channel: Channel, branch: BranchState | None, op: Op, **fields: Any) -> int:
@@ -132,39 +143,50 @@ class Core:
         with self.lock:
             if branch is None:
                 fields["labels"] = self.labels
-            else:
-                if channel not in branch.counts:
-                    self.join(channel, branch)
-                elif branch.state == "lost" and op in ("write", "advance"):
-                    self._remind_of_loss(channel, branch)
-                fate = branch.effects_fate if channel.name == EFFECTS else None
-                is_discovered = branch.is_discovered and fate != "rejected"
-                if op == "commit" and fate == "interrupted":
-                    op, fields, is_discovered = "abort", {}, True
-                if op == "advance":
-                    branch.run.advanced[channel] = None
-                elif op == "abort":
-                    branch.aborted_at[channel] = time.time()
-                elif op == "commit":  # or another namespace would call it safe to run again
-                    fields["irreversible"] = branch.is_irreversible
-                elif fields.get("irreversible"):
-                    changes = {"done": 0, "kept": 0, "failed": -1}
-                    branch.count_effect(changes.get(fields.get("status", ""), 1))
-                if op in ("commit", "abort"):
-                    fields["count"] = branch.counts[channel]
-                    fields["discovered"] = is_discovered
-                elif branch.claims is not None:
-                    branch.claims.note(channel.name, op, fields)
-                branch.counts[channel] += 1
-            event = self.reporter.report(channel, branch, op, fields)
-            place = self.reporter.clock
-            for due in ((event, branch),) if channel.hold is None else channel.hold(event, branch):
+                return self._send(channel, None, op, fields)
+            if channel not in branch.counts:
+                self.join(channel, branch)
+            elif branch.state == "lost" and op in ("write", "advance"):
+                self._remind_of_loss(channel, branch)
+            if op in ("commit", "abort"):
+                return self._send_outcome(channel, branch, op, fields)
+            if op == "advance":
+                branch.run.advanced[channel] = None
+            elif fields.get("irreversible"):
+                branch.count_effect(_EFFECTS_ADDED.get(fields.get("status", ""), 1))
+            if branch.claims is not None:
+                branch.claims.note(channel.name, op, fields)
+            branch.counts[channel] += 1
+            return self._send(channel, branch, op, fields)
+
+    def _send_outcome(
+        self, channel: Channel, branch: BranchState, op: Op, fields: dict[str, Any]
+    ) -> int:
+        op, fields = branch.outcome(channel, op, branch.counts[channel], fields)
+        if op == "abort":
+            branch.aborted_at[channel] = time.time()
+        branch.counts[channel] += 1
+        return self._send(channel, branch, op, fields)
+
+    def _send(
+        self, channel: Channel, branch: BranchState | None, op: Op, fields: dict[str, Any]
+    ) -> int:
+        """Every event goes this way: to the outlets, and then to the engine in this process."""
+        event = self.reporter.report(channel, branch, op, fields)
+        place = self.reporter.clock
+        if channel.hold is None:
+            self.judge(channel, event, branch)
+        else:
+            for due in channel.hold(event, branch):
                 self.judge(channel, *due)
-            return place
+        return place
 
     def judge(self, channel: Channel, event: Event, branch: BranchState | None) -> None:
-        for each in (event,) if channel.sees_all else self.view.translate(event, branch, True):
-            self.engine.feed(each)
+        if channel.sees_all:
+            self.engine.feed(event)
+        else:
+            for each in self.view.translate(event, branch, True):
+                self.engine.feed(each)
 
     def _remind_of_loss(self, channel: Channel, branch: BranchState) -> None:
         """An engine that has forgotten a loser would take its write for a new branch's."""
@@ -178,11 +200,12 @@ class Core:
 
     def end(self, branch: BranchState, op: Op, **fields: Any) -> None:
         """Send its outcome to every namespace that it touched."""
-        for channel in list(branch.counts):
-            self.emit(channel, branch, op, **fields)
+        with self.lock:
+            for channel in list(branch.counts):
+                self._send_outcome(channel, branch, op, fields)
 
     def mark_committed(self, branch: BranchState) -> None:
-        if not branch.is_open:
+        if branch.state != "open":
             return
         branch.state = "committed"
         branch.run.winner = branch
@@ -192,7 +215,9 @@ class Core:
             for each in survivors:
                 each.state = "survived"
                 self.view.survived(each)
-                survivors.extend(child for child in each.children if not child.is_open)
+                for child in each.children:
+                    if not child.is_open:
+                        survivors.append(child)
             _release(survivors)
 
     def mark_lost(self, losers: Sequence[BranchState]) -> None:
@@ -241,6 +266,10 @@ class Core:
     def wind_up(self) -> None:
         for companion in list(self.companions.values()):
             companion.close()
+
+
+def _locking_order(store: Participant) -> tuple[str, int]:
+    return store.channel.name, id(store)
 
 
 def _awaits_a_retry(alert: Alert) -> bool:

@@ -1,14 +1,17 @@
 """What a process knows of its runs, their branches, and the stores that those have touched."""
 
+import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import count
 from secrets import token_hex
 from typing import Any, Literal, NamedTuple
 from weakref import WeakSet
+
+from msgspec import Struct
 
 from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Op
@@ -21,6 +24,8 @@ Outcome = Literal["commit", "abort"]
 # work failed where it could have been resumed, so its effects are in doubt though it commits.
 EffectsFate = Literal["rejected", "interrupted"]
 Report = tuple["BranchState", Op, dict[str, Any]]  # an event that is not numbered yet
+
+EFFECTS = "effects"  # the usual namespace of effects
 
 next_number = count().__next__  # orders the branches of a process, and moments between them
 
@@ -41,7 +46,7 @@ class Channel:
     hold: "Callable[[Any, BranchState | None], Sequence[tuple[Any, Any]]] | None" = None
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     """One act of a rollback: the events that it should end in, and how to do and report it."""
 
     place: int  # of the write that it takes out; the highest goes first
@@ -71,14 +76,16 @@ class Participant:
     channel: Channel
     can_be_held = False  # whether its callers wait at `Holds.admit`
     is_shared = False  # whether it has a say in outcomes, through the hooks at the end
-    can_fail_to_commit = False  # these two follow from the hooks that a subclass has
+    can_fail_to_commit = False  # these three follow from the hooks that a subclass has
     rolls_back_itself = False
+    has_own_lock = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         inherited = Participant.prepare, Participant.commit
         cls.can_fail_to_commit = (cls.prepare, cls.commit) != inherited
         cls.rolls_back_itself = cls.rollback is not Participant.rollback
+        cls.has_own_lock = cls.exclusive is not Participant.exclusive
 
     def prepare(self, branches: Sequence["BranchState"]) -> None:
         """The guard has passed their commit, and no store has committed. Raising stops it."""
@@ -134,7 +141,7 @@ class Participant:
 class RunState:
     def __init__(self, name: str, labels: dict[str, str] | None) -> None:
         self.name = name
-        self.run_id = token_hex(6)  # tells it from other runs of its name
+        self.run_id = os.urandom(6).hex()  # tells it from other runs of its name
         self.may_have_namesakes = True
         self.labels = labels
         self.undecided: dict[str, BranchState] = {}
@@ -174,7 +181,7 @@ class BranchState:
         self.parent = parent
         self.labels = labels
         self.retry_of = retry_of
-        self.state: State = "lost" if parent and parent.lost else "open"
+        self.state: State = "lost" if parent and parent.state == "lost" else "open"
         self.id = BranchName(run.name, name)
         self.run_id: str = parent.run_id if parent else run.run_id
         self.born = time.time()
@@ -187,6 +194,7 @@ class BranchState:
         self.aborted_at: dict[Channel, float] = {}  # when each last heard that it lost
         self.checkpoints: set[Channel] = set()  # where the fork marks a real checkpoint
         self.notes: dict[Participant, dict[Any, Any]] = {}  # of each store that it is enlisted in
+        self.suspect_writes: list[tuple[Any, str]] = []  # kept for `PartialView`
         self.is_irreversible = False  # it or a descendant did what cannot be undone, anywhere
         self._effects = 0
         self.is_resting = False  # finished, and open only so that it can be rewound
@@ -238,19 +246,45 @@ class BranchState:
             "discovered": self.is_discovered,
         }
 
-    def introduction(self, has_joined: Callable[["BranchState"], bool]) -> Iterator[Report]:
-        """What a namespace must hear before its first event: its ancestry, and their fates."""
-        new = [each for each in self.lineage() if not has_joined(each)]
-        for each in reversed(new):
-            yield each, "fork", each.fork_fields()
-        for each in new:
-            if not each.is_open:
-                yield each, "abort" if each.lost else "commit", {}
+    def outcome(
+        self, channel: Channel, op: Op, count: int, fields: dict[str, Any]
+    ) -> tuple[Op, dict[str, Any]]:
+        """The event that tells a namespace of its commit or abort, after `count` other events."""
+        fate = self.effects_fate if channel.name == EFFECTS else None
+        if op == "commit" and fate == "interrupted":
+            return "abort", {"count": count, "discovered": True}
+        fields = {**fields, "count": count, "discovered": self.is_discovered and fate != "rejected"}
+        if op == "commit":
+            # Every namespace is told, or one of them would call it safe to run the branch again.
+            fields["irreversible"] = self.is_irreversible
+        return op, fields
+
+    def introduction(self, channel: Channel, drafted: Container[object] = ()) -> list[Report]:
+        """What a namespace must hear before its first event: its ancestry, and their outcomes.
+
+        `drafted` holds the pairs of a channel and a branch that count as introduced already.
+        """
+        events: list[Report] = []
+        each: BranchState | None = self
+        while each is not None:
+            if channel not in each.counts and (channel, each) not in drafted:
+                events.append((each, "fork", each.fork_fields()))
+            each = each.parent
+        events.reverse()  # a parent forks before its child, and ends after it
+        for each, _, _ in events[::-1]:
+            if each.state != "open":
+                events.append((each, "abort" if each.lost else "commit", {}))
+        return events
 
 
 def subtrees(branches: Iterable[BranchState]) -> list[BranchState]:
     """Each branch once, and after its descendants."""
-    return list(dict.fromkeys(each for branch in branches for each in branch.subtree()))
+    found: dict[BranchState, None] = {}
+    for branch in branches:
+        if branch.children:
+            found.update(dict.fromkeys(branch.subtree()))
+        found[branch] = None
+    return list(found)
 
 
 def named(branches: Iterable[BranchState]) -> str:

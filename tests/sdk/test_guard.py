@@ -12,6 +12,7 @@ from monitor import (
 )
 from monitor.model.alert import BranchName
 from monitor.model.policy import Mute, Policy
+from monitor.sdk.guard.checks import Draft
 from monitor.settings import Settings
 from tests.sdk.support import Taped
 
@@ -373,3 +374,23 @@ def test_an_evictable_cache_may_be_wiped(tmp_path, monkeypatch):
         del store.data["k"]
     b.abort()
     assert (store.data, watch.alerts) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    ("fate", "op", "rules"),
+    [
+        (None, "abort", ["interrupted_effect"]),
+        ("rejected", "abort", ["irreversible_effect"]),
+        (None, "commit", []),
+        ("interrupted", "commit", ["interrupted_effect"]),
+    ],
+)
+def test_the_guard_foresees_the_fate_of_effects_that_is_then_reported(watch, a, fate, op, rules):
+    a.is_discovered, a.effects_fate = True, fate
+    with a, watch.effect("charge/7"):
+        pass
+    draft = Draft(watch._core)
+    draft.end([a], op)
+    foreseen = [alert.rule for alert in draft.alerts()]
+    watch._core.end(a, op)
+    assert foreseen == watch.verdicts() == rules

@@ -2,16 +2,15 @@
 
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from monitor.sdk.report.digests import Digests, NoValue
+from msgspec import Struct
+
+from monitor.sdk.report.digests import IMMUTABLE, Digests
 from monitor.sdk.tree import BranchState
 
-IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None), NoValue})
 
-
-class Kept(NamedTuple):
+class Kept(Struct, frozen=True):
     """A value as it was, under the store's own key."""
 
     key: Any
@@ -22,19 +21,36 @@ class Kept(NamedTuple):
     def frozen(self) -> "Kept":
         if type(self.value) in IMMUTABLE or self.copy is not None:
             return self
-        try:
-            return self._replace(copy=pickle.dumps(self.value, pickle.HIGHEST_PROTOCOL))
-        except Exception:  # the value's own methods run here, and may raise anything
-            return self
+        return Kept(self.key, self.value, self.digest, _pickled(self.value))
+
+    def with_value(self, value: Any) -> "Kept":
+        """The same state, in an object that may be another."""
+        return self if value is self.value else Kept(self.key, value, self.digest, self.copy)
+
+    def describes(self, value: Any) -> bool:
+        """Whether `value` is the very object, unchanged. That is quicker to tell than its digest.
+
+        False may only mean that this cannot tell.
+        """
+        if value is not self.value:
+            return False
+        return type(value) in IMMUTABLE or (self.copy is not None and _pickled(value) == self.copy)
 
     def original(self, digests: Digests) -> Any:
         """The very object, unless it has changed since."""
-        unchanged = self.copy is None or digests.of(self.value) == self.digest
-        return self.value if unchanged else pickle.loads(self.copy or b"")
+        if self.copy is None or self.describes(self.value) or digests.of(self.value) == self.digest:
+            return self.value
+        return pickle.loads(self.copy)
 
 
-@dataclass(slots=True)
-class _Loan:
+def _pickled(value: object) -> bytes | None:
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except Exception:  # the value's own methods run here, and may raise anything
+        return None
+
+
+class _Loan(Struct):
     kept: Kept
     borrowers: dict[BranchState | None, None]  # the latest last
 
@@ -55,8 +71,8 @@ class Loans:
             if branch is None or found.digest is None:
                 return
             loan = self._loans[name] = _Loan(found.frozen(), {})
-        elif loan.kept.value is not found.value:  # the store hands out copies
-            loan.kept = loan.kept._replace(value=found.value)
+        else:
+            loan.kept = loan.kept.with_value(found.value)  # the store may hand out copies
         loan.borrowers.pop(branch, None)
         loan.borrowers[branch] = None
         if len(loan.borrowers) > 1:
@@ -75,7 +91,12 @@ class Loans:
             known = suspect is not None and suspect in loan.borrowers
             old, loan.kept = loan.kept, found.frozen()
             self._wrote(suspect if known else next(reversed(loan.borrowers)), name, old, loan.kept)
-        return loan.kept._replace(value=found.value)
+        return loan.kept.with_value(found.value)
+
+    def kept(self, name: str) -> Kept | None:
+        """The value as it was last seen, if a branch holds it."""
+        loan = self._loans.get(name)
+        return None if loan is None else loan.kept
 
     def lent(
         self, branch: BranchState | None = None, only_contested: bool = False
@@ -83,10 +104,13 @@ class Loans:
         """The name and the key of what `branch` holds, or of what anyone does."""
         if branch is None:
             return [(name, loan.kept.key) for name, loan in self._loans.items()]
-        names = self._borrowed.get(branch, set())
-        names = names & self.contested if only_contested else names
-        loans = [(name, self._loans.get(name)) for name in names]
-        return [(name, loan.kept.key) for name, loan in loans if loan and branch in loan.borrowers]
+        if not (names := self._borrowed.get(branch)):
+            return []
+        found = []
+        for name in names & self.contested if only_contested else names:
+            if (loan := self._loans.get(name)) is not None and branch in loan.borrowers:
+                found.append((name, loan.kept.key))
+        return found
 
     def cancel(self, name: str) -> None:
         """The key holds another object now."""

@@ -54,7 +54,11 @@ class Namespace(Adapter):
     def read(
         self, key: object, value: object = UNKNOWN, *, snapshot: bool = False, inspect: bool = False
     ) -> None:
-        self._look(snapshot, inspect, key=self.digests.key(key), digest=self.digests.of(value))
+        name, digest = self.digests.key(key), self.digests.of(value)
+        if snapshot or inspect:
+            self._look(snapshot, inspect, key=name, digest=digest)
+        else:
+            self.core.emit(self.channel, self.core.caller(), "read", key=name, digest=digest)
 
     def scan(self, prefix: str = "", *, snapshot: bool = False, inspect: bool = False) -> None:
         self._look(snapshot, inspect, prefix=self.digests.prefix(prefix))
@@ -81,11 +85,14 @@ class Namespace(Adapter):
         """
         branch, digests = self.core.caller(), self.digests
         fields = {} if generation is None else self._valid("write", key="", generation=generation)
-        fields.update(key=digests.key(key), digest=digests.of(value), before=digests.of(before))
+        fields["before"] = digests.of(before)
+        fields["key"], fields["digest"] = digests.key(key), digests.of(value)
+        if irreversible:
+            fields["irreversible"] = True
         if journal_key is not None:
             fields["journal_key"] = digests.key(journal_key)
         with self.core.lock:
-            place = self.report(branch, "write", irreversible=bool(irreversible), **fields)
+            place = self.core.emit(self.channel, branch, "write", **fields)
             if undo is not None and branch is not None and not branch.decided:
                 if journal_key is None or journal_key == key:
                     old, new = (None, None) if partial else (fields["before"], fields["digest"])

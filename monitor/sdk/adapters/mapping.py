@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar, cast
 
 from monitor.sdk.adapters.key_names import KeyNames
-from monitor.sdk.adapters.loans import IMMUTABLE, Kept, Loans
+from monitor.sdk.adapters.loans import Kept, Loans
 from monitor.sdk.adapters.versions import VersionedAdapter
-from monitor.sdk.report.digests import ABSENT, UNKNOWN
+from monitor.sdk.report.digests import ABSENT, IMMUTABLE, UNKNOWN
 from monitor.sdk.tree import BranchState
 
 K = TypeVar("K")
@@ -197,7 +197,7 @@ class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
 
     def _read(self, branch: BranchState | None, key: Any) -> Any:
         found = self._look(key, name := self._name_of(key))
-        self.report(branch, "read", key=name, digest=found.digest)
+        self.core.emit(self.channel, branch, "read", key=name, digest=found.digest)
         self._lend(branch, name, found)
         return found.value
 
@@ -215,8 +215,11 @@ class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
 
     def _look(self, key: Any, name: str, suspect: BranchState | None = None) -> Kept:
         """What the key holds, after reporting any change that was made to it in place."""
-        value = self._data.get(key, ABSENT)
-        return self._loans.look(name, Kept(key, value, self.digests.of(value)), suspect)
+        value, lent = self._data.get(key, ABSENT), self._loans.kept(name)
+        if lent is not None and lent.describes(value):
+            return lent
+        found = Kept(key, value, self.digests.of(value))
+        return found if lent is None else self._loans.look(name, found, suspect)
 
     def _lend(self, branch: BranchState | None, name: str, found: Kept) -> None:
         if type(found.value) not in IMMUTABLE:
@@ -237,11 +240,16 @@ class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
                 self._look(key, name)
             for name in list(branch.notes.get(self, ())):
                 if stack := self.versions.get(name):
-                    digest = self._look(stack[-1].kept.key, name).digest
-                    if (stack := self.versions.get(name)) and stack[-1].kept.digest != digest:
-                        # Written behind our back. It is not ours to undo, nor to claim as a write.
-                        del self.versions[name]
-                        self.report(None, "read", key=name, digest=digest, inspect=True)
+                    self._check_top(name, stack[-1].kept)
+
+    def _check_top(self, name: str, top: Kept) -> None:
+        """A write behind the wrapper's back is not the branch's to undo, nor to be blamed for."""
+        if top.describes(self._data.get(top.key, ABSENT)):
+            return
+        digest = self._look(top.key, name).digest
+        if (stack := self.versions.get(name)) and stack[-1].kept.digest != digest:
+            del self.versions[name]
+            self.report(None, "read", key=name, digest=digest, inspect=True)
 
     def put_back(self, name: str, old: Kept) -> str | None:
         if old.value is ABSENT:
@@ -249,7 +257,8 @@ class WatchedMapping(VersionedAdapter, MutableMapping[K, V]):
         else:
             self._data[old.key] = old.original(self.digests)
         self._loans.cancel(name)
-        return self.digests.of(self._data.get(old.key, ABSENT))
+        held = self._data.get(old.key, ABSENT)
+        return old.digest if old.describes(held) else self.digests.of(held)
 
     def release(self, branch: BranchState) -> None:
         super().release(branch)

@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
+
+from msgspec import Struct
 
 from monitor.sdk.adapters.base import Adapter
 from monitor.sdk.adapters.loans import Kept
 from monitor.sdk.tree import BranchState, Report, Step
 
 
-@dataclass(slots=True, eq=False)
-class Version:
+class Version(Struct, eq=False):
     writer: BranchState | None  # None once no rollback can take it out
     kept: Kept
 
@@ -40,7 +40,9 @@ class VersionedAdapter(Adapter):
     def wrote(self, branch: BranchState | None, name: str, old: Kept, new: Kept) -> None:
         """Report a write, and keep what undoes it. Call it under the core's lock."""
         before = old.digest if self.is_atomic else None
-        place = self.report(branch, "write", key=name, digest=new.digest, before=before)
+        place = self.core.emit(
+            self.channel, branch, "write", key=name, digest=new.digest, before=before
+        )
         if branch is None or branch.decided:
             self.versions.pop(name, None)
             return
@@ -72,7 +74,10 @@ class VersionedAdapter(Adapter):
         stack = self.versions.get(name)
         if stack is None or stack[-1].writer not in losers:
             return None
-        return next(each.kept for each in reversed(stack) if each.writer not in losers)
+        height = len(stack) - 2
+        while stack[height].writer in losers:  # the bottom one has no writer
+            height -= 1
+        return stack[height].kept
 
     def _take_out(self, name: str, branches: list[BranchState]) -> None:
         losers = set(branches)
@@ -87,7 +92,7 @@ class VersionedAdapter(Adapter):
                     self.versions[name] = stack
                 for branch, op, fields in undos:
                     branch.notes.get(self, {}).pop(name, None)
-                    self.report(branch, op, **fields)
+                    self.core.emit(self.channel, branch, op, **fields)
 
     def _undos(self, name: str, branches: list[BranchState], digest: str | None) -> list[Report]:
         """They are one act, so only the first has a `before`, and only the last a digest.

@@ -38,7 +38,7 @@ class Draft:
         return channel in branch.counts or (channel, branch) in self._counts
 
     def join(self, channel: Channel, branch: BranchState) -> None:
-        for who, op, fields in branch.introduction(lambda each: self.has_joined(channel, each)):
+        for who, op, fields in branch.introduction(channel, self._counts):
             self._append(channel, who, op, fields)
 
     def add(self, channel: Channel, branch: BranchState, op: Op, **fields: Any) -> None:
@@ -69,9 +69,7 @@ class Draft:
         count = self._counts.get((channel, branch), branch.counts.get(channel, 0))
         self._counts[channel, branch] = count + 1
         if op in ("commit", "abort"):
-            fields = {**fields, "count": count, "discovered": branch.is_discovered}
-        if op == "commit":
-            fields["irreversible"] = branch.is_irreversible
+            op, fields = branch.outcome(channel, op, count, fields)
         self.add_by_name(channel, branch.id, op, **fields)
 
     def losing(self, sources: Iterable[Source]) -> "Draft":
@@ -81,7 +79,8 @@ class Draft:
         return other
 
     def alerts(self) -> list[Alert]:
-        return self.core.proven(self.core.engine.preview(self._events))
+        alerts = self.core.engine.preview(self._events)
+        return self.core.proven(alerts) if alerts else alerts
 
 
 def condemned(branches: Sequence[BranchState]) -> list[Alert]:

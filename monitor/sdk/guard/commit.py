@@ -32,10 +32,27 @@ def commit(
         validate(Event("-", "commit", "-", "-", generation=generation))
     catch_up(core, branches)
     with core.lock:
-        work = _Commit(core, branches, generation, core.guarded and not force, wait)
-        if not work.has_hooks and work.passes_guard():
-            return work.announce()
+        branches = [each for each in branches if each.state in ("open", "lost")]
+        stores, checked = core.stores_of(branches), core.guarded and not force
+        has_hooks = any(map(_has_commit_hooks, stores))
+        if not (has_hooks or checked):
+            return _announce(core, branches, generation)
+        work = _Commit(core, branches, stores, generation, checked, wait)
+        if not has_hooks and work.passes_guard():
+            return _announce(core, branches, generation)
     work.carry_out()
+
+
+def _has_commit_hooks(store: Participant) -> bool:
+    return store.is_shared or store.can_fail_to_commit
+
+
+def _announce(core: Core, branches: Branches, generation: int | None) -> None:
+    with core.lock:
+        for branch in branches:
+            if branch.state in ("open", "lost"):  # or another thread has just committed it
+                core.end(branch, "commit", generation=generation)
+                core.mark_committed(branch)
 
 
 def _would_hold_up_tasks() -> bool:
@@ -51,17 +68,19 @@ class _Commit:
         self,
         core: Core,
         branches: Branches,
+        stores: Sequence[Participant],
         generation: int | None,
         checked: bool,
         wait: float | None,
     ) -> None:
         self._core, self._generation, self._checked, self._wait = core, generation, checked, wait
-        self._branches = [each for each in branches if each.is_open or each.lost]
-        self._stores = core.stores_of(self._branches)
-        self._shared = [store for store in self._stores if isinstance(store, SharedAdapter)]
+        self._branches, self._stores = branches, stores
         self._pauses: Iterator[float] | None = None
         self._interruption: BaseException | None = None
-        self.has_hooks = any(store.is_shared or store.can_fail_to_commit for store in self._stores)
+
+    @property
+    def _shared(self) -> list[SharedAdapter]:
+        return [store for store in self._stores if isinstance(store, SharedAdapter)]
 
     def passes_guard(self) -> bool:
         """False says to ask again later. It raises where waiting cannot help."""
@@ -78,7 +97,7 @@ class _Commit:
         """Every hook runs without the core's lock."""
         try:
             self._commit_stores()
-            self.announce()
+            _announce(self._core, self._branches, self._generation)
         finally:
             for branch in self._branches:
                 branch.is_cleared = False
@@ -105,13 +124,6 @@ class _Commit:
         others = (each for each in self._shared if each is not store)
         store.check_commit(self._branches, waiting and not any(map(self._objects, others)))
 
-    def announce(self) -> None:
-        with self._core.lock:
-            for branch in self._branches:
-                if branch.is_open or branch.lost:  # or another thread has just committed it
-                    self._core.end(branch, "commit", generation=self._generation)
-                    self._core.mark_committed(branch)
-
     def _ask_guard(self) -> None:
         core, branches = self._core, self._branches
         if not (branches and self._checked):
@@ -120,10 +132,14 @@ class _Commit:
             if lost := [each for each in branches if each.lost]:
                 raise RuntimeError(f"cannot commit {named(lost)}: already rolled back")
             objection, awaited = checks.standing(core, branches, self._generation)
-            owed = [] if objection.is_final else checks.barrier(checks.Draft(core), branches[0])
-            if owed or not (awaited and passes_together(branches, awaited)):
+            if branches[0].run.advanced and not objection.is_final:
+                owed = checks.barrier(checks.Draft(core), branches[0])
+            else:
+                owed = []
+            if objection.alerts and (owed or not (awaited and passes_together(branches, awaited))):
                 objection.refuse(self._what)
-            Objection(owed).refuse(self._what)
+            if owed:
+                Objection(owed).refuse(self._what)
 
     def _await_local_writers(self) -> None:
         def ask(waiting: bool) -> None:

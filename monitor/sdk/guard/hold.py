@@ -3,21 +3,36 @@
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from typing import Self
 
 from monitor.sdk.tree import BranchState, Participant
 
 HOLD_TIMEOUT = 60.0
 
 
-@dataclass(eq=False)
 class Hold:
-    stores: set[Participant]
-    deadline: float  # the holder may be waiting for a thread that waits for it
-    insider: BranchState | None = None  # passes, with its descendants, on any thread
-    holder: tuple[int, int] = field(default_factory=lambda: (os.getpid(), threading.get_ident()))
+    """For `with`. Entering it waits until nobody else holds one of its stores."""
+
+    def __init__(self, holds: "Holds", stores: set[Participant], timeout: float) -> None:
+        self._holds, self._timeout = holds, timeout
+        self.stores = stores
+        self.deadline = 0.0  # it has one, as the holder may wait for a thread that waits for it
+        self.insider: BranchState | None = None  # passes, with its descendants, on any thread
+        self.holder = os.getpid(), threading.get_ident()
+
+    def __enter__(self) -> Self:
+        with self._holds.lock:
+            # It takes all of them at once, or two holders could wait for each other.
+            self._holds.wait_for(self.stores, None)
+            self.deadline = time.monotonic() + self._timeout
+            self._holds.active.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._holds.lock:
+            self._holds.active.remove(self)
+            self._holds.released.notify_all()
 
     def bars(self, branch: BranchState | None) -> bool:
         process, thread = self.holder
@@ -31,29 +46,20 @@ class Hold:
 
 class Holds:
     def __init__(self, lock: threading.RLock) -> None:
+        self.lock = lock
         self.active: list[Hold] = []
         self.released = threading.Condition(lock)
 
-    @contextmanager
-    def on(self, stores: Iterable[Participant], timeout: float = HOLD_TIMEOUT) -> Iterator[Hold]:
-        wanted = {store for store in stores if store.can_be_held}
-        with self.released:
-            self._wait_for(wanted, None)  # all at once, or two holders could wait for each other
-            self.active.append(hold := Hold(wanted, time.monotonic() + timeout))
-        try:
-            yield hold
-        finally:
-            with self.released:
-                self.active.remove(hold)
-                self.released.notify_all()
+    def on(self, stores: Iterable[Participant], timeout: float = HOLD_TIMEOUT) -> Hold:
+        return Hold(self, {store for store in stores if store.can_be_held}, timeout)
 
     def admit(self, store: Participant, branch: BranchState | None) -> None:
         """Waits until nobody else holds it. A store that an insider goes on to is held too."""
-        self._wait_for({store}, branch)
+        self.wait_for({store}, branch)
         for hold in self.active:
             if hold.lets_in(branch):
                 hold.stores.add(store)
 
-    def _wait_for(self, stores: set[Participant], branch: BranchState | None) -> None:
+    def wait_for(self, stores: set[Participant], branch: BranchState | None) -> None:
         while barring := [e for e in self.active if e.stores & stores and e.bars(branch)]:
             self.released.wait(barring[0].deadline - time.monotonic())

@@ -46,7 +46,9 @@ class LocalEngine:
         self._until_upkeep = 0
 
     def feed(self, event: Event) -> None:
-        now = self._now = max(event.ts or 0.0, self._now)
+        now = self._now
+        if event.ts is not None and event.ts > now:
+            now = self._now = event.ts
         self._until_upkeep -= 1
         try:
             alerts = self.engine.feed(event, now)

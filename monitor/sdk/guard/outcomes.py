@@ -1,10 +1,14 @@
 """Rollback and abort: ask the guard, act, and tell every namespace that was touched."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from operator import attrgetter
+
+from msgspec.structs import replace
 
 from monitor.model.alert import Alert
+from monitor.model.event import Event
 from monitor.sdk.core import Core
 from monitor.sdk.errors import RollbackError, refusal
 from monitor.sdk.guard import checks
@@ -33,9 +37,9 @@ def abort(
 ) -> None:
     """Changes no data. If `checked`, a shared store that cannot record it keeps them open."""
     catch_up(core, branches)
-    with core.lock:
-        losers = [each for each in subtrees(branches) if not each.lost]
-    for store in shared_stores(core, losers):
+    for store in shared_stores(core, branches):
+        with core.lock:
+            losers = [each for each in subtrees(branches) if not each.lost]
         try:
             store.conclude(losers, "abort", checked)
         except Exception:
@@ -43,21 +47,26 @@ def abort(
                 raise
             log.exception("%s could not record an abort", store.channel.name)
     with core.lock:
+        undecided, named_here = [], set(branches)
         # Descendants send an abort of their own, or nothing would check their counts.
-        losers = [each for each in subtrees(branches) if not each.lost]
-        named_here = set(branches)
-        for branch in losers:
-            if branch in named_here or not core.travelled.get(branch.id):
+        for branch in subtrees(branches):
+            if branch.state != "lost" and (
+                branch in named_here or not core.travelled.get(branch.id)
+            ):
                 core.end(branch, "abort", labels=labels)
-        core.mark_lost([each for each in losers if not each.decided])
+            if not branch.decided:
+                undecided.append(branch)
+        core.mark_lost(undecided)
 
 
-@contextmanager
-def exclusive(stores: Sequence[Participant]) -> Iterator[None]:
+def exclusive(stores: Sequence[Participant]) -> AbstractContextManager[object]:
+    """For `with`. It takes the locks that the stores have of their own, at once."""
+    if not (locking := [store for store in stores if store.has_own_lock]):
+        return nullcontext()
     with ExitStack() as stack:
-        for store in stores:
+        for store in locking:
             stack.enter_context(store.exclusive())
-        yield
+        return stack.pop_all()
 
 
 class Rollback:
@@ -69,9 +78,12 @@ class Rollback:
         with core.lock:
             self.losers = subtrees(branches)
             losers, stores = set(self.losers), core.stores_of(branches)
-            steps = [s for each in stores for s in each.steps(losers) if _is_in_scope(s)]
-            steps.sort(key=lambda step: step.place, reverse=True)
+            steps: list[Step] = []
+            for store in stores:
+                steps += filter(_is_in_scope, store.steps(losers))
+            steps.sort(key=attrgetter("place"), reverse=True)
             self._steps = steps + [self._whole(each) for each in stores if each.rolls_back_itself]
+        self._judged_at: int | None = None  # the reporter's clock when the guard judged the plan
 
     def _whole(self, store: Participant) -> Step:
         """The store's own rollback, which takes out all that the losers wrote there."""
@@ -105,6 +117,7 @@ class Rollback:
     def _engines_objections(self) -> list[Alert]:
         blunt = dict.fromkeys(step.channel for step in self._steps if step.blunt)
         with self._core.lock:
+            self._judged_at = self._core.reporter.clock
             return checks.against_rollback(self.draft(), self.losers, blunt)
 
     def owed_replays(self) -> list[Alert]:
@@ -130,39 +143,67 @@ class Rollback:
 
     def carry_out(self, checked: bool) -> None:
         """If `checked` and it did not work, the branches stay open."""
+        if checked and self._steps:
+            self._apply_and_check()
+        else:
+            for failure in self._apply():
+                log.error("a step of a rollback failed", exc_info=failure)
+        abort(self._core, self._branches, checked)
+
+    def _apply(self) -> list[Exception]:
         failures = []
         for step in self._steps:
             try:
                 step.apply()
             except Exception as error:  # the other steps must still be tried
                 failures.append(error)
-        if checked and self._steps:
-            self._steps = []
-            if alerts := self._engines_objections():
-                what = f"Rolling back {named(self._branches)} did not work."
-                raise refusal(what, alerts) from (failures[0] if failures else None)
-            if failures:
-                raise failures[0]
-        for failure in failures:
-            log.error("a step of a rollback failed", exc_info=failure)
-        abort(self._core, self._branches, checked)
+        return failures
+
+    def _apply_and_check(self) -> None:
+        """The guard is asked again, unless all that has happened is what it has already passed."""
+        core = self._core
+        reported: list[Event] = []
+        with core.lock:
+            is_fresh = self._judged_at == core.reporter.clock
+            core.reporter.outlets.append(listener := reported.append)
+        try:
+            failures = self._apply()
+        finally:
+            with core.lock:
+                core.reporter.outlets.remove(listener)
+        is_as_planned = is_fresh and not failures and self._planned(reported)
+        self._steps = []
+        if not is_as_planned and (alerts := self._engines_objections()):
+            what = f"Rolling back {named(self._branches)} did not work."
+            raise refusal(what, alerts) from (failures[0] if failures else None)
+        if failures:
+            raise failures[0]
+
+    def _planned(self, reported: Sequence[Event]) -> bool:
+        """Whether those are exactly the events of the plan."""
+        planned = [
+            Event(step.channel.name, op, branch.run.name, branch.name, **fields)
+            for step in self._steps
+            for branch, op, fields in step.events
+        ]
+        return planned == [replace(each, seq=None, ts=None, source=None) for each in reported]
 
 
 def _is_in_scope(step: Step) -> bool:
     """An automatic undo keeps claims and muted keys. A rollback that was asked for keeps none."""
-    name, key = step.channel.name, step.key
-    for branch, _, _ in step.events if key is not None else ():
-        is_claim = branch.claims is not None and (name, key) in branch.claims.made
-        if branch.undo_scope and not branch.undo_scope.covers(name, key or "", is_claim):
-            return False
+    for branch, _, _ in step.events:
+        if branch.undo_scope is not None and (key := step.key) is not None:
+            name = step.channel.name
+            is_claim = branch.claims is not None and (name, key) in branch.claims.made
+            if not branch.undo_scope.covers(name, key, is_claim):
+                return False
     return True
 
 
 def to_roll_back(core: Core, branches: Branches, force: bool) -> list[BranchState]:
-    final = [each for each in branches if each.state == "survived"]
-    if final and core.guarded and not force:
+    if core.guarded and not force and (final := [e for e in branches if e.state == "survived"]):
         raise RuntimeError(f"cannot roll back {named(final)}: the commit is final")
-    return [each for each in branches if not each.lost]
+    return [each for each in branches if each.state != "lost"]
 
 
 def roll_back(core: Core, branches: Branches, force: bool) -> None:

@@ -8,14 +8,13 @@ import asyncio
 import threading
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from monitor.engine.verdicts.catalog import RULES
-from monitor.model.alert import Alert
+from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Event
 from monitor.sdk.tree import BranchState
 
@@ -23,14 +22,15 @@ _MAX_KEYS = 20_000
 _MAX_SUSPECTS = 256  # for one key
 
 
-@dataclass(slots=True)
-class _Key:
+class _Key(Struct, gc=False):
     held: str | None = None  # as far as this process's own events explain it
-    writer: tuple[str | None, str | None] = (None, None)
-    suspects: dict[str, None] = field(default_factory=dict)  # digests of writes that may lose
+    writer: BranchName | None = None
+    suspects: dict[str, None] = {}  # digests of writes that may lose
 
 
-class _Mark(NamedTuple):
+class _Highest(NamedTuple):
+    """The last position of a log, or the highest generation, with who reported it and when."""
+
     value: int
     actor: tuple[int, int]
     time: float
@@ -40,56 +40,62 @@ class PartialView:
     def __init__(self, reorder_wait: float) -> None:
         self._reorder_wait = reorder_wait
         self._keys: OrderedDict[tuple[str, str], _Key] = OrderedDict()
-        self._marks: OrderedDict[tuple[str, str | None], _Mark] = OrderedDict()
-        self._written: WeakKeyDictionary[BranchState, list[tuple[_Key, str]]] = WeakKeyDictionary()
+        self._highest: OrderedDict[tuple[str, str | None], _Highest] = OrderedDict()
 
     def translate(self, event: Event, branch: BranchState | None, real: bool) -> list[Event]:
         """What to tell the engine in its place. One that is not `real` leaves no trace."""
         if event.position is not None or event.generation is not None:
             event = self._without_race(event, branch, real)
-        known = self._keys.get((event.namespace, event.key or ""))
-        told = [event]
+        if event.key is None or event.op == "restore":
+            if real and event.op in ("restore", "undo"):
+                self._lose_track(branch)
+            return [event]
+        place, told = (event.namespace, event.key), [event]
+        known = self._keys.get(place)
         shown = event.digest if event.op == "read" else event.before
         if known is not None and shown in known.suspects and shown != known.held:
             # A loser's value is back. Another process may well have written the same.
             if event.op == "read":
                 return [replace(event, digest=None, inspect=True)]
             told.insert(0, Event(event.namespace, "write", key=event.key, digest=shown))
-        if real:
-            self._note(event, branch, known)
-        return told
-
-    def _note(self, event: Event, branch: BranchState | None, known: _Key | None) -> None:
-        who = (event.run, event.branch)
+        if not real:
+            return told
         if event.op == "write":
             if branch is not None and event.digest is not None:
-                place = (event.namespace, event.key or "")
-                known = self._keys[place] = known or _Key()
-                self._keys.move_to_end(place)
-                known.suspects.pop(event.digest, None)
-                known.suspects[event.digest] = None
-                self._written.setdefault(branch, []).append((known, event.digest))
-                if len(known.suspects) > _MAX_SUSPECTS:
-                    del known.suspects[next(iter(known.suspects))]
-                if len(self._keys) > _MAX_KEYS:
-                    self._keys.popitem(last=False)
+                known = self._suspect(place, known or _Key(), branch, event.digest)
             if known is not None:
-                known.held, known.writer = event.digest, who
-        elif event.op == "restore" or (event.op == "undo" and event.key is None):
-            self._lose_track(branch)
+                known.held, known.writer = event.digest, branch.id if branch else None
         elif known is not None and event.op in ("read", "undo") and not event.snapshot:
-            is_taken_out = event.op == "undo" and known.writer == who
-            known.held = event.digest if event.digest is not None or is_taken_out else known.held
+            is_taken_out = event.op == "undo" and branch is not None and known.writer == branch.id
+            if event.digest is not None or is_taken_out:
+                known.held = event.digest
+        return told
+
+    def _suspect(
+        self, place: tuple[str, str], known: _Key, branch: BranchState, digest: str
+    ) -> _Key:
+        """Remember a write until its branch has survived."""
+        self._keys[place] = known
+        self._keys.move_to_end(place)
+        known.suspects.pop(digest, None)
+        known.suspects[digest] = None
+        branch.suspect_writes.append((known, digest))
+        if len(known.suspects) > _MAX_SUSPECTS:
+            del known.suspects[next(iter(known.suspects))]
+        if len(self._keys) > _MAX_KEYS:
+            self._keys.popitem(last=False)
+        return known
 
     def _lose_track(self, branch: BranchState | None) -> None:
         """Its writes may be gone, and the event does not say what the keys hold now."""
         for each in branch.subtree() if branch else ():
-            for known, digest in self._written.get(each, ()):
+            for known, digest in each.suspect_writes:
                 if known.held == digest:
                     known.held = None
 
     def survived(self, branch: BranchState) -> None:
-        for known, digest in self._written.pop(branch, ()):
+        while branch.suspect_writes:
+            known, digest = branch.suspect_writes.pop()
             known.suspects.pop(digest, None)
 
     def _without_race(self, event: Event, branch: BranchState | None, real: bool) -> Event:
@@ -99,18 +105,18 @@ class PartialView:
         if value is None or event.op in ("fork", "restore"):
             return event
         place, actor, now = (event.namespace, event.key if is_log else None), _actor(), time.time()
-        mark = self._marks.get(place)
-        if mark is not None and value < mark.value:
+        highest = self._highest.get(place)
+        if highest is not None and value < highest.value:
             could_act_from = branch.born if branch else now - self._reorder_wait
-            if mark.actor != actor and mark.time >= could_act_from:
+            if highest.actor != actor and highest.time >= could_act_from:
                 if is_log:  # on a log of its own, it still counts for the barrier
                     return replace(event, key=f"{event.key} at {value}")
                 return replace(event, generation=None)
-        if real and (is_log or mark is None or value > mark.value):
-            self._marks.pop(place, None)
-            self._marks[place] = _Mark(value, actor, now)
-            if len(self._marks) > _MAX_KEYS:
-                self._marks.popitem(last=False)
+        if real and (is_log or highest is None or value > highest.value):
+            self._highest.pop(place, None)
+            self._highest[place] = _Highest(value, actor, now)
+            if len(self._highest) > _MAX_KEYS:
+                self._highest.popitem(last=False)
         return event
 
 

@@ -11,17 +11,17 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 _AS_THEY_ARE = frozenset({str, int, bool, bytes, type(None)})
-_TEXT, _FLOAT = {str}, {float}
+_TEXT, _FLOAT = frozenset({str}), frozenset({float})
 _EXACT_INTEGERS = 2.0**53
 
 
-def canonical(value: object) -> bytes:
+def canonical(value: Any) -> bytes:
     """Raises whatever reading the value raises: TypeError for a lock, RecursionError for a cycle.
 
     Version 2 of marshal is the last that ignores which objects are shared or interned. For JSON
     values, the bytes are a public format: docs/digests.md.
     """
-    return marshal.dumps(_plain(value), 2)
+    return marshal.dumps(value if type(value) in _AS_THEY_ARE else _plain(value), 2)
 
 
 def _plain(value: Any) -> Any:
@@ -34,10 +34,9 @@ def _plain(value: Any) -> Any:
     if kind is dict:
         return _mapping(value)
     if kind is list or kind is tuple:
-        kinds = set(map(type, value))
-        if kinds <= _AS_THEY_ARE:
+        if _AS_THEY_ARE.issuperset(map(type, value)):
             return list(value)
-        if kinds == _FLOAT and _all_fractional(value):
+        if _FLOAT.issuperset(map(type, value)) and _all_fractional(value):
             return list(value)  # an embedding, without a call for each number
         return list(map(_plain, value))
     return _rare(value)
@@ -54,9 +53,12 @@ def _all_fractional(numbers: list[float]) -> bool:
 
 
 def _mapping(value: Mapping[Any, Any]) -> Any:
-    if set(map(type, value)) <= _TEXT:
-        keys = sorted(value)
-        return "map", keys, _plain([value[key] for key in keys])
+    if _TEXT.issuperset(map(type, value)):
+        keys, values = sorted(value), []
+        for key in keys:
+            each = value[key]
+            values.append(each if type(each) in _AS_THEY_ARE else _plain(each))
+        return "map", keys, values
     pairs = [(_plain(key), _plain(each)) for key, each in value.items()]
     if all(type(key) is str for key, _ in pairs):
         pairs.sort(key=lambda pair: pair[0])

@@ -16,6 +16,7 @@ class NoValue(Enum):
 
 ABSENT: Final = NoValue.ABSENT
 UNKNOWN: Final = NoValue.UNKNOWN
+IMMUTABLE: Final = frozenset({str, int, float, bool, bytes, type(None), NoValue})
 
 
 class Digests:
@@ -24,6 +25,8 @@ class Digests:
         self._values = blake2b(key=key, digest_size=16, person=b"value")
         self._keys = blake2b(key=key, digest_size=8, person=b"key")
         self.hash_keys = hash_keys
+        # A value is often read and then replaced, and so is digested twice in a row.
+        self._latest: tuple[object, str | None] = (UNKNOWN, None)
         self.fingerprint = blake2b(key=key, digest_size=8, person=b"fingerprint").hexdigest()
         # What a presence shows, so that sources which disagree can be told in any language.
         self.sample = self.of("rollwatch with hashed keys" if hash_keys else "rollwatch")
@@ -31,6 +34,9 @@ class Digests:
 
     def of(self, value: object) -> str | None:
         """None for a value that is unknown, or whose state cannot be read."""
+        latest = self._latest
+        if value is latest[0]:
+            return latest[1]
         if type(value) is NoValue:
             return "" if value is ABSENT else None
         digest = self._values.copy()
@@ -38,7 +44,10 @@ class Digests:
             digest.update(canonical(value))
         except Exception:  # the value's own methods run here, and may raise anything
             return None
-        return digest.hexdigest()
+        text = digest.hexdigest()
+        if type(value) in IMMUTABLE:
+            self._latest = value, text
+        return text
 
     def hasher(self) -> blake2b:
         """For contents that are too large to hold in memory."""
@@ -46,7 +55,10 @@ class Digests:
 
     def key(self, key: object) -> str:
         """Text that fits in an event, and that no other key has."""
-        text = str.__str__(key) if isinstance(key, str) else f"<{key!r}>"
+        if type(key) is str:
+            text = key
+        else:
+            text = str.__str__(key) if isinstance(key, str) else f"<{key!r}>"
         if self.hash_keys:
             text = self._hashed_key(text)
         if text.isascii() and len(text) <= MAX_KEY_BYTES:

@@ -69,17 +69,20 @@ class Reporter:
     def report(
         self, channel: Channel, branch: BranchState | None, op: Op, fields: dict[str, Any]
     ) -> Event:
-        now = time.time()
-        seq = self.clock = channel.last_seq = self._steady.after(max(self.clock, channel.last_seq))
-        run, name = (None, None) if branch is None else (branch.run.name, branch.name)
+        now, latest = time.time(), self.clock if self.clock > channel.last_seq else channel.last_seq
+        seq = self.clock = channel.last_seq = self._steady.after(latest)
         if channel.stamp is not None:
             channel.stamp(branch, op, fields)
             if "seq" in fields:
                 seq, fields["exact"] = fields.pop("seq"), True
+        run, name = (None, None) if branch is None else (branch.run.name, branch.name)
         event = Event(channel.name, op, run, name, seq, ts=now, source=self.source, **fields)
-        lived_through_a_loss = branch and branch.blind_spots_at_birth != self.blind_spots
-        self.send(event, in_doubt=event.count is not None and bool(lived_through_a_loss))
+        is_outcome = event.count is not None
+        self.send(event, is_outcome and branch is not None and self._lived_through_a_drop(branch))
         return event
+
+    def _lived_through_a_drop(self, branch: BranchState) -> bool:
+        return branch.blind_spots_at_birth != self.blind_spots
 
     def send(self, event: Event, in_doubt: bool = False) -> None:
         """An event with no source was ordered by its store, and is marked as this process's.

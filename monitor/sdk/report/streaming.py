@@ -47,7 +47,8 @@ class Stream:
 
     def start_afresh(self, source: str) -> None:
         """Also for the child of a fork: the parent sends what waits, and keeps its producer."""
-        self._changed = threading.Condition()  # reentrant, which the handler of SIGTERM needs
+        self._lock = threading.RLock()  # reentrant, which the handler of SIGTERM needs
+        self._changed = threading.Condition(self._lock)
         self._waiting: list[Event] = []  # until acknowledged
         self._notices: set[str | None] = set()  # the kinds of presence that are on their way
         self._gaps: dict[str, Event] = {}  # the last event that each namespace lost
@@ -62,22 +63,23 @@ class Stream:
 
     def attend(self, namespace: str, holder: object) -> None:
         """Start now, ahead of any event, and send heartbeats for as long as `holder` lives."""
-        with self._changed:
+        with self._lock:
             self._presence.attend(namespace, holder)
             if self._presence.has_starts:
                 self._wake()
 
     def send(self, event: Event) -> None:
-        with self._changed:
-            if len(self._waiting) >= self._capacity and self._waiting:
+        with self._lock:
+            waiting = len(self._waiting)
+            if not waiting:
+                self._sent_until = self._presence.clock.now()
+            elif waiting >= self._capacity:
                 known = event.namespace in self._gaps or len(self._gaps) < _MAX_GAPS
                 self._gaps[event.namespace if known else OWN_NAME] = event
                 self.dropped += 1
                 return
-            if not self._waiting:
-                self._sent_until = self._presence.clock.now()
             self._waiting.append(event)
-            if len(self._waiting) == 1 or self._is_retired or not self._is_running:
+            if not waiting or self._is_retired or not self._is_running:
                 self._wake()
             if not self._has_sent:
                 self._has_sent = True
@@ -89,7 +91,7 @@ class Stream:
 
     def hurry(self, timeout: float) -> None:
         """Wait for Kafka to take what has been sent so far, unless it is known to be in trouble."""
-        with self._changed:
+        with self._lock:
             self._urgent = wanted = self._carried + len(self._waiting)
             self._changed.notify_all()
             is_worth_waiting = timeout > 0 and self._carried >= self._overdue
@@ -103,7 +105,7 @@ class Stream:
             is_starting = self._presence.has_starts or "start" in self._notices
             return not self._waiting and (self._is_failing or self._is_leaving or not is_starting)
 
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(is_flushed, timeout)
             return not self._waiting
 
@@ -114,7 +116,7 @@ class Stream:
 
     def retire(self) -> None:
         """Let the thread say goodbye and end, once the buffer is empty."""
-        with self._changed:
+        with self._lock:
             self._is_retired = True
             self._changed.notify_all()
 
@@ -142,7 +144,7 @@ class Stream:
         return self._is_retired or time.monotonic() < self._leaving_until
 
     def _leave(self, until: float, timeout: float) -> None:
-        with self._changed:
+        with self._lock:
             self._leaving_until = until
             self._changed.notify_all()
         self._wait_to_leave(timeout)
@@ -151,7 +153,7 @@ class Stream:
         def has_left() -> bool:
             return not (self._waiting or self._notices or self._presence.is_announced)
 
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(has_left, timeout)
             unsent = len(self._waiting)
         if unsent:
@@ -159,7 +161,7 @@ class Stream:
         return not unsent
 
     def _wake(self) -> None:
-        with self._changed:
+        with self._lock:
             self._is_retired = False
             self._changed.notify_all()
             if self._is_running:
@@ -192,7 +194,7 @@ class Stream:
                     log.warning("events will wait: %s", self._settings.redact(error))
                 if producer is not None:
                     producer.close()
-                with self._changed:
+                with self._lock:
                     producer, self._is_failing = None, True
                     self._changed.notify_all()
                 time.sleep(_RETRY_PAUSE)
@@ -201,13 +203,13 @@ class Stream:
                 self._acknowledged(taken)
 
     def _linger(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(
                 lambda: self._is_leaving or self._urgent > self._carried, _LINGER
             )
 
     def _has_work(self, connected: bool) -> bool:
-        with self._changed:
+        with self._lock:
             while not self._waiting:
                 if not self._is_leaving:
                     pause = self._presence.due_in()
@@ -226,7 +228,7 @@ class Stream:
 
     def _next_batch(self, partitions: int) -> tuple[list[Event], int]:
         """With the number of waiting events in it. Presence never waits behind a backlog."""
-        with self._changed:
+        with self._lock:
             presence, events = self._presence, self._waiting[:_MAX_BATCH]
             for namespace in {event.namespace for event in self._waiting}:
                 presence.attend(namespace)
@@ -241,7 +243,7 @@ class Stream:
             return [*news, *events], len(events)
 
     def _acknowledged(self, number: int) -> None:
-        with self._changed:
+        with self._lock:
             del self._waiting[:number]
             self._carried += number
             while self._milestones and self._milestones[0][0] <= self._carried:
