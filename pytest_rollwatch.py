@@ -1,4 +1,4 @@
-"""The `watch` fixture, which fails its test on damage: docs/pytest.md.
+"""The `watch` fixture, which fails its test on damage: docs/python-agents.md.
 
 pytest loads this in every project where rollwatch is installed, and a project may have a `monitor`
 of its own. So this stands outside that package, and imports it only for a test that asks.

@@ -1,4 +1,4 @@
-# Kafka and Redis are yours to run, and the Secret is yours to make. See docs/deploy.md.
+# Kafka and Redis are yours to run, and the Secret is yours to make. See docs/operations.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: rollwatch

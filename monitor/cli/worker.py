@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
             address,
         )
         if engine.__file__.endswith(".py"):
-            log.info("the engine is not compiled, and so is slower; see docs/install.md")
+            log.info("the engine is not compiled, and so is slower; see docs/operations.md")
         # Faust takes most of a second to import, which --help and a bad address need not wait.
         from monitor.worker.app import run_until_stopped
 

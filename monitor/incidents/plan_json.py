@@ -1,4 +1,4 @@
-"""A plan and its trace, in the public formats of docs/incidents.md and docs/trace.md."""
+"""A plan and its trace, in the public formats of docs/events.md."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,1 +1,1 @@
-"""What `rollwatch postgres install` puts in a database: docs/postgres.md."""
+"""What `rollwatch postgres install` puts in a database: docs/integrations.md."""

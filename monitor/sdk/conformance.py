@@ -1,4 +1,4 @@
-"""What every adapter must do, as tests for pytest: docs/adapters.md.
+"""What every adapter must do, as tests for pytest: CONTRIBUTING.md.
 
 The truth is what the store holds, and not what the events say.
 """

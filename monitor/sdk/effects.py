@@ -30,7 +30,7 @@ enclosing: ContextVar["Effect | None"] = ContextVar("rollwatch effect", default=
 
 
 class Effect:
-    """One call. Made by `Watch.effect`, and described in docs/effects.md.
+    """One call. Made by `Watch.effect`, and described in docs/sdk.md.
 
     Without a `with` block, call `begin()`, and then `done()`, `failed()` or, if the outcome is
     unknown, nothing. Any thread or task may end it.

@@ -68,7 +68,7 @@ class Standing(NamedTuple):
 
 
 class Participant:
-    """What the core asks of a store that a branch is enlisted in: see docs/adapters.md.
+    """What the core asks of a store that a branch is enlisted in: see CONTRIBUTING.md.
 
     `steps` and `release` run under the core's lock. The others may block.
     """

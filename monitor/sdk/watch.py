@@ -46,7 +46,7 @@ class Watch(Contests):
     """Reports what branches do to shared state, and refuses acts that would damage it.
 
     The guard knows only what went through this object. Make one for a process, and share it.
-    docs/sdk-reference.md describes each argument. Raises UserError for settings that cannot work.
+    docs/sdk.md describes each argument. Raises UserError for settings that cannot work.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class Watch(Contests):
         return cast(Branch | None, self._core.caller())
 
     def use(self, adapter: AnyAdapter) -> AnyAdapter:
-        """Attach an adapter, and return it: docs/adapters.md.
+        """Attach an adapter, and return it: CONTRIBUTING.md.
 
         If its store has one already, that one is returned, since two would each undo without
         knowing of the other's writes.
@@ -169,7 +169,7 @@ class Watch(Contests):
         namespace: str = NAMESPACE,
         discovered: bool = False,
     ) -> Effect:
-        """A call that cannot be undone, for `with`, `async with` or `@`: docs/effects.md."""
+        """A call that cannot be undone, for `with`, `async with` or `@`: docs/sdk.md."""
         if (channel := self._core.effect_channels.get(namespace)) is None:
             channel = self.namespace(namespace).channel
             with self._core.lock:
@@ -186,7 +186,7 @@ class Watch(Contests):
         wait: float = 60.0,
         rewind_window: float = 900.0,
     ) -> Graph:
-        """A copy of a compiled graph, with its Store and its nodes watched: docs/langgraph.md."""
+        """A copy of a compiled graph, with its Store and its nodes watched: docs/sdk.md."""
         try:
             from monitor.sdk.adapters.langgraph import Setup
         except ModuleNotFoundError as error:
@@ -204,7 +204,7 @@ class Watch(Contests):
         lease: float = 60.0,
         blocking: Any = None,
     ) -> Client:
-        """Stands in for a redis-py client, and guards its keys across processes: docs/redis.md."""
+        """Stands in for a redis-py client, and guards its keys across processes: docs/sdk.md."""
         from monitor.sdk.adapters.redis.client import stand_in
         from monitor.sdk.adapters.redis.journal import Journal
 
@@ -224,7 +224,7 @@ class Watch(Contests):
         return cast(Branch, branch)
 
     def from_baggage(self, header: str | None) -> AbstractContextManager[Branch | None]:
-        """Runs a block as a child of the branch that a request's `baggage` names: docs/run.md."""
+        """Runs a block as a child of the branch that a request's `baggage` header names."""
         return baggage.entering(self._core, header)
 
     def digest(self, value: object) -> str | None:

@@ -1,4 +1,4 @@
-"""A directory that coding agents share: see docs/workspace.md.
+"""A directory that coding agents share: see docs/coding-agents.md.
 
 `hook` takes an agent's payload (`agents`), follows its chat (`chats`), asks first (`permission`,
 `asking`, `commands`) and tells afterwards (`news`). Each look finds the changes (`scanning`), who

@@ -1,4 +1,11 @@
-"""Who made a change: one of the calls that were open, or a person."""
+"""Who made a change: one of the calls that were open, or a person.
+
+A change during a call is that call's, unless its command only reads. Of calls that overlap, the one
+that named the file is believed. A change may be either the chat's or the person's if the command
+does not name the file and runs tests, runs for long, or runs in the background. Work that may be
+the person's is asked about like any other. A subagent's work becomes its chat's once it has
+finished, but a sibling must still ask.
+"""
 
 import os
 import time

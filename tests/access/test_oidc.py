@@ -1,4 +1,4 @@
-"""The OIDC settings of docs/deploy.md, with a stand-in for the identity provider."""
+"""The OIDC settings of docs/settings.md, with a stand-in for the identity provider."""
 
 import json
 import re
@@ -42,7 +42,7 @@ def test_the_documented_options_log_in(tmp_path):
         "listener.name.oidc.sasl.enabled.mechanisms": "OAUTHBEARER",
         "listener.name.oidc.oauthbearer.sasl.jaas.config": f"{login} {own_token};",
     }
-    section = (ROOT / "docs/deploy.md").read_text().partition("### OIDC")[2]
+    section = (ROOT / "docs/settings.md").read_text().partition("### OIDC")[2]
     options = re.search(r"```toml\n(.*?)```", section, re.DOTALL)[1]
     with (
         HTTPServer(("127.0.0.1", 0), Provider) as provider,

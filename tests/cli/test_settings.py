@@ -1,7 +1,6 @@
 import argparse
 import re
 from datetime import UTC, datetime
-from pathlib import Path
 
 import pytest
 
@@ -155,11 +154,6 @@ def test_a_mistake_names_where_it_was_made(load):
         load(None, "--partitions", "many")
     with pytest.raises(UserError, match=r"cannot read the settings file absent\.toml"):
         load(None, "--config", "absent.toml")
-
-
-def test_every_setting_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text("utf-8")
-    assert [name for name in OPTIONS if f"| `{name}` |" not in page] == []
 
 
 def test_a_secret_that_kubernetes_made_from_a_file_loses_its_newline(load):

@@ -26,7 +26,7 @@ def check(tool, *arguments):
 def test_compose_has_no_default_secret(name):
     result = files.compose_config(**{name: ""})
     assert result.returncode != 0
-    assert "in .env, as docs/deploy.md shows" in result.stderr
+    assert "in .env, as docs/operations.md shows" in result.stderr
 
 
 def test_compose_runs_the_kafka_that_the_tests_do():

@@ -73,7 +73,7 @@ def test_the_stack_pages_and_has_every_probe_and_metric_that_the_files_name(pipe
 
         scraped = running["worker"].get("/metrics")[1] + running["relay"].get("/metrics")[1]
     texts = [*(rule["expr"] for rule in files.alert_rules()), *files.dashboard_queries()]
-    texts += [(ROOT / f"docs/{page}.md").read_text() for page in ("operations", "relay", "policy")]
+    texts += [(ROOT / f"docs/{page}.md").read_text() for page in ("operations", "settings")]
     named = set(re.findall(r"rollwatch_\w+", " ".join(texts)))
     assert named - set(re.findall(r"^# TYPE (\w+)", scraped, re.MULTILINE)) == set()
 

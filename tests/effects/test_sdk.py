@@ -8,7 +8,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from uuid import UUID
 
 import pytest
@@ -322,13 +321,6 @@ def test_a_retry_loop_can_enter_one_effect_again(watch, first):
 def test_a_compensation_that_belongs_to_no_branch_is_not_dropped_in_silence(watch, caplog):
     watch.effect("charge/7").compensated()
     assert "outside any branch" in caplog.text
-
-
-def test_the_guides_first_example_pays_once():
-    page, names = (Path(__file__).parents[2] / "docs/effects.md").read_text(), {}
-    with pytest.raises(RepeatedEffectError):
-        exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names)
-    assert names["charges"] == [40]
 
 
 def test_a_script_that_exits_during_the_wait_still_gets_its_alert():

@@ -1,4 +1,4 @@
-"""The table of verdicts in docs/effects.md, as `check` judges it."""
+"""The verdicts on effects, as `check` gives them."""
 
 import pytest
 from msgspec.structs import replace

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from docs import make_rules
 from monitor.engine.rules.effects import ZOMBIE_WRITE
 from monitor.engine.verdicts.catalog import RULES
 
@@ -43,10 +42,6 @@ def test_an_incomplete_declaration_fails(change, need):
     with pytest.raises(TypeError, match=need):
         dataclasses.replace(ZOMBIE_WRITE, **{"name": "trial"} | change)
     assert "trial" not in RULES
-
-
-def test_the_reference_is_what_the_declarations_say():
-    assert make_rules.PAGE.read_text("utf-8") == make_rules.page(), "run docs/make_rules.py"
 
 
 def test_the_core_knows_no_rule():

@@ -1,4 +1,4 @@
-"""docs/digests.md, held to the SDK and to the Node example."""
+"""The digests of docs/events.md, held to the SDK and to the Node example."""
 
 import json
 import os
@@ -18,9 +18,9 @@ from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/digests.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/events.md").read_text(encoding="utf-8")
 SECRET = re.search("With the secret `(.*?)`", PAGE)[1]
-VECTORS = dict(re.findall(r"^\| `(.*)` \| `([0-9a-f]{32})` \|$", PAGE, re.MULTILINE))
+VECTORS = dict(re.findall(r"(.*)\t(.*)", (ROOT / "examples/node/vectors.tsv").read_text("utf-8")))
 
 DIGEST_EACH_LINE = """
 import { readFileSync } from "node:fs";

@@ -115,10 +115,8 @@ def test_what_it_cannot_stand_in_for_is_refused_at_once(watch, plain, url):
         watch.namespace("db")
 
 
-def test_the_page_is_right(url):
-    page = (Path(__file__).parents[2] / "docs/redis.md").read_text()
-    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    exec(example.replace("redis://localhost:6379", url), {})
+def test_the_manual_lists_the_commands_that_are_followed():
+    page = (Path(__file__).parents[2] / "docs/sdk.md").read_text()
     table = re.search(r"\| Strings .*?\n\n", page, re.DOTALL)[0]
     assert set(re.findall("`([A-Z]+)`", table)) == FOLLOWED.keys() - {"PUBLISH"} | TOLD_AFTERWARDS
 

@@ -1,4 +1,4 @@
-"""Unmodified applications under `rollwatch run`, such as the example of docs/postgres.md."""
+"""Unmodified applications under `rollwatch run`, such as the example of docs/integrations.md."""
 
 from pathlib import Path
 

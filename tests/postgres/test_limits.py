@@ -166,8 +166,8 @@ def test_a_copy_of_a_database_has_a_namespace_of_its_own(agent, server, url):
     ],
 )
 def test_the_recipe_for_sagas(agent, shop, tmp_path, ending, rules):
-    page = (Path(__file__).parents[2] / "docs/postgres.md").read_text()
-    recipe = page.partition("```toml\n")[2].partition("```")[0]
+    page = (Path(__file__).parents[2] / "docs/integrations.md").read_text()
+    recipe = page.partition("## PostgreSQL")[2].partition("```toml\n")[2].partition("```")[0]
     config = tmp_path / "rollwatch.toml"
     config.write_text(recipe.replace("/shop/", f"/{shop.rpartition('/')[2]}/"))
     looks = ["W: SELECT qty FROM stock WHERE sku = 'a'", "W: SELECT sum(qty) FROM stock"]

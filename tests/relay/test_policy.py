@@ -1,4 +1,4 @@
-"""The policy of docs/policy.md, through `rollwatch check` and through a worker."""
+"""The policy of docs/settings.md, through `rollwatch check` and through a worker."""
 
 import json
 import re
@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.processes import Worker, run_rollwatch
 
-MANUAL = Path(__file__).parents[2] / "docs/policy.md"
+MANUAL = Path(__file__).parents[2] / "docs/settings.md"
 POLICY = (
-    re.search(r"```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    re.search(r"### Mutes.*?```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
     + """
 [[mute]]
 namespace = "lapsed"

@@ -82,8 +82,10 @@ class TestLangGraph(Conformance):
 
 
 def from_the_docs():
-    page, names = (Path(__file__).parents[2] / "docs/adapters.md").read_text(), {}
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]:
+    page, names = (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text(), {}
+    for code in re.findall(r"```python\n(.*?)```", page.partition("## Add a store")[2], re.DOTALL)[
+        :2
+    ]:
         exec(code, names)
     return names["TestNotes"]
 

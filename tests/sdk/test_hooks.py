@@ -1,4 +1,4 @@
-"""An adapter from outside, on a real SQLite, with the transaction of docs/adapters.md."""
+"""An adapter from outside, on a real SQLite, with the transaction of CONTRIBUTING.md."""
 
 import re
 import sqlite3
@@ -15,7 +15,7 @@ from tests.support.waiting import PATIENCE
 
 @pytest.fixture
 def orders(watch, tmp_path):
-    page, names = (Path(__file__).parents[2] / "docs/adapters.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text(), {}
     exec(re.search(r"```python\n(import sqlite3.*?)```", page, re.DOTALL)[1], names)
     database = sqlite3.connect(path := tmp_path / "shop.db")
     database.executescript(

@@ -1,4 +1,4 @@
-"""The plugin, in a pytest of its own, on the examples of docs/pytest.md and some more."""
+"""The plugin, in a pytest of its own, on the examples of docs/python-agents.md and some more."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.waiting import PATIENCE
 
-PAGE = (Path(__file__).parents[2] / "docs/pytest.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/python-agents.md").read_text()
 MORE = """
 from monitor import RollbackContaminationError
 
@@ -66,7 +66,7 @@ class TestOwnFixture:
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
-    examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", PAGE.partition("Test for it")[2], re.DOTALL)
     (folder / "test_app.py").write_text("\n".join([*examples, MORE]))
     options = ["-p", "pytest_rollwatch", "--strict-markers", "--junitxml=out.xml"]
     done = subprocess.run(

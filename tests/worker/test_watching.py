@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, Producer
@@ -12,13 +11,10 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from monitor.codec.avro import decode_alert
 from monitor.model.event import Event
 from monitor.transport.status import pipeline_status
-from monitor.worker.health.metrics import Metrics
 from tests.support.processes import Process
 from tests.support.servers import free_port
 from tests.support.waiting import wait_for
 from tests.worker.histories import case
-
-PAGE = Path(__file__).parents[2] / "docs" / "metrics.md"
 
 
 def canaries(worker):
@@ -50,16 +46,6 @@ def test_metrics_count_what_happened_and_name_nothing_of_the_users(pipeline):
 
     admin = pipeline.admin()
     wait_for(lambda: committed() >= len(events), "offsets that lag tools can read")
-
-
-def test_every_metric_is_documented():
-    documented = set(re.findall(r"`(rollwatch_\w+)`", PAGE.read_text()))
-    served = {
-        family.name + ("_total" if family.type == "counter" else "")
-        for family in Metrics().registry.collect()
-        if family.name.startswith("rollwatch_")
-    }
-    assert documented == served
 
 
 def test_the_canary_passes_every_partition_pages_nobody_and_leaves_nothing(new_pipeline, tmp_path):

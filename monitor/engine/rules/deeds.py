@@ -39,8 +39,8 @@ REPEATED_EFFECT = Damage(
     sentence="{keys} was done {detail}, and do not retry.",
     captions=Captions("Does it again", "repeats", "Was done already"),
     meaning="An attempt and its retry, at any distance and with their children, both did one "
-    "[deed](effects.md), such as a payment, with no idempotency key in common. It does not matter "
-    "whether they committed, lost or died. The culprit is the one that finished last.",
+    "[deed](sdk.md#effects), such as a payment, with no idempotency key in common. It does not "
+    "matter whether they committed, lost or died. The culprit is the one that finished last.",
     remedy="Compensate the calls that the summary names. **Do not retry.** Then give the call an "
     "idempotency key that is the same in every attempt.",
     blind_spot="Retries that do not set `retry_of`, that belong to another run, or that come more "

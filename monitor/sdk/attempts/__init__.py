@@ -1,4 +1,4 @@
-"""Attempts, retries and waiting, for every framework: docs/adapters.md."""
+"""Attempts, retries and waiting, for every framework: CONTRIBUTING.md."""
 
 from monitor.sdk.attempts.attempt import PATIENCE, Attempt, Options, Task
 from monitor.sdk.attempts.fates import Abandoned

@@ -26,7 +26,7 @@ def summary(seen: Seen, apart: int) -> str:
         lines.append(
             f"Outside any run: {outside}. Work that an attempt queues to a standing thread or to "
             "another process counts here. If that attempt fails or is retried, what the work left "
-            "or repeated is not seen: see the limits in docs/run.md."
+            "or repeated is not seen: see the limits in docs/integrations.md."
         )
     if seen.withheld_alerts and not os.environ.get("ROLLWATCH_KAFKA"):
         lines.append(

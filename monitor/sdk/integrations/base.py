@@ -1,4 +1,4 @@
-"""All that an integration needs of rollwatch: docs/run.md."""
+"""All that an integration needs of rollwatch: CONTRIBUTING.md."""
 
 from monitor.sdk.instrument.calls import Call, start_call
 from monitor.sdk.instrument.patterns import literal

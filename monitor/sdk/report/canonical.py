@@ -19,7 +19,7 @@ def canonical(value: Any) -> bytes:
     """Raises whatever reading the value raises: TypeError for a lock, RecursionError for a cycle.
 
     Version 2 of marshal is the last that ignores which objects are shared or interned. For JSON
-    values, the bytes are a public format: docs/digests.md.
+    values, the bytes are a public format: docs/events.md.
     """
     return marshal.dumps(value if type(value) in _AS_THEY_ARE else _plain(value), 2)
 

@@ -1,4 +1,19 @@
-"""Makes the watched copy of a compiled graph. It needs the `langgraph` extra."""
+"""Makes the watched copy of a compiled graph. It needs the `langgraph` extra.
+
+It allows for these habits of LangGraph. tests/sdk/test_langgraph.py tests each under its number.
+
+1. A batching Store runs ops on its own task and merges puts, so it is wrapped from outside.
+2. Retries and resumptions share a task id, so each execution gets a new branch.
+3. An interrupt is an exception. It commits, since another process may resume the node.
+4. An error handler looks like the task that failed. Its compensation is reported as an undo.
+5. `update_state` forks a thread silently, so any use of an older checkpoint is time travel.
+6. Time travel leaves the Store as it is, so what the abandoned nodes left is reported.
+7. A failed run keeps the siblings that succeeded, so only the failed nodes are aborted.
+8. A cancelled synchronous node runs on, so its put is refused, or is a `zombie_write`.
+9. A thread pool loses the caller, and a value in an `InMemoryStore` can be changed in place.
+10. Checkpoints are saved late, or only at exit, so nothing relies on them.
+11. A callback is too late to veto a result, so the check comes before the state's update.
+"""
 
 import copy
 from collections.abc import AsyncIterator, Callable

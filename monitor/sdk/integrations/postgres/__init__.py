@@ -1,4 +1,4 @@
-"""The drivers of PostgreSQL, and so what is built on them: docs/postgres.md."""
+"""The drivers of PostgreSQL, and so what is built on them: docs/integrations.md."""
 
 SQLSTATE = "RW001"
 """Of the notices that the triggers send."""

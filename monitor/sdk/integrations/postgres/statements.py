@@ -1,6 +1,6 @@
 """What a statement does to its transaction, and what it reads of the watched tables.
 
-Only a plain shape of query is followed row by row: docs/postgres.md. Any other mention of a
+Only a plain shape of query is followed row by row: docs/integrations.md. Any other mention of a
 watched table is a read of the whole table, which can warn and never pages.
 """
 

@@ -1,1 +1,1 @@
-"""Vector stores: docs/vectors.md."""
+"""Vector stores: docs/integrations.md."""
