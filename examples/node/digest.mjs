@@ -1,4 +1,4 @@
-// The digest of a JSON value, as docs/digests.md specifies it.
+// The digest of a JSON value, as docs/events.md specifies it.
 
 import { blake2b } from "./blake2b.mjs";
 

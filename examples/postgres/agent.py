@@ -1,4 +1,4 @@
-"""A LangGraph agent on SQLAlchemy that knows nothing of rollwatch: docs/postgres.md runs it.
+"""A LangGraph agent on SQLAlchemy that knows nothing of rollwatch: docs/integrations.md runs it.
 
 Its node saves an order, fails to reach the courier, and is retried. It gives the stock back before
 the retry, but forgets the order. With `--fixed`, it deletes that too.
