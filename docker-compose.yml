@@ -1,4 +1,4 @@
-# The whole stack on one host. See docs/deploy.md.
+# The whole stack on one host. See docs/operations.md.
 #
 #   for name in TOKEN SEND_TOKEN REDIS_PASSWORD; do
 #     echo "ROLLWATCH_$name=$(openssl rand -hex 32)"
@@ -59,7 +59,7 @@ services:
     image: redis:7.4.11-alpine
     restart: unless-stopped
     environment:
-      REDISCLI_AUTH: &password ${ROLLWATCH_REDIS_PASSWORD:?put a random password in .env, as docs/deploy.md shows}
+      REDISCLI_AUTH: &password ${ROLLWATCH_REDIS_PASSWORD:?put a random password in .env, as docs/operations.md shows}
     command:
       [redis-server, --appendonly, "yes", --maxmemory, 2gb, --maxmemory-policy, noeviction, --requirepass, *password]
     volumes: ["redis:/data"]
@@ -97,7 +97,7 @@ services:
     command: [serve, --listen, "0.0.0.0:8470"]
     environment:
       <<: *environment
-      ROLLWATCH_TOKEN: ${ROLLWATCH_TOKEN:?put a random token in .env, as docs/deploy.md shows}
+      ROLLWATCH_TOKEN: ${ROLLWATCH_TOKEN:?put a random token in .env, as docs/operations.md shows}
       ROLLWATCH_SEND_TOKEN: ${ROLLWATCH_SEND_TOKEN:-}
     ports: ["127.0.0.1:8470:8470"]
     healthcheck:
