@@ -12,11 +12,11 @@ from typing import TypeVar
 
 from monitor.codec.files import EventFiles
 from monitor.codec.jsonl import alert_to_json
+from monitor.codec.spool import Spool
 from monitor.model.alert import Alert
-from monitor.model.event import Event
 from monitor.model.text import quoted
 from monitor.present.terminal import counted, format_alert
-from monitor.trace.recordings import contradiction, kept_apart, recordings_in
+from monitor.trace.recordings import contradiction, first_of_each_group, kept_apart
 
 _T = TypeVar("_T")
 _STEP = 10_000
@@ -69,54 +69,62 @@ def say(line: str) -> None:
     print(line, file=sys.stderr)
 
 
-class _Progress:
+class _Line:
     is_shown = False
 
 
 def _erase_progress() -> None:
-    if _Progress.is_shown:
-        _Progress.is_shown = False
+    if _Line.is_shown:
+        _Line.is_shown = False
         print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
 
 
-def with_progress(items: Iterable[_T], verb: str, total: int | None = None) -> Iterable[_T]:
-    """`items`, counted on stderr if that is a terminal and they take a while."""
+class Progress:
+    """Counts events on stderr, if that is a terminal and they take a while."""
 
-    def steps() -> Iterator[list[_T]]:
-        remaining, done, shown_at = iter(items), 0, time.monotonic()
-        while step := list(islice(remaining, _STEP)):
+    def __init__(self, verb: str, total: int | None = None) -> None:
+        self._verb, self._total = verb, total
+        self._done, self._shown_at = 0, time.monotonic()
+        self._is_wanted = sys.stderr.isatty()
+
+    def count(self, items: Iterable[_T]) -> Iterable[_T]:
+        """The count goes on from that of the last call."""
+        return chain.from_iterable(self._steps(iter(items))) if self._is_wanted else items
+
+    def _steps(self, items: Iterator[_T]) -> Iterator[list[_T]]:
+        while step := list(islice(items, _STEP)):
             yield step
-            done += len(step)
-            if time.monotonic() - shown_at > _QUIET_SECONDS or done == 5 * _STEP:
-                shown_at, _Progress.is_shown = time.monotonic(), True
-                line = f"{verb} {done:,}" + (f" of {total:,}" if total else "") + " events"
+            self._done += len(step)
+            if time.monotonic() - self._shown_at > _QUIET_SECONDS or self._done == 5 * _STEP:
+                self._shown_at, _Line.is_shown = time.monotonic(), True
+                of = f" of {self._total:,}" if self._total else ""
+                line = f"{self._verb} {self._done:,}{of} events"
                 print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)
-        _erase_progress()
-
-    return chain.from_iterable(steps()) if sys.stderr.isatty() else items
 
 
-def load_history(files: EventFiles, paths: list[str], tells_apart: bool = False) -> list[Event]:
+def load_history(files: EventFiles, paths: list[str], tells_apart: bool = False) -> Spool:
     """With `tells_apart`, the runs of files that prove to be separate recordings are kept apart."""
     if "-" in paths and os.isatty(0):
         say("Reading events from the terminal; end them with Ctrl-D.")
-    parts = [list(with_progress(files.read([path]), "read")) for path in paths]
-    events = files.without_unordered(parts[0] if len(parts) == 1 else list(chain(*parts)))
-    if tells_apart and len(parts) > 1:
-        events = _told_apart(events, recordings_in(parts))
-    gc.freeze()  # or each full collection would walk the whole list again
+    gc.freeze()  # or each full collection would walk all the modules again
     gc.set_threshold(5000, 5000, 10)  # the engine's state has no cycles to find
+    events, progress = Spool(), Progress("read")
+    namespaces = [events.extend(progress.count(files.read([path]))) for path in paths]
+    _erase_progress()
+    files.remove_unordered(events)
+    if tells_apart and len(paths) > 1:
+        return _told_apart(events, first_of_each_group(namespaces))
     return events
 
 
-def _told_apart(events: list[Event], recordings: dict[str, str]) -> list[Event]:
+def _told_apart(events: Spool, recordings: dict[str, str]) -> Spool:
     if len(set(recordings.values())) < 2 or not (name := contradiction(events, recordings)):
         return events
     say(
         f"The branch {quoted('/'.join(map(str, name)))} commits in one file and is rolled back in "
         "another, so files that share no namespace are taken as separate recordings."
     )
-    return kept_apart(events, recordings)
+    return Spool(kept_apart(events, recordings))
 
 
 def left_out(files: EventFiles) -> str:
