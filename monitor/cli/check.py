@@ -3,18 +3,18 @@
 import argparse
 import time
 from collections import Counter
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator
+from operator import attrgetter, countOf
 from pathlib import Path
 
 from monitor.cli import terminal
 from monitor.cli.terminal import say
 from monitor.codec.files import EventFiles
+from monitor.codec.spool import Spool
 from monitor.engine.engine import Engine
 from monitor.engine.history import judge
 from monitor.errors import UserError
 from monitor.model.alert import Alert
-from monitor.model.event import Event
 from monitor.present.terminal import counted
 from monitor.settings import add_options, load_settings
 
@@ -37,24 +37,31 @@ def run(args: argparse.Namespace) -> int:
         _refuse_to_overwrite_events(args.html, args.files)
     show = terminal.alert_printer(args.format)
     files = EventFiles(say)
-    history = terminal.load_history(files, args.files, tells_apart=True)
-    events = [event for event in history if event.op != "presence"]
+    events = terminal.load_history(files, args.files, tells_apart=True)
     engine = Engine(timing=settings.timing, policy=settings.policy)
     found: Counter[str] = Counter()
-    watch = partial(terminal.with_progress, verb="judged", total=len(events))
-    alerts: Iterable[Alert] = judge(events, time.time(), engine, watch)
+    now, progress = time.time(), terminal.Progress("judged", len(events))
+    presences = 0
+
+    def judge_each_namespace() -> Iterator[Alert]:
+        nonlocal presences
+        for history in events.histories():
+            presences += countOf(map(attrgetter("op"), history), "presence")
+            yield from judge(history, now, engine, progress.count)
+
+    alerts: Iterable[Alert] = judge_each_namespace()
     if args.html:
         # First, since whoever reads standard output may leave early, as `head` does.
         _write_report(args, events, alerts := list(alerts), engine, files)
     for alert in alerts:
         found[alert.event_class] += 1
         show(alert)
-    say(_summary(engine, found, files, repeats=len(events) - engine.stats.events))
+    say(_summary(engine, found, files, repeats=len(events) - presences - engine.stats.events))
     if files.had_errors:
         return BAD_INPUT
     if found["byzantine_rollback"]:
         return DAMAGE
-    return UNVERIFIED if found["unverified_rollback"] or not events else CLEAN
+    return UNVERIFIED if found["unverified_rollback"] or not engine.stats.events else CLEAN
 
 
 def _summary(engine: Engine, found: Counter[str], files: EventFiles, repeats: int) -> str:
@@ -87,17 +94,18 @@ def _refuse_to_overwrite_events(report: Path, paths: list[str]) -> None:
 
 def _write_report(
     args: argparse.Namespace,
-    events: list[Event],
+    events: Spool,
     alerts: list[Alert],
     engine: Engine,
     files: EventFiles,
 ) -> None:
     from monitor.present.html.report import render_report
-    from monitor.trace.spread import trace
+    from monitor.trace.spread import trace_spool
 
     traces = []
     if any(alert.event_class == "byzantine_rollback" for alert in alerts):
-        traces = trace(events, engine.timing, engine.policy, time.time(), files.had_errors)
+        found = trace_spool(events, engine.timing, engine.policy, time.time(), files.had_errors)
+        traces = [result for _, result in found]
     source = ", ".join("standard input" if path == "-" else path for path in args.files)
     page = render_report(
         alerts,

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
+from itertools import chain
 from queue import Queue
 from threading import Thread
 
@@ -33,14 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = load_settings(args)
-    files = EventFiles(say)
+    files = EventFiles(say, is_live=args.follow)
     with EventProducer(settings) as producer:
         if args.follow:
             sent = sum(map(producer.publish, _as_they_come(files.read(args.files))))
         else:
             # By `seq`, so that a long file outruns no reorder wait.
             events = terminal.load_history(files, args.files)
-            sent = producer.publish(terminal.with_progress(in_order(events), "sent", len(events)))
+            ordered = chain.from_iterable(map(in_order, events.histories()))
+            sent = producer.publish(terminal.Progress("sent", len(events)).count(ordered))
     say(f"Sent {counted(sent, 'event')} to {settings.events_topic}.{terminal.left_out(files)}")
     return 2 if files.had_errors else 0
 

@@ -19,9 +19,8 @@ from monitor.present.formats.common import rfc3339
 from monitor.present.plan import checklist
 from monitor.present.terminal import counted
 from monitor.settings import Settings, add_options, load_settings
-from monitor.trace.flows import judge_flows
 from monitor.trace.result import Trace
-from monitor.trace.spread import Scene
+from monitor.trace.spread import trace_spool
 
 MAX_EVENTS = 1_000_000
 _FOLLOW_INTERVAL = 5.0
@@ -86,13 +85,11 @@ def run(args: argparse.Namespace) -> int:
 def _trace_files(args: argparse.Namespace, settings: Settings) -> int:
     files = EventFiles(say)
     events = terminal.load_history(files, args.files, tells_apart=True)
-    now = time.time()
-    scene = Scene(judge_flows(events, now, settings.timing, settings.policy), settings.policy, now)
-    traces = scene.trace_all(files.had_errors)
-    if args.incident and not (traces := [t for t in traces if t.incident == args.incident]):
+    traces = trace_spool(events, settings.timing, settings.policy, time.time(), files.had_errors)
+    if args.incident and not (traces := [t for t in traces if t[1].incident == args.incident]):
         raise UserError(f"these events have no incident {quoted(args.incident)}")
-    for result in traces:
-        _show(make_plan(scene.incidents[result.incident], result), args.format)
+    for alerts, result in traces:
+        _show(make_plan(alerts, result), args.format)
     summary = f"Traced {counted(len(traces), 'incident')} through {counted(len(events), 'event')}."
     say(summary + terminal.left_out(files))
     return BAD_INPUT if files.had_errors else 0 if events else UNVERIFIED

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from monitor.codec.jsonl import BadLine, read_events
+from monitor.codec.spool import Spool
 from monitor.model.event import Event
 from monitor.model.text import printable
 
@@ -15,10 +16,12 @@ _Place = tuple[str, int]
 class EventFiles:
     """Reads paths, or `-` for standard input, and tells `report` of each problem as it is met."""
 
-    def __init__(self, report: Callable[[str], None]) -> None:
+    def __init__(self, report: Callable[[str], None], is_live: bool = False) -> None:
+        """With `is_live`, each line is given as soon as it has come."""
         self.bad_lines = 0
         self.unreadable_files = 0
         self._report = report
+        self._is_live = is_live
         self._ignored: set[str] = set()
         self._just_ignored: list[str] = []
         self._first_with_seq: dict[str, _Place] = {}
@@ -42,7 +45,7 @@ class EventFiles:
         bad_before = self.bad_lines
         # Not sys.stdin: Python aborts at exit if another thread is still reading from that.
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as stream:
-            for number, event in read_events(stream, self._just_ignored.append):
+            for number, event in read_events(stream, self._just_ignored.append, self._is_live):
                 if self._just_ignored:
                     self._warn_of_ignored(f"{name}:{number}")
                 if isinstance(event, BadLine):
@@ -64,14 +67,12 @@ class EventFiles:
                 self._report(f"{place}: warning: ignoring the unknown field {field}")
         self._just_ignored.clear()
 
-    def without_unordered(self, events: list[Event]) -> list[Event]:
+    def remove_unordered(self, events: Spool) -> None:
         """Once all is read: leaves out each namespace that has `seq` on only some lines.
 
         Any guess at its order could invent damage.
         """
         mixed = [name for name in self._first_without_seq if name in self._first_with_seq]
-        if not mixed:
-            return events
         for namespace in mixed[:MAX_REPORTS]:
             file, line = self._first_without_seq[namespace]
             other_file, other_line = self._first_with_seq[namespace]
@@ -82,7 +83,4 @@ class EventFiles:
             )
         if len(mixed) > MAX_REPORTS:
             self._report(f"and {len(mixed) - MAX_REPORTS:,} more namespaces like those")
-        left_out = set(mixed)
-        kept = [event for event in events if event.namespace not in left_out]
-        self.bad_lines += len(events) - len(kept)
-        return kept
+        self.bad_lines += sum(map(events.remove, mixed))

@@ -2,12 +2,14 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal, InvalidOperation
-from functools import partial
-from typing import IO, Any, NamedTuple, TypeVar
+from functools import cache, partial, reduce
+from operator import or_
+from typing import IO, Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -16,11 +18,9 @@ from monitor.codec.validate import (
     FLAG_FIELDS,
     INTEGER_FIELDS,
     MAX_ARRAY_CHARS,
-    MAX_INTEGER,
     MAX_LINE_CHARS,
-    MAX_NAME_BYTES,
     MAX_NESTING,
-    MIN_INTEGER,
+    PLAIN_TYPES,
     TEXT_LIMITS,
     InvalidEvent,
     check_shape,
@@ -40,6 +40,7 @@ _decode_clean = msgspec.json.Decoder(Event).decode
 _delimit = msgspec.json.Decoder(msgspec.Raw).decode
 _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_any = msgspec.json.Decoder(float_hook=Decimal).decode
+_CHUNK_CHARS = 2**15
 _BLANKS = " \t\r\n\f\v\xa0\ufeff\x1a"
 _OPENS_AN_ARRAY = re.compile(r"\[\s*([{\]]|$)")  # and is not a log line, such as "[INFO] ..."
 # JSON escapes the C0 controls; a terminal or a line splitter acts on these too.
@@ -52,36 +53,50 @@ class BadLine(NamedTuple):
 
 
 def read_events(
-    stream: IO[bytes], on_ignored: OnIgnored | None = None
+    stream: IO[bytes], on_ignored: OnIgnored | None = None, is_live: bool = False
 ) -> Iterator[tuple[int, Event | BadLine]]:
-    """Each line that is not blank, by its number, with at most one legal line in memory.
+    """Each line that is not blank, by its number. With `is_live`, none waits for the next.
 
     A stream that opens with an array is read whole, and a place in it stands for the line number.
+    Otherwise little more than one legal line is in memory.
     """
     text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
     read_line = partial(text.readline, MAX_LINE_CHARS + 1)
-    is_first = True
+    number, has_begun = 1, False
     try:
-        for number, line in enumerate(iter(read_line, ""), 1):
-            if line[0] != "{" and not line.strip(_BLANKS):
-                continue
-            if is_first and _OPENS_AN_ARRAY.match(line.strip(_BLANKS)):
-                yield from _read_array(line + text.read(MAX_ARRAY_CHARS), number, on_ignored)
-                return
-            is_first = False
-            if len(line) > MAX_LINE_CHARS and line[-1] != "\n":
-                cause = f"the line is longer than the limit of {MAX_LINE_CHARS:,} characters"
-                yield number, BadLine(number, cause)
-                while line and line[-1] != "\n":
-                    line = read_line()
-                continue
-            try:
-                yield number, parse_event(line, on_ignored)
-            except InvalidEvent as error:
-                yield number, BadLine(number, str(error))
+        while chunk := text.read(0 if is_live else _CHUNK_CHARS) + (ending := read_line()):
+            if not has_begun and (content := chunk.lstrip(_BLANKS)):
+                has_begun = True
+                if _OPENS_AN_ARRAY.match(content.partition("\n")[0].rstrip(_BLANKS)):
+                    number += chunk.count("\n", 0, len(chunk) - len(content))
+                    yield from _read_array(content + text.read(MAX_ARRAY_CHARS), number, on_ignored)
+                    return
+            lines = chunk.removesuffix("\n").split("\n")
+            if len(chunk) <= MAX_LINE_CHARS and (events := _parse_plain(lines)):
+                yield from enumerate(events, number)
+            else:
+                yield from _read_lines(lines, number, on_ignored)
+            number += len(lines)
+            while len(ending) > MAX_LINE_CHARS and ending[-1] != "\n":
+                ending = read_line()
     finally:
         if not stream.closed:
             text.detach()  # the stream is the caller's to close
+
+
+def _read_lines(
+    lines: list[str], first: int, on_ignored: OnIgnored | None
+) -> Iterator[tuple[int, Event | BadLine]]:
+    for number, line in enumerate(lines, first):
+        try:
+            if len(line) > MAX_LINE_CHARS:
+                raise InvalidEvent(
+                    f"the line is longer than the limit of {MAX_LINE_CHARS:,} characters"
+                )
+            if line.startswith("{") or line.strip(_BLANKS):
+                yield number, parse_event(line, on_ignored)
+        except InvalidEvent as error:
+            yield number, BadLine(number, str(error))
 
 
 def _read_array(
@@ -111,11 +126,43 @@ def read_items(
     items: list[msgspec.Raw], on_ignored: OnIgnored | None = None
 ) -> Iterator[tuple[int, Event | BadLine]]:
     """The events of an array, each with its place, from 1."""
+    if events := _parse_plain(items):
+        yield from enumerate(events, 1)
+        return
     for place, item in enumerate(items, 1):
         try:
             yield place, parse_event(str(item, "utf-8"), on_ignored)
         except InvalidEvent as error:
             yield place, BadLine(place, str(error))
+
+
+def _parse_plain(texts: Sequence[str | msgspec.Raw]) -> list[Event]:
+    """All of them at msgspec's speed, or none if any needs forgiving, a warning or a refusal."""
+    try:
+        deque(map(_plain_decoder().decode, texts), maxlen=0)
+        events = list(map(_decode_clean, texts))
+        deque(map(check_shape, events), maxlen=0)
+    except (ValueError, RecursionError):
+        return []
+    return events
+
+
+@cache
+def _plain_decoder() -> msgspec.json.Decoder[Any]:
+    """It refuses other ops' fields and values near a limit, which `Event`'s own types allow."""
+    labels = Annotated[dict[str, str], msgspec.Meta(min_length=1)] | None
+    types = PLAIN_TYPES | {"ts": float | None, "labels": labels}
+    ops = (
+        msgspec.defstruct(
+            op,
+            [(name, types[name], None) for name in own if name != "op"],
+            tag_field="op",
+            forbid_unknown_fields=True,
+            gc=False,
+        )
+        for op, own in ALL_FIELDS.items()
+    )
+    return msgspec.json.Decoder(reduce(or_, ops))
 
 
 def parse_event(line: str, on_ignored: OnIgnored | None = None) -> Event:
@@ -126,17 +173,7 @@ def parse_event(line: str, on_ignored: OnIgnored | None = None) -> Event:
         return event_from_dict(parse_json(line), on_ignored)
     if has_foreign_fields(event) or event.labels == {}:
         return event_from_dict(parse_json(line), on_ignored)
-    # Where the whole line is within the smallest limit, so is each field.
-    if len(line) > (MAX_NAME_BYTES if line.isascii() else MAX_NAME_BYTES // 4) or not (
-        MIN_INTEGER <= (event.seq or 0) <= MAX_INTEGER
-        and MIN_INTEGER <= (event.generation or event.position or 0) <= MAX_INTEGER
-        and (event.count or 0) <= MAX_INTEGER
-        and event.acked is None
-        and MIN_INTEGER <= (event.since or 0) <= MAX_INTEGER
-    ):
-        return validate(event)
-    check_shape(event)
-    return event
+    return validate(event)
 
 
 def parse_json(text: str) -> Any:

@@ -58,15 +58,21 @@ _FOREIGN_PROBES: dict[str, tuple[Callable[[tuple[Any, ...]], object], object]] =
     op: (probe := itemgetter(*map(_FIELDS.index, names)), probe(astuple(_BLANK)))
     for op, names in _FOREIGN.items()
 }
-_TYPES: dict[str, Any] = {
-    **dict.fromkeys(TEXT_LIMITS, str | None),
+_MOST_CHAR_BYTES = 4  # in UTF-8
+PLAIN_TYPES: dict[str, Any] = {
+    **{
+        name: Annotated[str, msgspec.Meta(max_length=limit // _MOST_CHAR_BYTES)] | None
+        for name, limit in TEXT_LIMITS.items()
+    },
     **dict.fromkeys(
         INTEGER_FIELDS, Annotated[int, msgspec.Meta(ge=MIN_INTEGER, le=MAX_INTEGER)] | None
     ),
     **dict.fromkeys(FLAG_FIELDS, bool),
 }
-_TypedFields = msgspec.defstruct(
-    "_TypedFields", [(name, _TYPES.get(name, Any)) for name in _FIELDS], array_like=True, gc=False
+"""Types that msgspec checks quickly, and whose values are surely within the limits."""
+
+_PlainFields = msgspec.defstruct(
+    "_PlainFields", [(name, PLAIN_TYPES.get(name, Any)) for name in _FIELDS], array_like=True
 )
 
 
@@ -82,7 +88,7 @@ def validate(event: Event) -> Event:
     if has_foreign_fields(event):
         name = next(n for n in _FOREIGN[event.op] if getattr(event, n) != getattr(_BLANK, n))
         raise InvalidEvent(f"{event.op} has no field {name}")
-    if not _is_ordinary(event):
+    if not _is_plain(event):
         _check_each_field(event)
     ts = event.ts
     if not (ts is None or type(ts) is float or (type(ts) is int and abs(ts) <= MAX_INTEGER)):
@@ -91,13 +97,14 @@ def validate(event: Event) -> Event:
     return event
 
 
-def _is_ordinary(event: Event) -> bool:
-    """Whether the types are right, and the whole is so small that no text can be too long."""
+def _is_plain(event: Event) -> bool:
+    """False may only mean that a text is long, or of a subclass."""
     try:
-        msgspec.convert(astuple(event), _TypedFields)
-        return len(msgspec.msgpack.encode(event)) <= MAX_NAME_BYTES
+        msgspec.convert(astuple(event), _PlainFields)
+        msgspec.msgpack.encode(event)  # which refuses half of a surrogate pair
     except (ValueError, TypeError, OverflowError, RecursionError):
         return False
+    return True
 
 
 def _check_each_field(event: Event) -> None:

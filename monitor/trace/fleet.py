@@ -1,6 +1,7 @@
 """One branch across namespaces, each of which judges its own part of it."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from monitor.engine.state.rows import LOST, Branch, Step
@@ -39,32 +40,44 @@ def is_earlier(one: Event | None, other: Event | None) -> bool:
 
 
 class _Index:
-    """Parts by a run's name and something more. One whose run has no id may be of any run."""
+    """Parts by their run's name and one more name. One whose run has no id may be of any run.
 
-    def __init__(self) -> None:
+    A run is indexed when it is first asked about, since damage reaches few of them.
+    """
+
+    def __init__(
+        self, parts_of: Callable[[str | None], list[Part]], name_of: Callable[[Branch], str | None]
+    ) -> None:
+        self._parts_of, self._name_of = parts_of, name_of
+        self._indexed: set[str | None] = set()
         self._parts: dict[_Name, dict[str | None, list[Part]]] = {}
 
-    def add(self, name: _Name, part: Part) -> None:
-        self._parts.setdefault(name, {}).setdefault(part.branch.first.run_id, []).append(part)
-
     def get(self, name: _Name, run_id: str | None) -> list[Part]:
-        runs = self._parts.get(name, {})
+        if name[0] not in self._indexed:
+            self._add(name[0])
+        if (runs := self._parts.get(name)) is None:
+            return []
         ids = runs if run_id is None else (run_id, None)
         return [part for each in ids for part in runs.get(each, ())]
+
+    def _add(self, run: str | None) -> None:
+        self._indexed.add(run)
+        for part in self._parts_of(run):
+            if (name := self._name_of(part.branch)) is not None:
+                runs = self._parts.setdefault((run, name), {})
+                runs.setdefault(part.branch.first.run_id, []).append(part)
 
 
 class Fleet:
     def __init__(self, flows: Iterable[Flow]) -> None:
-        self._named, self._children, self._retries, self._runs = (_Index() for _ in range(4))
+        by_run: defaultdict[str | None, list[Part]] = defaultdict(list)
         for flow in flows:
             for branch in flow.space.branches.values():
-                part, first = Part(flow, branch), branch.first
-                self._named.add((first.run, first.branch), part)
-                self._runs.add((first.run, None), part)
-                if (parent := _parent_name(branch)) is not None:
-                    self._children.add((first.run, parent), part)
-                if first.retry_of is not None:
-                    self._retries.add((first.run, first.retry_of), part)
+                by_run[branch.first.run].append(Part(flow, branch))
+        self._named = _Index(by_run.__getitem__, lambda branch: branch.first.branch)
+        self._children = _Index(by_run.__getitem__, _parent_name)
+        self._retries = _Index(by_run.__getitem__, lambda branch: branch.first.retry_of)
+        self._runs = _Index(by_run.__getitem__, lambda branch: branch.first.run)
 
     def named(self, flow: Flow, run: str | None, branch: str | None) -> list[Part]:
         return [part for part in self._named.get((run, branch), None) if part.flow is flow]
@@ -131,7 +144,7 @@ class Fleet:
 
     def run_of(self, part: Part) -> list[Part]:
         first = part.branch.first
-        return self._runs.get((first.run, None), first.run_id)
+        return self._runs.get((first.run, first.run), first.run_id)
 
 
 def _parent_name(branch: Branch) -> str | None:

@@ -127,6 +127,7 @@ class Flow:
         self._scans.setdefault(event.prefix or "", []).append(sight)
 
     def close(self) -> None:
+        self.space.witness = None  # a cycle would keep both in memory
         for step in self.space.steps.values():
             if step.kind == WRITE and step.branch:
                 self.writes.setdefault(step.branch, []).append(step)

@@ -5,21 +5,21 @@ span namespaces. But a branch has one fate, so if it commits in one file and is 
 another, the names have been used twice, and cannot tie any of those files together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 
 from msgspec.structs import replace
 
+from monitor.codec.spool import Spool
 from monitor.model.event import Event
 
 _Name = tuple[str | None, str | None]  # run and branch
 
 
-def recordings_in(files: Sequence[Sequence[Event]]) -> dict[str, str]:
-    """For each namespace, the one that stands for all those that files tie it to."""
+def first_of_each_group(ties: Iterable[set[str]]) -> dict[str, str]:
+    """For each namespace, the one that stands for all that a chain of these sets ties it to."""
     groups: dict[str, set[str]] = {}
-    for events in files:
-        names = {event.namespace for event in events}
+    for names in ties:
         known = {id(group): group for name in names if (group := groups.get(name))}.values()
         merged = max(known, key=len, default=set[str]())
         moved = names.union(*(group for group in known if group is not merged))
@@ -29,7 +29,7 @@ def recordings_in(files: Sequence[Sequence[Event]]) -> dict[str, str]:
     return {name: first for group in distinct for first in [min(group)] for name in group}
 
 
-def contradiction(events: Sequence[Event], recordings: dict[str, str]) -> _Name | None:
+def contradiction(events: Spool, recordings: dict[str, str]) -> _Name | None:
     """A branch that only commits in one recording, and is only rolled back in another."""
     identified = _identified(events, recordings)
     retries = {(event.run, event.branch) for event in events if event.retry_of == event.branch}
@@ -44,7 +44,7 @@ def contradiction(events: Sequence[Event], recordings: dict[str, str]) -> _Name 
     return None
 
 
-def kept_apart(events: Sequence[Event], recordings: dict[str, str]) -> list[Event]:
+def kept_apart(events: Spool, recordings: dict[str, str]) -> Iterator[Event]:
     """Each run with no `run_id` gets that of its recording."""
     identified = _identified(events, recordings)
     forked = {(event.namespace, event.run, event.branch) for event in events if event.op == "fork"}
@@ -61,8 +61,8 @@ def kept_apart(events: Sequence[Event], recordings: dict[str, str]) -> list[Even
             return event
         return replace(event, run_id=ids[recording])
 
-    return list(map(marked, events))
+    return map(marked, events)
 
 
-def _identified(events: Sequence[Event], recordings: dict[str, str]) -> set[tuple[str, str | None]]:
+def _identified(events: Spool, recordings: dict[str, str]) -> set[tuple[str, str | None]]:
     return {(recordings[event.namespace], event.run) for event in events if event.run_id}

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 
+from monitor.codec.spool import Spool
 from monitor.engine.rules.deeds import REPEATED_EFFECT
 from monitor.engine.rules.spread import SPREAD_RULES
 from monitor.engine.state.rows import LOST, Step
@@ -15,6 +17,7 @@ from monitor.model.text import quoted
 from monitor.model.timing import Timing
 from monitor.trace.fleet import Fleet
 from monitor.trace.flows import Flow, Value, judge_flows
+from monitor.trace.recordings import first_of_each_group
 from monitor.trace.repairs import GoodValues, advise, tick_off
 from monitor.trace.result import Trace
 from monitor.trace.search import DOUBTS_ABOUT_EFFECTS, Search
@@ -31,7 +34,38 @@ def trace(
     has_holes: bool = False,
 ) -> list[Trace]:
     """Every incident of a history, but for hazards. `now` decides only which mutes have ended."""
-    return Scene(judge_flows(events, now, timing, policy), policy, now).trace_all(has_holes)
+    return [result for _, result in trace_spool(Spool(events), timing, policy, now, has_holes)]
+
+
+def trace_spool(
+    events: Spool, timing: Timing | None, policy: Policy | None, now: float, has_holes: bool
+) -> list[tuple[list[Alert], Trace]]:
+    """With each incident's alerts. Only one group of namespaces is in memory at a time."""
+    found: list[tuple[list[Alert], Trace]] = []
+    judged = 0
+    for group in _groups_that_share_runs(events.runs):
+        history = chain.from_iterable(map(events.events_of, group))
+        scene = Scene(judge_flows(history, now, timing, policy), policy, now)
+        found += zip(scene.incidents.values(), scene.trace_all(has_holes), strict=True)
+        judged += scene.events
+        del scene  # or it would stay while the next one is made
+    for _, result in found:
+        result.events = judged
+    places = {name: place for place, name in enumerate(events.runs)}
+    return sorted(found, key=lambda each: places[each[0][0].namespace])
+
+
+def _groups_that_share_runs(runs: Mapping[str, set[str | None]]) -> Iterable[list[str]]:
+    """Damage passes from one namespace to another only through a run that touched both."""
+    first_touched: dict[str, str] = {}  # by run
+    firsts = first_of_each_group(
+        {name, *(first_touched.setdefault(run, name) for run in own if run is not None)}
+        for name, own in runs.items()
+    )
+    groups: dict[str, list[str]] = {}
+    for name in runs:
+        groups.setdefault(firsts[name], []).append(name)
+    return groups.values()
 
 
 def share_of(room: int) -> int:
@@ -56,13 +90,12 @@ class Scene:
         starts_midway: bool = False,
     ) -> None:
         self.flows = flows
-        self.fleet = Fleet(flows.values())
         self.incidents: dict[str, list[Alert]] = {}  # as these events show them, but for hazards
         for flow in flows.values():
             for alert in flow.alerts:
                 if alert.event_class != "hazard":
                     self.incidents.setdefault(alert.incident, []).append(alert)
-        self._events = sum(flow.events for flow in flows.values())
+        self.events = sum(flow.events for flow in flows.values())
         self._policy, self._now, self._starts_midway = policy or Policy(), now, starts_midway
         self._damage: dict[str, dict[str, list[Value]]] = {}
         self._doubts: dict[str, tuple[int, set[str | None]]] = {}
@@ -112,7 +145,7 @@ class Scene:
 
     def trace(self, incident: str, alerts: Sequence[Alert], max_items: int = MAX_ITEMS) -> Trace:
         ids = frozenset(alert.id for alert in alerts)
-        result = Trace(incident=incident, alert_ids=ids, events=self._events)
+        result = Trace(incident=incident, alert_ids=ids, events=self.events)
         search = self._search(result, alerts, max_items)
         if self.incidents.keys() == {incident}:
             alone = GoodValues(search)
@@ -121,6 +154,10 @@ class Scene:
             advise(search, lambda: self._good_values)
         result.missing += self._gaps(search, alerts)
         return result
+
+    @cached_property
+    def fleet(self) -> Fleet:
+        return Fleet(self.flows.values())
 
     @cached_property
     def _good_values(self) -> GoodValues:

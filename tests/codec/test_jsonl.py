@@ -255,3 +255,27 @@ def test_events_built_by_code_are_checked_for_type(changes):
 def test_a_file_name_that_is_not_text_is_refused():
     with pytest.raises(InvalidEvent, match="surrogate"):
         validate(replace(WRITE, key="bad\udcff"))
+
+
+def test_lines_keep_their_numbers_however_many_are_read_at_once():
+    lines = [line(seq=number) for number in range(1, 3001)]
+    lines[1499], lines[2499] = "", line(seq=2**63)
+    found = dict(read_events(io.BytesIO("\r\n".join(lines).encode())))
+    assert found.pop(2500) == BadLine(2500, "seq does not fit in a signed 64-bit integer")
+    assert {number: event.seq for number, event in found.items()} == {
+        number: number for number in range(1, 3001) if number not in (1500, 2500)
+    }
+
+
+def test_reading_many_lines_at_once_changes_no_result():
+    rng = random.Random(5)
+    fragments = [b'"count":1,', b'"labels":{},', b'"shift":1,', b"9" * 19, b"x" * 1025, b"null"]
+    for _ in range(5000):
+        data = mutate(rng.choice(LINES).encode(), rng, fragments)
+        text = data.decode(errors="surrogateescape")
+        if text.startswith("{") and "\n" not in text and "\r" not in text:
+            try:
+                alone = parse_event(text)
+            except InvalidEvent as error:
+                alone = BadLine(1, str(error))
+            assert read(data) == [alone]

@@ -3,8 +3,10 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
-from monitor.trace.spread import trace
+from monitor.trace.flows import judge_flows
+from monitor.trace.spread import Scene, trace
 from tests.incidents.plans import as_json
 from tests.trace.fleet import Fleet
 
@@ -32,3 +34,17 @@ def test_it_names_all_that_differs_without_the_losers_and_nothing_out_of_reach(c
         deep += hops > 2
         spared += 0 < len(most[0]) < sum(actor.survived() for actor in fleet.actors)
     assert deep and spared > 50
+
+
+def test_tracing_group_by_group_finds_what_tracing_all_at_once_does():
+    events = [
+        replace(
+            event, namespace=f"{seed}/{event.namespace}", run=event.run and f"{seed}/{event.run}"
+        )
+        for seed in range(40)
+        for event in Fleet(seed, "source").events
+    ]
+    random.Random(1).shuffle(events)
+    at_once = Scene(judge_flows(events, 0.0, None, None), None, 0.0).trace_all()
+    assert len(at_once) > 10
+    assert trace(events) == at_once
