@@ -75,12 +75,13 @@ def _command(parser: argparse.ArgumentParser, level: str, shown: set[str]) -> It
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             children += action.choices.values()
-        elif action.help and action.dest != "help" and not action.dest.startswith("setting_"):
+        elif action.dest != "help" and not action.dest.startswith("setting_"):
             choices = "|".join(action.choices or ())
             value = "" if action.nargs == 0 else choices or action.metavar or action.dest.upper()
             value = " ".join(value) if isinstance(value, tuple) else value
             form = " ".join([*action.option_strings[-1:], value]).strip()
-            lines.append((f"`{form}`", f"- `{form}`: {action.help % vars(action)}"))
+            purpose = f": {action.help % vars(action)}" if action.help else ""
+            lines.append((f"`{form}`", f"- `{form}`{purpose}"))
     shared = [form for form, line in lines if line in shown]
     also = f"It also takes {', '.join(shared)}." if shared else None
     purpose = parser.description and _sentence(parser.description)
