@@ -6,7 +6,7 @@ import pytest
 from langgraph.config import get_store
 from langgraph.types import Command, RetryPolicy
 
-from monitor import RollbackContaminationError
+from monitor import Adapter, RollbackContaminationError
 from monitor.model.policy import Mute, Policy
 from monitor.settings import Settings
 from tests.sdk.support import Signal, Taped
@@ -140,3 +140,80 @@ def test_a_refused_node_that_made_an_effect_is_neither_retried_nor_undone(watch)
         graph.invoke({})
     assert (emails, caught.value.alert.retry) == ([1], "never")
     assert graph.store.get(SHOP, "sent") is not None
+
+
+INSIDE = {
+    "list": (["order-6"], ["order-6", "order-7"]),
+    "capped list": (["order-5", "order-6"], ["order-6", "order-7"]),
+    "field": ({"order-6": 1}, {"order-6": 1, "order-7": 1}),
+    "status": ({"status": "new", "tries": 0}, {"status": "paid", "tries": 1}),
+    "flag": (False, True),
+}
+
+
+@pytest.mark.parametrize("kind", INSIDE)
+def test_a_claim_inside_a_value_that_was_read_is_kept(watch, database, kind):
+    unpaid, paid = INSIDE[kind]
+    database.put(SHOP, "orders", {"value": unpaid})
+    look, claim = lambda: get("orders") == paid, lambda: put("orders", paid)
+    watch.langgraph(checkout(payments := [], look, claim, store=database), undo=True).invoke({})
+    assert payments == ["order-7"]
+    assert ("incomplete_undo", ["shop/orders"]) in [(e.rule, e.keys) for e in watch.alerts]
+
+
+def test_a_claim_that_was_made_in_place_is_kept(watch):
+    shop = watch.mapping("orders", {"paid": {"6"}})
+    graph = checkout(payments := [], lambda: "7" in shop["paid"], lambda: shop["paid"].add("7"))
+    watch.langgraph(graph, undo=True).invoke({})
+    assert (payments, shop["paid"]) == (["order-7"], {"6", "7"})
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [({"stock": 5, "name": "lamp"}, {"stock": 4, "name": "lamp"}), ([1, 2], [2])]
+)
+def test_a_count_or_a_removal_is_undone_with_one_warning(watch, caplog, old, new):
+    shop, seen, flaky = watch.mapping("shelf", {"k": old}), [], failing(2)
+
+    def takes(state):
+        seen.append(shop["k"])
+        shop["k"] = new
+        flaky()
+
+    watch.langgraph(build(takes, takes={"retry_policy": RETRY}), undo=True).invoke({})
+    assert (seen, rules(watch)) == ([old] * 3, [])
+    assert caplog.text.count("undo takes back 'k' in 'shelf'") == 1
+
+
+class Ledger(Adapter):
+    """It rolls itself back, and asks only about the key that it knows to be a claim."""
+
+    is_private = True
+
+    def __init__(self):
+        super().__init__("ledger")
+        self.rows = {}
+
+    def add(self, key):
+        self.rows[key] = self.enlist(branch := self.caller())[key] = 1
+        self.report(branch, "write", key=key, digest=self.digests.of(1), before="")
+
+    def rollback(self, losers):
+        for branch in losers:
+            for key in branch.notes.get(self, ()):
+                if key != "paid" or self.may_undo(branch, key, is_claim=True):
+                    del self.rows[key]
+
+
+def test_what_an_adapters_own_rollback_keeps_is_not_reported_as_undone(watch):
+    ledger = watch.use(Ledger())
+
+    def breaks(state):
+        ledger.add("draft")
+        ledger.add("paid")
+        raise ValueError
+
+    with pytest.raises(ValueError):
+        watch.langgraph(build(breaks), undo=True).invoke({})
+    assert list(ledger.rows) == ["paid"]
+    assert [(each.rule, each.keys) for each in watch.alerts] == [("incomplete_undo", ["paid"])]
+    assert watch.verdicts() == ["incomplete_undo"]

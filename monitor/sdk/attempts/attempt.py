@@ -147,8 +147,12 @@ class Attempt(Branch):
         return other in self.lineage() or (outer is not None and outer._runs_inside(other))
 
 
-def settle(losers: Sequence[Attempt], undo: UndoScope | None) -> None:
-    """Abort them, after taking out what `undo` covers. It may block."""
+def settle(losers: Sequence[Attempt], undo: UndoScope | None, may_retry: bool = False) -> None:
+    """Abort them, after taking out what `undo` covers. It may block.
+
+    If a retry may follow, an attempt whose merge was kept stays open until its turn ends. The
+    retry may well write the same value again, and then nothing is left over.
+    """
     if not losers:
         return
     core = losers[0].run.core
@@ -160,12 +164,19 @@ def settle(losers: Sequence[Attempt], undo: UndoScope | None) -> None:
             stack.enter_context(attempt._undoing)
         # What an attempt wrote beside an effect may be all that stops its retry from repeating it.
         undone = [each for each in losers if undo and not (each.decided or _made_effect(each))]
-        if undone:
+        undone = [each for each in undone if each.undo_scope is None]
+
+        def abort() -> None:  # what was not taken back gets an alert
             with core.lock:
-                for branch in subtrees(undone):
-                    branch.undo_scope = undo
-            outcomes.give_up(core, undone)  # what it does not take back gets an alert
-        outcomes.abort(core, losers)
+                due = [each for each in losers if not (may_retry and each.has_kept_a_merge())]
+            outcomes.abort(core, due)
+
+        if not undone:
+            return abort()
+        with core.lock:
+            for branch in subtrees(undone):
+                branch.undo_scope = undo
+        outcomes.take_back(core, undone, then=abort)
 
 
 def _made_effect(attempt: Attempt) -> bool:

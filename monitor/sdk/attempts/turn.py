@@ -77,10 +77,10 @@ class Turn:
         attempt = self.start(task, labels)
         try:
             with self._running(attempt, pauses):
-                settle(self._to_undo(attempt.earlier), self.options.undo)
+                settle(self._to_undo(attempt.earlier), self.options.undo, may_retry=True)
                 yield attempt
         finally:
-            settle(self._to_undo([attempt]), self.options.undo)
+            settle(self._to_undo([attempt]), self.options.undo, may_retry=True)
 
     @asynccontextmanager
     async def aattempt(
@@ -194,4 +194,4 @@ class Turn:
 
     async def _undo_aside(self, attempts: list[Attempt]) -> None:
         if losers := self._to_undo(attempts):
-            await aside(partial(settle, losers, self.options.undo))
+            await aside(partial(settle, losers, self.options.undo, may_retry=True))
