@@ -155,7 +155,7 @@ class Core:
             elif fields.get("irreversible"):
                 branch.count_effect(_EFFECTS_ADDED.get(fields.get("status", ""), 1))
             if branch.claims is not None:
-                branch.claims.note(channel.name, op, fields)
+                branch.claims.note(channel.name, branch.name, op, fields)
             branch.counts[channel] += 1
             return self._send(channel, branch, op, fields)
 

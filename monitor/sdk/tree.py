@@ -162,6 +162,7 @@ class BranchState:
     is_discovered = False  # an integration inferred it, and the application did not declare it
     effects_fate: EffectsFate | None = None  # where it is not that of its writes
     undo_scope: UndoScope | None = None  # set for the time of an automatic undo
+    undo_answers: dict[tuple[str, str], bool] | None = None  # what `may_undo` has said
     standing: Callable[[], Standing] | None = None  # set while it waits to commit
     named_work_in: tuple[Channel, ...] = ()  # the namespaces that have heard of its `work`
     is_cleared = False  # it has passed the guard together with others, which count on it
@@ -229,6 +230,32 @@ class BranchState:
         for member in self.lineage():
             member._effects += change
             member.is_irreversible = member._effects > 0
+
+    def may_undo(
+        self, namespace: str, key: str, is_claim: bool = False, was_read: bool = False
+    ) -> bool:
+        """An automatic undo keeps claims and muted keys. A rollback that was asked for keeps none.
+
+        The arguments say what the store knows, which adds to what the branch's events have shown.
+        """
+        if self.undo_scope is None:
+            return True
+        place = namespace, key
+        if self.claims is not None:
+            is_claim = is_claim or place in self.claims.made
+            was_read = was_read or place in self.claims.relied_on
+        if self.undo_answers is None:
+            self.undo_answers = {}
+        self.undo_answers[place] = self.undo_scope.covers(namespace, key, is_claim, was_read)
+        return self.undo_answers[place]
+
+    def has_kept_a_merge(self) -> bool:
+        """Whether its automatic undo has kept a claim inside a value, which a retry may redo."""
+        return any(
+            not goes and each.claims is not None and each.claims.is_inside_a_value(place)
+            for each in self.subtree()
+            for place, goes in (each.undo_answers or {}).items()
+        )
 
     def subtree(self) -> list["BranchState"]:
         """Its undecided descendants and itself, each before its parent."""

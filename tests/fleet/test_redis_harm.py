@@ -135,12 +135,20 @@ CLAIMS = {
     "KEYS": lambda db: not db.keys("pai*") and db.set("paid", 1),
     "HGETALL": lambda db: "order" not in db.hgetall("hash") and db.hset("hash", "order", 1),
     "LPOS": lambda db: db.lpos("list", "order") is None and db.rpush("list", "order"),
+    "HSET": lambda db: db.hset("hash", "order", 1),
+    "RPUSH": lambda db: db.rpush("paid", "order") == 1,
+    "LRANGE": lambda db: "order" not in db.lrange("list", 0, -1) and db.rpush("list", "order"),
+    "GET, SET": lambda db: "order" not in db.get("text") and db.set("text", "earlier,order"),
+    "HGET, HSET": lambda db: (
+        db.hget("hash", "earlier") != "paid" and db.hset("hash", "earlier", "paid") == 0
+    ),
+    "GETSET": lambda db: db.getset("text", "paid") != "paid",
 }
 
 
 @pytest.mark.parametrize("claim", CLAIMS)
 def test_an_automatic_undo_keeps_a_claim(watch, plain, claim):
-    do(plain.execute_command, "SET stock 5, HSET hash earlier 1, RPUSH list earlier")
+    do(plain.execute_command, "SET stock 5, HSET hash earlier 1, RPUSH list earlier, SET text a")
     assert flaky_payment(watch, watch.redis("db", plain), CLAIMS[claim], True) == 1
     assert (plain.get("stock"), plain.ttl("paid") > 0) == ("4", claim == "SET NX")
     assert [alert.rule for alert in watch.alerts] == ["incomplete_undo"]
@@ -149,12 +157,22 @@ def test_an_automatic_undo_keeps_a_claim(watch, plain, claim):
 
 def test_an_automatic_undo_takes_out_what_claims_nothing(watch, plain):
     def work(db):
-        do(db.execute_command, "KEYS paid:*, SET draft 1, LRANGE chat 0 -1, RPUSH chat b")
+        do(db.execute_command, "KEYS paid:*, SET draft 1, RPUSH chat b")
         return True
 
     do(plain.execute_command, "SET stock 5, RPUSH chat a")
     flaky_payment(watch, watch.redis("db", plain), work, True)
     assert (contents(plain), watch.alerts) == ({"stock": "4", "draft": "1", "chat": ["a", "b"]}, [])
+
+
+@pytest.mark.parametrize(("undo", "warnings"), [(True, 1), (["stock", "flag"], 0)])
+def test_an_automatic_undo_says_that_it_takes_back_a_number_that_was_read(
+    watch, plain, caplog, undo, warnings
+):
+    plain.mset({"stock": 5, "flag": 0})
+    flaky_payment(watch, watch.redis("db", plain), lambda db: db.incr("flag") == 1, undo)
+    assert (plain.mget("stock", "flag"), watch.alerts) == (["4", "1"], [])
+    assert caplog.text.count("undo takes back") == warnings
 
 
 @pytest.mark.parametrize(

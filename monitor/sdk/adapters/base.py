@@ -71,7 +71,7 @@ class Adapter(Participant):
 
     def may_undo(self, branch: BranchState, key: str, is_claim: bool) -> bool:
         """Whether the rollback under way may take this key out. The core asks it of each `Step`."""
-        return branch.undo_scope is None or branch.undo_scope.covers(self.name, key, is_claim)
+        return branch.may_undo(self.name, key, is_claim)
 
     def judge(self, events: Iterable[Event]) -> list[Alert]:
         """What `rollwatch check` says of these events alone, under the user's policy."""

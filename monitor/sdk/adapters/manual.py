@@ -92,6 +92,8 @@ class Namespace(Adapter):
         if journal_key is not None:
             fields["journal_key"] = digests.key(journal_key)
         with self.core.lock:
+            if branch is not None and branch.claims is not None:
+                branch.claims.compare(self.name, fields["key"], before, value)
             place = self.core.emit(self.channel, branch, "write", **fields)
             if undo is not None and branch is not None and not branch.decided:
                 if journal_key is None or journal_key == key:

@@ -39,6 +39,8 @@ class VersionedAdapter(Adapter):
 
     def wrote(self, branch: BranchState | None, name: str, old: Kept, new: Kept) -> None:
         """Report a write, and keep what undoes it. Call it under the core's lock."""
+        if branch is not None and branch.claims is not None:
+            branch.claims.compare(self.name, name, old.original(self.digests), new.value)
         before = old.digest if self.is_atomic else None
         place = self.core.emit(
             self.channel, branch, "write", key=name, digest=new.digest, before=before

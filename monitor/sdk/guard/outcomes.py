@@ -1,7 +1,7 @@
 """Rollback and abort: ask the guard, act, and tell every namespace that was touched."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from operator import attrgetter
 
@@ -86,19 +86,15 @@ class Rollback:
         self._judged_at: int | None = None  # the reporter's clock when the guard judged the plan
 
     def _whole(self, store: Participant) -> Step:
-        """The store's own rollback, which takes out all that the losers wrote there."""
-        undos: list[Report] = [
-            (each, "undo", {"prefix": ""})
-            for each in self.losers
-            if store.channel in each.counts and not store.is_shared
-        ]
+        """The store's own rollback, which takes out what the losers wrote there."""
 
         def apply() -> None:
             store.rollback(self.losers)
-            for branch, op, fields in undos:
-                self._core.emit(store.channel, branch, op, **fields)
+            with self._core.lock:
+                for branch, op, fields in _undos_of(store, self.losers):
+                    self._core.emit(store.channel, branch, op, **fields)
 
-        return Step(0, store.channel, undos, apply)
+        return Step(0, store.channel, _undos_of(store, self.losers), apply)
 
     def draft(self) -> Draft:
         draft = Draft(self._core)
@@ -146,9 +142,12 @@ class Rollback:
         if checked and self._steps:
             self._apply_and_check()
         else:
-            for failure in self._apply():
-                log.error("a step of a rollback failed", exc_info=failure)
+            self.do_what_it_can()
         abort(self._core, self._branches, checked)
+
+    def do_what_it_can(self) -> None:
+        for failure in self._apply():
+            log.error("a step of a rollback failed", exc_info=failure)
 
     def _apply(self) -> list[Exception]:
         failures = []
@@ -189,14 +188,27 @@ class Rollback:
         return planned == [replace(each, seq=None, ts=None, source=None) for each in reported]
 
 
+def _undos_of(store: Participant, losers: Branches) -> list[Report]:
+    """One for all of a loser's writes, or one for each key if `may_undo` has kept any."""
+    name = store.channel.name
+    writers = [] if store.is_shared else [each for each in losers if store.channel in each.counts]
+    answers = [answer for each in losers for answer in (each.undo_answers or {}).items()]
+    if not (kept := {place for place, goes in answers if place[0] == name and not goes}):
+        return [(each, "undo", {"prefix": ""}) for each in writers]
+    undos: list[Report] = []
+    for each in writers:
+        known = each.claims.writers if each.claims else {}
+        written = {place for place in known if each.name in known[place]}
+        gone = written.union(each.undo_answers or ()) - kept
+        undos += [(each, "undo", {"key": key}) for space, key in sorted(gone) if space == name]
+    return undos
+
+
 def _is_in_scope(step: Step) -> bool:
-    """An automatic undo keeps claims and muted keys. A rollback that was asked for keeps none."""
+    key = step.key
     for branch, _, _ in step.events:
-        if branch.undo_scope is not None and (key := step.key) is not None:
-            name = step.channel.name
-            is_claim = branch.claims is not None and (name, key) in branch.claims.made
-            if not branch.undo_scope.covers(name, key, is_claim):
-                return False
+        if key is not None and not branch.may_undo(step.channel.name, key):
+            return False
     return True
 
 
@@ -219,11 +231,18 @@ def roll_back(core: Core, branches: Branches, force: bool) -> None:
 
 def give_up(core: Core, branches: Branches) -> RollbackError | None:
     """Roll back as far as is safe, and abort whatever remains: nobody will come back to these."""
+    alerts = take_back(core, branches, then=lambda: abort(core, branches))
+    what = f"The run ended, and {named(branches)} could not be rolled back cleanly."
+    return refusal(what, alerts) if alerts else None
+
+
+def take_back(core: Core, branches: Branches, then: Callable[[], None]) -> list[Alert]:
+    """Undo what is safe, and call `then` with the stores still held. Returns the objections."""
     stores = core.stores_of(branches)
     with exclusive(stores), core.holds.on(stores):
         rollback = Rollback(core, branches)
         alerts = (rollback.objections() or rollback.owed_replays()) if core.guarded else []
         rollback.spare(alerts)
-        rollback.carry_out(checked=False)
-    what = f"The run ended, and {named(branches)} could not be rolled back cleanly."
-    return refusal(what, alerts) if alerts else None
+        rollback.do_what_it_can()
+        then()
+    return alerts

@@ -84,6 +84,8 @@ class Journal(SharedAdapter):
         with self.lock:
             lineages = [each for branch in branches if (each := self._lineage(branch, request))]
         header["lineages"] = lineages
+        if branches and branches[0].claims is not None:
+            header["undoes_itself"] = True
         self._slots.assign(request)
         return request
 
@@ -143,10 +145,10 @@ class Journal(SharedAdapter):
         members = {member.id: each for each in losers if (member := self._member(each))}
         staying: list[object] = []
         if any(each.undo_scope is not None for each in losers):
-            for writer, key, cell, is_claim in self._ask("list_writes", losers):
+            for writer, key, cell, is_claim, was_read in self._ask("list_writes", losers):
                 name = self.rows.key_of(key, b"s" if cell == b"e" else cell)
                 branch = members.get(writer.decode(), losers[-1])  # or it is another process's
-                if not self.may_undo(branch, name, bool(is_claim)):
+                if not branch.may_undo(self.name, name, bool(is_claim), bool(was_read)):
                     staying += key, cell
         self._ask("roll_back", losers, staying)
         self._forget(losers)

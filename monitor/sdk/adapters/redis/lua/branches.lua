@@ -8,7 +8,7 @@
 --   ended          decided branches, by when
 --   children:ID    its undecided children
 --   wrote:ID       the cells that it wrote
---   notes:ID       cell -> "missed", "claimed", or what a key was before an unknown act
+--   notes:ID       cell -> "missed" (see note_look), "claimed", or a key before an unknown act
 --   saw:ID         its reads that hang on others' fates, and which of those others have lost
 --   readers:ID     the branches that have such a read of its write
 --   heads          KEY -> what is known of a key that has an undecided write (see keys.lua)

@@ -252,9 +252,12 @@ local function add_note(branch, key, name, text, how)
   branch.has_notes, changed[branch.id] = true, true
 end
 
--- An empty name stands for the whole key.
-local function note_miss(branch, key, name)
-  if is_undecided(branch) then add_note(branch, key, name, 'missed') end
+-- The branch has looked at a cell, and so may go on to claim it. An empty name stands for the whole
+-- key. A look that found a value counts only in an attempt whose undo is automatic.
+local function note_look(branch, key, name, has_found)
+  if is_undecided(branch) and (request.undoes_itself or not has_found) then
+    add_note(branch, key, name, 'missed')
+  end
 end
 
 -- After a search among the keys. Only the start that all of a branch's patterns share is kept.
@@ -265,7 +268,7 @@ local function note_search(branch, pattern)
   branch.searched, changed[branch.id] = start, true
 end
 
-local function has_missed(branch, cell)
+local function has_looked_at(branch, cell)
   local key = cell.key
   while branch do
     local start = key.expiry == NO_KEY and branch.searched
@@ -273,6 +276,15 @@ local function has_missed(branch, cell)
     if note_of(branch, key, cell.name) or note_of(branch, key, '') then return true end
     branch = record_of(branch.parent)
   end
+end
+
+-- Whether a write puts something new in a cell. claims.py says why numbers and removals do not.
+local function adds_to(cell, value)
+  -- To keep what was moved here would leave it in two places.
+  if not value or cell.kind == 'e' or cell.is_moved then return false end
+  if not cell.value then return true end
+  return request.undoes_itself and value ~= cell.value
+    and not (tonumber(value) and tonumber(cell.value))
 end
 
 -- `cell` was opened before the command that changed it. `value` is fetched if it is not given.
@@ -283,10 +295,10 @@ local function note_write(branch, cell, version, value)
   if cell.kind ~= '?' then
     emit(branch, 'write', cell.key.name, cell.name, version.told, cell.digest)
   end
-  -- What was moved here claims nothing: to keep it would leave it in two places.
-  local is_created = value and not cell.value and cell.kind ~= 'e' and not cell.is_moved
   if cell.kind ~= 'e' then cell.key.is_rewritten = true end
-  if is_created and is_undecided(branch) and (cell.is_claimed or has_missed(branch, cell)) then
+  local is_told_by_reply = cell.reply_says_if_new and not cell.value
+  if is_undecided(branch) and adds_to(cell, value)
+    and (is_told_by_reply or has_looked_at(branch, cell)) then
     add_note(branch, cell.key, cell.name, 'claimed', 'HSET')
   end
   add_version(branch, cell, version)

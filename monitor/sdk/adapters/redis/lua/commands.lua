@@ -42,7 +42,7 @@ local function note_scan(branch, name, how, matters, names)
   local key = read_key(branch, name)
   emit(branch, 'scan', name)
   -- A look at a whole hash has missed each field that is not in it.
-  if key.expiry == NO_KEY or branch and type_of(key) == 'hash' then note_miss(branch, key, '') end
+  if branch then note_look(branch, key, '', key.expiry ~= NO_KEY and type_of(key) ~= 'hash') end
   for _, cell in ipairs(undecided_cells(branch, key, names)) do
     if not matters or matters(cell) then note_reads(branch, {cell}, how) end
   end

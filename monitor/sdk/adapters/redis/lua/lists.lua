@@ -138,6 +138,8 @@ end
 local function note_push(branch, key, side, value, is_moved)
   local cell = entry_cell(key, add_entry(key, side))
   key.list.pushed_at, cell.is_moved = side, is_moved
+  -- A push's reply is the list's length, which tells an application that it came first.
+  cell.reply_says_if_new = request.undoes_itself and key.expiry == NO_KEY
   note_write(branch, cell, {}, value)
 end
 

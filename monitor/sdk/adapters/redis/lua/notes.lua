@@ -8,7 +8,7 @@ local LOOK_MS = 60000
 function notes.reads(branch, words)
   local key = open_key(words[2])
   if words[1] == 'PFCOUNT' then return read_key(branch, key.name) end  -- it rewrites a cached sum
-  if words[1] == 'LPOS' then note_miss(branch, key, '') end  -- it asks whether an entry is there
+  if words[1] == 'LPOS' then note_look(branch, key, '') end  -- it asks whether an entry is there
   if type_of(key) == 'string' then
     return note_reads(branch, {open_cell(read_key(branch, key.name), 's')}, VALUE)
   end

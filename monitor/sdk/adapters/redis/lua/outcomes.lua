@@ -135,8 +135,9 @@ function actions.list_writes(branches)
   for name, written in pairs(wrote.caught_up(with_descendants(branches, is_undecided))) do
     for cell, writers in pairs(written) do
       for _, writer in ipairs(writers) do
-        local claims = is_claim({key = open_key(name), name = cell, writers = {writer}})
-        rows[#rows + 1] = {writer.id, name, cell, claims}
+        local written = {key = open_key(name), name = cell, writers = {writer}}
+        local was_read = cell ~= 'e' and has_looked_at(writer, written) or false
+        rows[#rows + 1] = {writer.id, name, cell, is_claim(written), was_read}
       end
     end
   end

@@ -95,7 +95,7 @@ function commands.exists(branch, words)
   for index = 2, #words do
     local key = read_key(branch, words[index])
     -- TYPE is asked to be careful, and claims nothing.
-    if key.expiry == NO_KEY and words[1] == 'EXISTS' then note_miss(branch, key, '') end
+    if key.expiry == NO_KEY and words[1] == 'EXISTS' then note_look(branch, key, '') end
     note_existence(branch, key)
   end
   return run(words)
@@ -104,7 +104,7 @@ end
 function commands.expiry(branch, words)
   local key = read_key(branch, words[2])
   local cell = key.expiry ~= NO_KEY and open_cell(key, 'e')
-  if not cell then note_miss(branch, key, '') end
+  if not cell then note_look(branch, key, '') end
   note_existence(branch, key)
   if cell and cell.versions then note_read(branch, cell, VALUE) end
   return run(words)

@@ -134,7 +134,7 @@ end
 
 local function note_reads(branch, cells, how)
   for _, cell in ipairs(cells) do
-    if not cell.value then note_miss(branch, cell.key, cell.name) end
+    note_look(branch, cell.key, cell.name, cell.value)
     if how ~= PRESENCE or is_presence_in_doubt(branch, cell) then note_read(branch, cell, how) end
   end
 end

@@ -41,7 +41,7 @@ end
 local function is_there(branch, name)
   local key = read_key(branch, name)
   note_existence(branch, key)
-  if key.expiry == NO_KEY then note_miss(branch, key, 's') end
+  if key.expiry == NO_KEY then note_look(branch, key, 's') end
   return key.expiry ~= NO_KEY
 end
 
@@ -107,9 +107,17 @@ function commands.get_expiring(branch, words)
     or not has_run and run(words)
 end
 
+-- The reply says whether a member was new, which is how applications tell a first time.
+local function as_claims(cells)
+  for _, cell in ipairs(cells) do cell.reply_says_if_new = true end
+  return cells
+end
+
 function commands.set_fields(branch, words)
   local key = open_key(words[2])
-  return write(branch, words, key, members(key, words, nil, 2))
+  local cells = members(key, words, nil, 2)
+  if request.undoes_itself and words[1] == 'HSET' then as_claims(cells) end
+  return write(branch, words, key, cells)
 end
 
 function commands.set_new_field(branch, words)
@@ -117,12 +125,6 @@ function commands.set_new_field(branch, words)
   local cells = members(key, words, 3)
   note_reads(branch, cells, PRESENCE)
   return write(branch, words, key, cells[1].value and {} or cells)
-end
-
--- The reply says whether a member was new, which is how applications tell a first time.
-local function as_claims(cells)
-  for _, cell in ipairs(cells) do cell.is_claimed = true end
-  return cells
 end
 
 function commands.add_members(branch, words)
