@@ -13,8 +13,8 @@ A commit depends on these undecided writes:
 
 A claim, which an automatic undo keeps, is made by `SET NX` and its relatives, `SADD`, `ZADD`, an
 increment that creates a counter which `counters` does not name, and any write after a read that
-found nothing there. An `HSET` or a push with no such read is no claim, and nor is what `LMOVE` or
-`SMOVE` moves.
+found nothing there, or whose reply says that its field or list is new. What `LMOVE` or `SMOVE`
+moves is no claim.
 
 Around a command that is not followed, a key of up to 64 kB is hashed. So a script that changed
 nothing is only a read, and a lock that `SET NX` took and a script released is no leftover.
