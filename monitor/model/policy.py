@@ -1,6 +1,9 @@
 """What a user has declared: sharing that is deliberate, effects, and stores that are atomic."""
 
-from fnmatch import fnmatchcase
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase, translate
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -60,8 +63,15 @@ class Policy(Struct, frozen=True):
         return any(scope.covers(namespace, key) for scope in self.evictable)
 
     def is_atomic(self, namespace: str, key: str | None) -> bool:
-        """A Redis key stands for its fields and entries too, which are named `key#field`."""
-        if not self.atomic:
-            return False
-        names = {key, key and key.partition("#")[0]}
-        return any(scope.covers(namespace, name) for name in names for scope in self.atomic)
+        if key is None:
+            return any(scope.covers(namespace, None) for scope in self.atomic)
+        return bool(self.atomic) and atomic_keys(self.atomic, namespace)(key)
+
+
+@lru_cache(256)
+def atomic_keys(scopes: tuple[Scope, ...], namespace: str) -> Callable[[str], bool]:
+    """Tests a key. A Redis key stands for its fields and entries too, which are `key#field`."""
+    here = [scope.key for scope in scopes if fnmatchcase(namespace, scope.namespace)]
+    patterns = [translate("*" if each is None else each) for each in here]
+    match = re.compile("|".join(patterns) or "(?!)").match
+    return lambda key: bool(match(key) or ("#" in key and match(key.partition("#")[0])))
