@@ -1,6 +1,8 @@
 """redis-py on a real Redis, with no adapter."""
 
 import json
+from collections import Counter
+from contextlib import ExitStack
 from secrets import token_hex
 
 import pytest
@@ -8,6 +10,9 @@ import redis
 
 from tests.run.both_ways import both_ways, run_once
 from tests.run.test_http import by_run
+from tests.support.processes import Process
+from tests.support.servers import free_port
+from tests.support.waiting import wait_for
 
 ATOMIC = '[[atomic]]\nnamespace = "redis/*"\nkey = "*"'
 PROGRAMS = """
@@ -173,3 +178,62 @@ def test_a_retry_that_finds_its_change_already_made_is_clean(tmp_path, env):
     """
     found = by_run(run_once(tmp_path, app, policy=ATOMIC, env=env))
     assert found == {name: ["incomplete_undo"] for name in ("other", "claim", "left")}
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """The ports of two nodes, each of which has half of the slots."""
+    with ExitStack() as stack:
+        ports, buses = [free_port(), free_port()], [free_port(), free_port()]
+        for port, bus, slots in zip(ports, buses, [(0, 8191), (8192, 16383)], strict=True):
+            options = ["--bind", "127.0.0.1", "--port", port, "--cluster-port", bus, "--save", ""]
+            options += ["--cluster-enabled", "yes", "--cluster-config-file", tmp_path / f"{port}"]
+            server = stack.enter_context(Process(*options, command=["redis-server"]))
+            server.wait_for_output("Ready to accept")
+            redis.Redis("127.0.0.1", port).execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+        nodes = [redis.Redis("127.0.0.1", port) for port in ports]
+        nodes[0].execute_command("CLUSTER", "MEET", "127.0.0.1", ports[1], buses[1])
+        wait_for(
+            lambda: all(b"state:ok" in each.execute_command("CLUSTER", "INFO") for each in nodes),
+            "the cluster",
+        )
+        yield ports
+
+
+def test_a_cluster_is_one_namespace_whichever_node_a_client_starts_from(tmp_path, cluster):
+    app = """
+        import asyncio, os, sys, redis
+        from tests.run.shop import attempt
+        first, second = map(int, sys.argv[1:])
+        db, at = redis.RedisCluster("127.0.0.1", first), f"{os.getpid()}:".__add__
+        keys = [at(each) for each in "abcdefgh"]
+        with attempt("left"):
+            print(db.set(at("left"), 1), db.pipeline().incr(at("n")).sadd(at("s"), 1).execute())
+        with attempt("tidy"):
+            db.mset_nonatomic(dict.fromkeys(keys, 1))
+            print(db.execute_command("EXISTS", *keys), db.delete(*keys))
+        with attempt("transaction"), db.pipeline(transaction=True) as pipe:
+            pipe.watch(at("t"))
+            print(pipe.get(at("t")), pipe.multi(), pipe.set(at("t"), 1).execute())
+        async def main():
+            async with redis.asyncio.RedisCluster("127.0.0.1", second) as db:
+                with attempt("async"):
+                    print(await db.set(at("x"), 1), await db.pipeline().set(at("y"), 1).execute())
+                with attempt("async_tidy"):
+                    await db.mset_nonatomic(dict.fromkeys(keys, 1))
+                    print(await db.delete(*keys))
+                with attempt("reader", fails=False):
+                    print(await db.get(at("left")))
+        asyncio.run(main())
+    """
+    outcome = both_ways(tmp_path, app, *cluster, policy=ATOMIC)
+    assert by_run(outcome) == {
+        "left": ["incomplete_undo", "residue_read"],
+        "transaction": ["incomplete_undo"],
+        "async": ["incomplete_undo"],
+    }
+    assert len({event["namespace"] for event in outcome.events}) == 1
+    steps = Counter((e["run"], e["op"]) for e in outcome.events if "key" in e)
+    assert [steps[run, "write"] for run in ("left", "tidy", "transaction", "async")] == [3, 8, 1, 2]
+    assert [steps["tidy", "undo"], steps["async_tidy", "undo"]] == [8, 8]
+    assert steps["transaction", "read"] == 1

@@ -1,15 +1,18 @@
 """What a Redis command did, as far as its words and redis-py's reply prove it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from monitor.sdk.adapters.redis.commands import Words, access, text_of
+from msgspec import Struct
+from msgspec.structs import replace
+
+from monitor.sdk.adapters.redis.commands import Words, access, spelled_out, text_of
 from monitor.sdk.report.digests import ABSENT, UNKNOWN
 
 PRESENT = b"1"  # the value of a member, or of an entry
 
 
-class Act(NamedTuple):
+class Act(Struct):
     """`part` is a field, a member or an element. Without one, it is the whole key."""
 
     kind: Literal["read", "write", "add", "push", "pop", "list", "delete", "touch"]
@@ -25,11 +28,15 @@ Acts = Iterable[Act]
 Follow = Callable[[Words, Any], Acts]
 _EXPIRIES = ("EXPIRE", "PEXPIRE", "EXPIREAT", "PEXPIREAT", "PERSIST")
 _NO_CHANGE = frozenset([*_EXPIRIES, *(f"H{name}" for name in _EXPIRIES), "XACK", "XGROUP"])
+_COMPARISONS = frozenset(["IFEQ", "IFNE", "IFDEQ", "IFDNE"])
+_NO_OPTIONS: frozenset[str] = frozenset()
 _FOLLOWED: dict[str, Follow] = {}
 
 
 def acts_of(words: Words, reply: object) -> Acts:
-    """Of words that are `spelled_out`. The reply is UNKNOWN if none came."""
+    """The reply is UNKNOWN if none came."""
+    if words[0] not in _FOLLOWED:
+        words = spelled_out(words)
     if reply is not UNKNOWN and (follow := _FOLLOWED.get(words[0])):
         return follow(words, reply)
     return () if words[0] in _NO_CHANGE else _touched(words)
@@ -60,8 +67,8 @@ def _each_or_none(count: int, acts: list[Act]) -> Acts:
     if count == len(acts):
         return acts
     if count:
-        return [act._replace(value=UNKNOWN, before=UNKNOWN) for act in acts]
-    return [act._replace(kind="write", before=act.value, is_idle=True) for act in acts]
+        return [replace(act, value=UNKNOWN, before=UNKNOWN) for act in acts]
+    return [replace(act, kind="write", before=act.value, is_idle=True) for act in acts]
 
 
 @_follows("GET GETEX")
@@ -77,8 +84,8 @@ def _mget(words: Words, reply: Any) -> Acts:
 
 @_follows("SET")
 def _set(words: Words, reply: Any) -> Acts:
-    options = set(map(text_of, words[3:]))
-    if options & {"IFEQ", "IFNE", "IFDEQ", "IFDNE"}:
+    options = set(map(text_of, words[3:])) if len(words) > 3 else _NO_OPTIONS
+    if not options.isdisjoint(_COMPARISONS):
         return _touched(words)
     if "GET" not in options:
         before = ABSENT if "NX" in options else UNKNOWN

@@ -2,16 +2,20 @@
 
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
-from typing import Any
+
+from msgspec import Struct
 
 from monitor.model.event import ABSENT as NOTHING
+from monitor.model.policy import atomic_keys
+from monitor.sdk.adapters.redis.commands import Words
 from monitor.sdk.branches import Branch
 from monitor.sdk.instrument.backlog import StoreBacklog
 from monitor.sdk.instrument.seen import seen
-from monitor.sdk.integrations.redis.acts import PRESENT, Act
+from monitor.sdk.integrations.redis.acts import PRESENT, Act, acts_of
+from monitor.sdk.integrations.redis.names import BYTES, key_text
 from monitor.sdk.report.digests import ABSENT, UNKNOWN, NoValue
 from monitor.sdk.watch import Watch
 
@@ -19,8 +23,7 @@ MOST_PARTS = 1000  # of one key that are remembered, and of one reply that are r
 _MOST_KEYS = 2000
 
 
-@dataclass(slots=True)
-class _Change:
+class _Change(Struct, eq=False, gc=False):
     """What one branch has done to one cell."""
 
     is_blind: bool  # nothing showed what it wrote over
@@ -28,12 +31,11 @@ class _Change:
     digest: str | None = None
 
 
-@dataclass(slots=True)
-class _Key:
+class _Key(Struct):
     """The cells that hold a change of a branch which has not survived, by part."""
 
-    cells: dict[str | None, dict[Branch, _Change]] = field(default_factory=dict)
-    entries: dict[str, list[str]] = field(default_factory=dict)  # a list's parts, by element
+    cells: dict[str | None, dict[Branch, _Change]] = {}
+    entries: dict[str, list[str]] = {}  # a list's parts, by element
     prune_at: int = 16
 
     def prune(self) -> None:
@@ -56,45 +58,71 @@ class _Key:
         writers = branch.subtree() if branch.children else [branch]
         return next((changes[each] for each in writers if each in changes), None)
 
+    def change_again(self, part: str | None, branch: Branch, change: _Change) -> None:
+        """Note a change of a cell that this branch, or another, has changed before."""
+        changes = self.cells[part]
+        if (covered := self.latest(part)) and covered is not self.own(part, branch):
+            covered.is_blind = False  # a delete by its branch would now take out another's write
+        if (earlier := changes.pop(branch, None)) is not None:
+            change.is_blind = earlier.is_blind
+        for writer in list(islice(changes, 2)):
+            if writer.state == "survived" or len(changes) >= MOST_PARTS:
+                del changes[writer]
+        changes[branch] = change
+
 
 class Database:
     """A field, a member or an entry is a cell of its own, named `key#digest`."""
 
     def __init__(self, watch: Watch, name: str) -> None:
         self._core = watch._core
-        self._channel = watch.namespace(name).channel
+        self._emit = partial(self._core.emit, channel := watch.namespace(name).channel)
         self._digests = self._core.digests
         self._keys: OrderedDict[str, _Key] = OrderedDict()
-        self._is_atomic = lru_cache(_MOST_KEYS)(partial(self._core.settings.policy.is_atomic, name))
-        StoreBacklog(self._core, self._channel, self._is_atomic)
+        self._is_atomic = atomic_keys(self._core.settings.policy.atomic, name)
+        StoreBacklog(self._core, channel, self._is_atomic)
 
-    def report(self, branch: Branch | None, act: Act, key: str) -> None:
+    def report(
+        self, branch: Branch | None, sent: Sequence[Words], replies: Iterable[object] | None
+    ) -> None:
+        """`replies` is None if none came."""
+        with self._core.lock:
+            for words, reply in zip(sent, replies or [UNKNOWN] * len(sent), strict=True):
+                if not isinstance(reply, Exception):
+                    for act in acts_of(words, reply):
+                        self._report(branch, act)
+
+    def _report(self, branch: Branch | None, act: Act) -> None:
         # A retry that finds its change made has taken that over from the attempt that failed.
         if act.is_idle and not _is_retry(branch):
             return
-        key = self._digests.key(key)
-        with self._core.lock:
-            if act.kind in ("read", "list"):
-                known = self._keys.get(key)
-            else:
-                known = self._known(key)
-                if branch is not None and not self._is_atomic(key):
-                    # The address in a namespace's name differs from one deployment to the next.
-                    seen.touch(branch, ("atomic", "redis/*", key))
-            getattr(self, f"_{act.kind}")(branch, act, key, known)
+        key = self._digests.key(key_text(act.key))
+        if branch is None and not self._is_atomic(key):
+            return
+        if act.kind == "read":
+            return self._read(branch, act, key)
+        if act.kind == "list":
+            return self._list(branch, act, key, self._keys.get(key))
+        if branch is not None and not self._is_atomic(key):
+            # The address in a namespace's name differs from one deployment to the next.
+            seen.touch(branch, ("atomic", "redis/*", key))
+        _CHANGES[act.kind](self, branch, act, key, self._known(key))
 
     def _known(self, key: str) -> _Key:
         if (known := self._keys.get(key)) is None:
             known = self._keys[key] = _Key()
             if len(self._keys) > _MOST_KEYS:
                 self._keys.popitem(last=False)
-        self._keys.move_to_end(key)
-        if len(known.cells) >= known.prune_at:
-            known.prune()
+        else:
+            self._keys.move_to_end(key)
+            if len(known.cells) >= known.prune_at:
+                known.prune()
         return known
 
-    def _read(self, branch: Branch | None, act: Act, key: str, known: _Key | None) -> None:
-        self._emit(branch, "read", key, self._part(act.part), digest=self._digest(act.value))
+    def _read(self, branch: Branch | None, act: Act, key: str) -> None:
+        self._emit(
+            branch, "read", key=_cell(key, self._part(act.part)), digest=self._digest(act.value)
+        )
 
     def _list(self, branch: Branch | None, act: Act, key: str, known: _Key | None) -> None:
         """Of an undeclared key, only the cells that this process has a doubt about are reported."""
@@ -108,9 +136,9 @@ class Database:
             if value is None:  # an element of a list, which has no name but what it holds
                 for entry in known.entries.get(part, ()) if known else ():
                     if known and (change := known.latest(entry)) and change.digest:
-                        self._emit(branch, "read", key, entry, digest=change.digest)
+                        self._emit(branch, "read", key=_cell(key, entry), digest=change.digest)
             elif is_atomic or (known and part in known.cells):
-                self._emit(branch, "read", key, part, digest=self._digest(value))
+                self._emit(branch, "read", key=_cell(key, part), digest=self._digest(value))
 
     def _write(self, branch: Branch | None, act: Act, key: str, known: _Key) -> None:
         self._put(branch, key, known, self._part(act.part), act.value, act.before)
@@ -121,10 +149,13 @@ class Database:
         own = known.cells.get(part, {}).get(branch) if branch else None
         if branch and own and own.sum is not None and own.sum + act.amount == 0:
             del known.cells[part][branch]
-            return self._emit(branch, "undo", key, part, digest=digest, before=before, partial=True)
+            self._emit(
+                branch, "undo", key=_cell(key, part), digest=digest, before=before, partial=True
+            )
+            return
         # Others seldom use the sum that they are told, but a retry counts its work twice.
         if not own and _is_retry(branch):
-            self._emit(branch, "read", key, part, digest=before)
+            self._emit(branch, "read", key=_cell(key, part), digest=before)
         total = act.amount if own is None else None if own.sum is None else own.sum + act.amount
         self._put(branch, key, known, part, act.value, act.before, total)
 
@@ -174,34 +205,24 @@ class Database:
             value = before = UNKNOWN
             if whole.digest is not None:
                 self._put(branch, key, known, None, UNKNOWN, UNKNOWN)
-        digest, old = self._digest(value), self._digest(before)
+        digest, old = self._digest(value), None if before is UNKNOWN else self._digest(before)
         own = known.own(part, branch) if value is ABSENT else None
         if own is not None and own.is_blind and own.digest:
             own.is_blind = False
-            self._emit(branch, "undo", key, part, digest=digest, before=old)
+            self._emit(branch, "undo", key=_cell(key, part), digest=digest, before=old)
         else:
-            self._emit(branch, "write", key, part, digest=digest, before=old, discovered=True)
+            self._emit(
+                branch, "write", key=_cell(key, part), digest=digest, before=old, discovered=True
+            )
         if branch is None:
             known.cells.pop(part, None)
             return
-        if (covered := known.latest(part)) and covered is not known.own(part, branch):
-            covered.is_blind = False  # a delete by its branch would now take out another's write
-        changes = known.cells.setdefault(part, {})
-        change = changes[branch] = (
-            changes.pop(branch) if branch in changes else _Change(old is None)
-        )
-        change.sum, change.digest = total, digest
-        for writer in list(islice(changes, 2)) if len(changes) > 1 else ():
-            if writer is not branch and (writer.state == "survived" or len(changes) > MOST_PARTS):
-                del changes[writer]
+        if part in known.cells:
+            known.change_again(part, branch, _Change(old is None, total, digest))
+        else:
+            known.cells[part] = {branch: _Change(old is None, total, digest)}
         if entries is not None and part is not None and part not in entries:
             entries[:] = [*entries[-15:], part]
-
-    def _emit(
-        self, branch: Branch | None, op: Any, key: str, part: str | None, **fields: Any
-    ) -> None:
-        cell = key if part is None else f"{key[:900]}#{part}"
-        self._core.emit(self._channel, branch, op, key=cell, **fields)
 
     def _new_entry(self, element: str) -> str:
         """Equal elements are told apart by when they came."""
@@ -218,12 +239,26 @@ class Database:
         return NOTHING if data == b"0" else self._digests.of(data)
 
 
+_CHANGES: dict[str, Callable[[Database, Branch | None, Act, str, _Key], None]] = {
+    "write": Database._write,
+    "add": Database._add,
+    "push": Database._push,
+    "pop": Database._pop,
+    "delete": Database._delete,
+    "touch": Database._touch,
+}
+
+
+def _cell(key: str, part: str | None) -> str:
+    return key if part is None else f"{key[:900]}#{part}"
+
+
 def _is_retry(branch: Branch | None) -> bool:
     return branch is not None and any(each.retry_of for each in branch.lineage())
 
 
 def _bytes(value: object) -> bytes:
     """As redis-py would send it."""
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, BYTES):
         return bytes(value)
-    return (value if isinstance(value, str) else repr(value)).encode(errors="surrogateescape")
+    return (value if isinstance(value, str) else repr(value)).encode("utf-8", "surrogateescape")
