@@ -5,9 +5,11 @@ import random
 import pytest
 
 from monitor import Watch
+from monitor.model.policy import Policy, Scope
 from monitor.sdk.core import EFFECTS
 from monitor.sdk.guard.outcomes import abort
 from monitor.sdk.instrument import backlog
+from monitor.settings import Settings
 
 
 def play(seed, holds, steps=150):
@@ -44,10 +46,9 @@ def test_the_alerts_are_the_same(seed):
     assert held == plain and plain and fewer < every
 
 
-def test_it_is_bounded_and_keeps_a_run_that_is_under_way(monkeypatch):
-    monkeypatch.setattr(backlog, "MOST_EVENTS", 100)
+def test_it_is_bounded_and_keeps_a_run_that_is_under_way():
     watch = Watch(observe=True)
-    held = backlog.EffectsBacklog(watch._core, watch.namespace(EFFECTS).channel)
+    held = backlog.EffectsBacklog(watch._core, watch.namespace(EFFECTS).channel, capacity=100)
     with watch.run("slow").branch() as slow, watch.effect("charge"):
         pass
     for number in range(1000):
@@ -58,3 +59,44 @@ def test_it_is_bounded_and_keeps_a_run_that_is_under_way(monkeypatch):
     slow.abort()
     watch.close()
     assert [alert.rule for alert in watch.alerts] == ["irreversible_effect"]
+
+
+def use_a_store(seed, holds, explicit):
+    """Interleaved runs read, write and put back the keys of a store. A few of them fail."""
+    policy = Policy(atomic=(Scope(key="orders/*"),))
+    chance, watch = (
+        random.Random(seed),
+        Watch(observe=True, settings=Settings(policy=policy)),
+    )
+    core, channel, live, store = watch._core, watch.namespace("store").channel, [], {}
+    if holds:
+        backlog.StoreBacklog(core, channel, lambda key: policy.is_atomic("store", key))
+    for step in range(600):
+        if len(live) < 1 + seed % 3:
+            live.append(watch.run(f"run{step}").branch(f"b{step}"))
+            live[-1].is_discovered = not explicit
+        branch = live.pop(chance.randrange(len(live)))
+        action = chance.choices(["write", "read", "commit", "abort"], [10, 6, 12, 1])[0]
+        key = f"{chance.choice(['orders', 'orders', 'logs'])}/{chance.randrange(40)}"
+        who = branch if chance.random() < 0.9 or key.startswith("logs") else None
+        if action == "write":
+            store[key] = chance.choice("abc")
+            core.emit(channel, who, "write", key=key, digest=store[key], discovered=True)
+        elif action == "read":
+            core.emit(channel, who, "read", key=key, digest=store.get(key, ""))
+        else:
+            branch.commit() if action == "commit" else abort(core, [branch])
+        live += [branch] * branch.is_open
+    for branch in live:
+        branch.commit()
+    watch.close()
+    found = sorted((each.rule, each.culprit, each.victim or "", each.keys) for each in watch.alerts)
+    return found, core.engine.engine.stats.events
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("seed", range(15))
+def test_the_alerts_about_a_store_are_the_same(seed, explicit):
+    held, fewer = use_a_store(seed, True, explicit)
+    plain, every = use_a_store(seed, False, explicit)
+    assert held == plain and plain and fewer < every

@@ -14,6 +14,10 @@ from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Observation, around
 from monitor.sdk.integrations.frameworks.scopes import ToolScope, current_tool, is_replayed
 
+_MOST_SHAPES = 256
+
+_own_arguments: dict[tuple[object, ...], list[str]] = {}  # by the shape of a call
+
 
 def attach(module: ModuleType) -> None:
     tool_class = module.BaseTool
@@ -37,8 +41,16 @@ def attach(module: ModuleType) -> None:
 
 
 def _arguments(tool: Any, given: Any) -> Any:
-    """Without the state, the Store and the call's id."""
-    return tool._filter_injected_args(given) if isinstance(given, dict) else given
+    """Without the state, the Store and the call's id. LangChain is slow to tell which those are."""
+    if not isinstance(given, dict):
+        return given
+    schema = tool.args_schema if isinstance(tool.args_schema, type) else None
+    shape = schema, tool._injected_args_keys, *given
+    if (names := _own_arguments.get(shape)) is None:
+        if len(_own_arguments) >= _MOST_SHAPES:
+            _own_arguments.clear()
+        names = _own_arguments[shape] = list(tool._filter_injected_args(given))
+    return {name: given[name] for name in names}
 
 
 def _pauses() -> tuple[type[BaseException], ...]:
