@@ -3,8 +3,9 @@
     python -m benchmarks.frameworks [--rounds N] [FRAMEWORK ...]
 
 A process imports one framework, and forks a child for each way of running it. The children take
-short turns, so that all meet the same load. Times are CPU time. Neither exports anything:
-OpenTelemetry batches its spans and drops them, and rollwatch judges its events in the process.
+short turns, so that all meet the same load. Times are the CPU time of the whole process, with its
+threads. Each tool batches and encodes what it would export, and the bytes are then dropped:
+OpenTelemetry's spans as OTLP, and rollwatch's events as Avro. rollwatch also judges its events.
 """
 
 import argparse
@@ -23,20 +24,49 @@ from benchmarks.report import print_row, start_table
 from tests.frameworks.tools import HERE, QUIET, frameworks_python
 
 MODES = ("bare", "rollwatch", "declared", "OpenTelemetry")
-TURN = 0.02  # seconds of the bare library
+ACKNOWLEDGEMENT = 0.005  # seconds, which is the real producer's `linger.ms`
+TURN = 0.05  # seconds of the bare library
 
 
 def tracer_provider():
-    from opentelemetry import trace
+    """One that encodes its spans, and sends them nowhere."""
+    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
     from opentelemetry.sdk.trace import TracerProvider, export
 
-    class Nowhere(export.SpanExporter):
+    class Encoding(export.SpanExporter):
         def export(self, spans):
+            encode_spans(spans).SerializeToString()
             return export.SpanExportResult.SUCCESS
 
     provider = TracerProvider()
-    provider.add_span_processor(export.BatchSpanProcessor(Nowhere()))
-    trace.set_tracer_provider(provider)
+    provider.add_span_processor(export.BatchSpanProcessor(Encoding()))
+    return provider
+
+
+class EncodingProducer:
+    """It takes the place of Kafka's producer behind the SDK's own buffer and thread."""
+
+    partitions = 1
+    events = 0
+
+    def __init__(self, *_):
+        pass
+
+    def publish(self, events):
+        from monitor.codec.avro import encode_batches
+
+        EncodingProducer.events += sum(len(batch) for batch, _ in encode_batches(events))
+        time.sleep(ACKNOWLEDGEMENT)
+
+
+def encoding_watch():
+    """The process's `Watch`, which encodes its events, and sends them nowhere."""
+    import monitor
+    from monitor.sdk.report import streaming
+
+    streaming.EventProducer = EncodingProducer
+    os.environ.update(ROLLWATCH_KAFKA="127.0.0.1:1", ROLLWATCH_DIGEST_KEY=os.urandom(16).hex())
+    return monitor.instrument()
 
 
 def pay():
@@ -167,15 +197,17 @@ HAS_TOOLS = (langgraph, openai_agents, pydantic_ai, google_adk)
 
 def take_turns(make, mode, pipe):
     """Answers each number of runs with the microseconds that one took."""
+    flush = bool
     if mode == "OpenTelemetry":
-        tracer_provider()
-    if is_watched := mode in ("rollwatch", "declared"):
-        import monitor
+        from opentelemetry.trace import set_tracer_provider
 
+        set_tracer_provider(provider := tracer_provider())
+        flush = provider.force_flush
+    if is_watched := mode in ("rollwatch", "declared"):
         with tempfile.NamedTemporaryFile("w", suffix=".toml") as policy:
             print('[[effect]]\ncall = "tool pay"' * (mode == "declared"), file=policy, flush=True)
             os.environ["ROLLWATCH_CONFIG"] = policy.name
-            monitor.instrument()
+            flush = encoding_watch().flush
     run = make(mode == "OpenTelemetry")
 
     async def serve():
@@ -184,6 +216,7 @@ def take_turns(make, mode, pipe):
             for _ in range(runs):
                 if isawaitable(result := run()):
                     await result
+            flush()
             pipe.send((time.process_time() - start) / runs * 1e6)
 
     asyncio.run(serve())
@@ -192,6 +225,7 @@ def take_turns(make, mode, pipe):
 
         is_whole = seen.runs and not (seen.faults or seen.alerts)
         assert is_whole and bool(seen.events) == (mode == "declared"), "it was not watched whole"
+        assert EncodingProducer.events >= seen.events, "its events were not encoded"
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the summary
 
 
@@ -226,7 +260,7 @@ def compare(name, rounds):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.frameworks")
     parser.add_argument("names", nargs="*", metavar="FRAMEWORK", help=", ".join(FRAMEWORKS))
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.names) - set(FRAMEWORKS):

@@ -3,8 +3,9 @@
     deploy/local/with-services python -m benchmarks.integrations [ROUNDS]
 
 One process switches between the bare library and the two wrappers, in short turns, so that all meet
-the same load. Times are this process's CPU time. Neither exports anything: OpenTelemetry batches
-its spans and drops them, and rollwatch judges its events in the process.
+the same load. Times are the CPU time of the whole process, with its threads. Each tool batches and
+encodes what it would export, and the bytes are then dropped: OpenTelemetry's spans as OTLP, and
+rollwatch's events as Avro. rollwatch also judges its events.
 """
 
 import asyncio
@@ -21,12 +22,14 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
+from benchmarks.frameworks import EncodingProducer, encoding_watch, tracer_provider
 from benchmarks.report import print_row, start_table
 from monitor.local.kafka_jars import cache_folder
+from monitor.sdk.instrument.seen import seen
 from tests.support.servers import free_port
 from tests.support.waiting import wait_for
 
-CALLS_A_RUN, RUNS_A_TURN = 10, 3
+CALLS_A_RUN, RUNS_A_TURN = 10, 15
 OPENTELEMETRY = "0.66b2"
 INSTRUMENTORS = {
     "httpx": ("httpx", "HTTPXClientInstrumentor"),
@@ -52,23 +55,16 @@ _numbers = count()
 
 def load_opentelemetry():
     """Its instrumentations pin another SDK than the frameworks do, so they live in the cache."""
-    home = cache_folder() / f"opentelemetry-{OPENTELEMETRY}"
+    home = cache_folder() / f"opentelemetry-otlp-{OPENTELEMETRY}"
     if not (home / "complete").exists():
         names = [name.replace("_", "-") for name, _ in INSTRUMENTORS.values()]
         wanted = [f"opentelemetry-instrumentation-{name}=={OPENTELEMETRY}" for name in names]
         install = [sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--target", home]
-        subprocess.run([*install, "opentelemetry-sdk", *wanted], check=True)
+        wanted += ["opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-common"]
+        subprocess.run([*install, *wanted], check=True)
         (home / "complete").touch()
     sys.path.insert(0, str(home))
-    from opentelemetry.sdk.trace import TracerProvider, export
-
-    class Nowhere(export.SpanExporter):
-        def export(self, spans):
-            return export.SpanExportResult.SUCCESS
-
-    provider = TracerProvider()
-    provider.add_span_processor(export.BatchSpanProcessor(Nowhere()))
-    return provider
+    return tracer_provider()
 
 
 class Switch:
@@ -81,13 +77,11 @@ class Switch:
         import redis
         import urllib3
 
-        import monitor
-
         classes = [httpx.HTTPTransport, urllib3.HTTPConnectionPool, redis.Redis, smtplib.SMTP]
         classes += [aiohttp.ClientRequest, aiohttp.ClientResponse, mcp.ClientSession]
         classes += [redis.client.Pipeline]
         bare = {(kind, name): value for kind in classes for name, value in vars(kind).items()}
-        self.watch, self._provider = monitor.instrument(), provider
+        self.watch, self._provider = encoding_watch(), provider
         self._tracer = provider.get_tracer("benchmark")
         self._ours = {
             at: vars(at[0])[at[1]] for at, old in bare.items() if vars(at[0])[at[1]] is not old
@@ -110,6 +104,10 @@ class Switch:
         if mode == "OpenTelemetry":
             wrapper.uninstrument()
         self._put(self._bare)
+
+    def flush(self, mode):
+        if mode != "bare":
+            assert self.watch.flush() if mode == "rollwatch" else self._provider.force_flush()
 
     @contextmanager
     def run(self, mode):
@@ -141,6 +139,7 @@ async def compare(switch, rounds, library, title, connect, is_in_run=True):
                                 for _ in range(CALLS_A_RUN):
                                     if hasattr(reply := call(next(_numbers)), "__await__"):
                                         await reply
+                        switch.flush(mode)
                     spent = time.process_time() - start
             times[mode].append(spent / RUNS_A_TURN / CALLS_A_RUN * 1e6)
     ours, *theirs = (
@@ -182,10 +181,11 @@ async def calls(switch, rounds, http_port, smtp_port):
         await compare(switch, rounds, "aiohttp", title, with_aiohttp)
 
     db = redis.Redis.from_url(os.environ["ROLLWATCH_REDIS"])
+    db.mset({f"bench:{number}": number for number in range(500)})
     db.hset("bench:hash", mapping={number: number for number in range(100)})
     commands = {
         "GET outside a run": lambda number: db.get(f"bench:{number % 500}"),
-        "SET": lambda number: db.set(f"bench:{number % 500}", number),
+        "SET of a new key": lambda number: db.set(f"bench:{number}", number),
         "GET": lambda number: db.get(f"bench:{number % 500}"),
         "RPUSH": lambda number: db.rpush("bench:list", number),
         "HGETALL of 100 fields": lambda _: db.hgetall("bench:hash"),
@@ -222,7 +222,7 @@ async def calls(switch, rounds, http_port, smtp_port):
 def _pipeline(db, number):
     pipeline = db.pipeline()
     for each in range(10):
-        pipeline.set(f"bench:{(10 * number + each) % 500}", number)
+        pipeline.set(f"bench:{number}:{each}", number)
     return pipeline.execute()
 
 
@@ -251,7 +251,7 @@ def start_up(rounds, http_port, folder):
         print_row(title, f"{median(before for before, _ in pairs):.0f}", f"+{added:.0f}")
 
 
-def main(rounds=30):
+def main(rounds=9):
     os.environ.pop("ROLLWATCH_KAFKA", None)
     print(f"Measured from a load of {os.getloadavg()[0]:.1f}.")
     ports = free_port(), free_port()
@@ -264,10 +264,11 @@ def main(rounds=30):
             wait_for(servers.stdout.readline, "the servers")
             (config := Path(folder, "policy.toml")).write_text(POLICY)
             os.environ["ROLLWATCH_CONFIG"] = str(config)
-            start_up(max(rounds // 6, 1), ports[0], folder)
+            start_up(max(rounds // 2, 1), ports[0], folder)
             switch = Switch(load_opentelemetry())
             start_table("A call, in µs of CPU", "", "bare", "rollwatch", "OpenTelemetry", "ratio")
             asyncio.run(calls(switch, rounds, *ports))
+            assert EncodingProducer.events >= seen.events > 0 and not seen.faults
         finally:
             servers.terminate()
 
