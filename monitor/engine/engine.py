@@ -21,10 +21,9 @@ from monitor.engine.apply.read_write import on_advance, on_read, on_write
 from monitor.engine.apply.restores import on_restore
 from monitor.engine.apply.sight import report_gap
 from monitor.engine.apply.undos import on_undo
-from monitor.engine.forgetting import budget
 from monitor.engine.forgetting.budget import fit_in_memory, make_room
-from monitor.engine.forgetting.early import go_blind
 from monitor.engine.signals import EVENT
+from monitor.engine.state.holes import note_dropped, note_missed_branches, note_missed_changes
 from monitor.engine.state.indexes import index_sent
 from monitor.engine.state.namespace import Space, within
 from monitor.engine.state.preview import sandbox
@@ -67,9 +66,8 @@ _LABEL_BYTES: Final = 70  # besides the text
 _CACHE_SHARE: Final = 0.6  # of the memory, where the store is in it too
 _SHRUNK_TO: Final = 0.85
 _WEIGH_EVERY: Final = 256  # moments
-WAIT_FOR_A_RUN = 64  # moments that archiving waits for a run to end; tests make it smaller
 _NEEDS_THE_FORGOTTEN: Final = "an event refers to history for which the monitor had no room"
-_BLIND: Final = "the monitor had to forget history early, on which this event may depend"
+_DROPPED: Final = "the monitor had to forget history early, on which this event may depend"
 
 
 def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
@@ -97,10 +95,10 @@ def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
         if event.run is not branch.first.run and op != "read":
             share_names(event, space.name, branch.first)
     if lacks_past:
-        branch.adrift |= branch.sent == 1 and bool(branch.id)
+        branch.fork_missed |= branch.sent == 1 and bool(branch.id)
         report_gap(space, branch, _NEEDS_THE_FORGOTTEN, event)
         if op in ("undo", "restore"):
-            head.doubt = space.next_moment()  # it may have changed keys that are not in memory
+            note_missed_changes(space, event)  # it may have changed keys that are not in memory
     if not space.late or lateness.admit(space, branch, event):
         for listener in EVENT[op].listeners:
             listener(space, branch, event)
@@ -113,16 +111,16 @@ def _is_its_own(space: Space, ended: Branch, fork: Event) -> bool:
 
 def _apply_with_past(space: Resident, event: Event, lacks_past: bool) -> None:
     head, notes, now = space.head, space.notes, space.now
-    if now < notes.blind_until:
-        said_at = notes.blind_said_at
+    if now < head.dropped.until:
+        said_at = notes.dropped_said_at
         if said_at is None or now >= said_at + space.timing.retention:
-            notes.blind_said_at = now
-            report_gap(space, OUTSIDER, _BLIND, event)
+            notes.dropped_said_at = now
+            report_gap(space, OUTSIDER, _DROPPED, event)
     if lacks_past:
-        horizon = head.horizon
-        head.horizon = max(horizon, space.archive.top)  # to this event, the segments are forgotten
+        dropped = head.dropped
+        note_dropped(space, max([space.archive.top, *(each.moment for each in head.evicted)]))
         _apply(space, event, lacks_past)
-        head.horizon = horizon
+        head.dropped = dropped  # the segments were out of reach only for this event
     else:
         _apply(space, event)
 
@@ -151,7 +149,7 @@ class Engine(Registry):
         self.stats.events += 1
         if not head.events % _SAMPLE_EVERY:
             self._keep_house(space, event)
-        if not space.has_past or (space.now >= space.forgot_until and is_plain(space, event)):
+        if not space.has_past or (space.now >= space.holes_until and is_plain(space, event)):
             _apply(space, event)
         else:
             _apply_with_past(space, event, not self._bring_back(space, event))
@@ -165,8 +163,8 @@ class Engine(Registry):
         if event.run not in space.runs and event.run in space.archive.runs:
             load_runs(space, self.store, [event.run])
         try:
-            while wanted := need_of(space, self.traces, event):
-                load_keys(space, self.store, wanted, max(self.room, budget.LEAST_MEMORY))
+            while wanted := need_of(space, event):
+                load_keys(space, self.store, wanted, self.room)
         except OutOfReach:
             return False
         return True
@@ -178,12 +176,13 @@ class Engine(Registry):
             space.review_at = moment + _WEIGH_EVERY
             return []
         ends_a_run = event.op in _ENDS and not space.runs[event.run].open
-        if moment >= notes.archive_at + (0 if ends_a_run else WAIT_FOR_A_RUN):
+        wait = self.tuning.wait_for_a_run
+        if moment >= notes.archive_at + (0 if ends_a_run else wait):
             archive_settled(space, self.store, spare_checkpoints=True)
         elif moment < space.review_at:
             return []
-        space.review_at = min(notes.archive_at + WAIT_FOR_A_RUN, moment + _WEIGH_EVERY)
-        room = max(self.room, budget.LEAST_MEMORY)
+        space.review_at = min(notes.archive_at + wait, moment + _WEIGH_EVERY)
+        room = max(self.room, self.tuning.least_memory)
         return fit_in_memory(self, space, room, space.now) if space.weigh() > room else []
 
     def tick(self, now: float) -> list[Alert]:
@@ -247,9 +246,9 @@ class Engine(Registry):
             twin = twins.get(event.namespace) or self._twin(event.namespace, now, is_incomplete)
             twins[event.namespace] = twin
             try:
-                if twin.has_past and (wanted := need_of(twin, self.traces, event)):
+                if twin.has_past and (wanted := need_of(twin, event)):
                     self._touched.add(space := self.spaces[twin.name])
-                    load_keys(space, self.store, wanted, max(self.room, budget.LEAST_MEMORY))
+                    load_keys(space, self.store, wanted, self.room)
                     return self.preview(events, now, is_incomplete)
             except OutOfReach:
                 _apply_with_past(twin, event, lacks_past=True)
@@ -306,8 +305,8 @@ class Engine(Registry):
     def lose_events(self, namespace: str, reason: str, now: float, always: bool) -> list[Alert]:
         """Events were never judged. With no branch open, that is said only if `always`."""
         space = self.enter(namespace, now)
-        space.head.doubt = space.next_moment()
-        space.head.amnesia_until = now + self.timing.branch_timeout
+        note_missed_changes(space)
+        note_missed_branches(space, now + self.timing.branch_timeout)
         opened = [branch for branch in space.branches.values() if branch.state == OPEN]
         for branch in opened or ([OUTSIDER] if always else []):
             if not branch.gap:
@@ -318,8 +317,8 @@ class Engine(Registry):
         """A process vanished, and its last events may have gone with it."""
         space = self.enter(namespace, now)
         head = space.head
-        head.doubt = head.unheard = space.next_moment()
-        head.unheard_source = source
+        note_missed_changes(space)
+        head.unheard, head.unheard_source = head.moment, source
         own = [b for b in space.branches.values() if b.state == OPEN and b.first.source == source]
         for branch in [each for each in own if not each.gap] or [OUTSIDER]:
             report_gap(space, branch, reason)
@@ -332,17 +331,15 @@ class Engine(Registry):
         alerts, loaded = [], set(self.spaces)
         records = self.records.items()
         hit = loaded.union(name for name, each in records if each.open_branches or not each.due)
-        self.losses.count += 1
-        self.losses.amnesia_until = now + self.timing.branch_timeout
+        self.missed_until = now + self.timing.branch_timeout
         for name in sorted(hit):
             alerts += self.lose_events(name, reason, now, always=False)
-            self.spaces[name].notes.losses = self.losses.count
             if name not in loaded:
                 self.unload(self.spaces[name])
         return alerts
 
     def reset(self, namespace: str, reason: str, now: float) -> list[Alert]:
-        """Forget all but a namespace's marks, and say so once for each `retention`."""
+        """Forget all but a namespace's head, and say so once for each `retention`."""
         self.busy, timing = None, self.timing
         old = self.enter(namespace, now)
         lasting = old.slots or old.calls or any(b.state == LOST for b in old.branches.values())
@@ -350,9 +347,11 @@ class Engine(Registry):
         space = self.renew(old)
         space.sent = {each.id: each for each in told if each.time > now - timing.retention}
         index_sent(space, space.sent.values())
+        note_dropped(space, space.archive.top)
         drop_segments(space, self.store, len(space.archive.segments))
-        go_blind(space, now + (timing.residue_retention if lasting else timing.retention))
-        space.notes.blind_said_at = now
+        note_dropped(space, until=now + (timing.residue_retention if lasting else timing.retention))
+        space.note_past()
+        space.notes.dropped_said_at = now
         plan_sweep(space, now + timing.retention)
         return self.lose_events(namespace, reason, now, always=True)
 
@@ -364,7 +363,7 @@ class Engine(Registry):
             branch = OUTSIDER
         report_gap(space, branch, reason, event)
         if event.op in ("write", "undo", "restore"):
-            space.head.doubt = space.next_moment()
+            note_missed_changes(space)
         return publish(space, self.policy)
 
     def shrink(self, max_bytes: int, now: float) -> list[Alert]:

@@ -82,7 +82,7 @@ def _sweep(engine: Registry, space: Resident) -> list[Alert]:
     if is_empty and heard <= long_ago and not space.has_past:
         engine.close_space(space)
     elif is_empty and heard > long_ago and len(space.ledger.chunks) <= 1:
-        plan_sweep(space, heard + (now - long_ago))  # only its marks are left
+        plan_sweep(space, heard + (now - long_ago))  # only its head is left
     else:
         # A namespace that has gone quiet is looked at less and less often.
         plan_sweep(space, now + max(timing.retention / 2, 0 if forgotten else now - heard))

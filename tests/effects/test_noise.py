@@ -6,7 +6,7 @@ import pytest
 
 from monitor.engine.engine import Engine
 from tests.effects.histories import calls
-from tests.engine.driving import Driver, eager
+from tests.engine.driving import EAGER, Driver
 from tests.engine.histories import NOW, alerts_of, proves_itself
 
 NAMES = ("A", "B", "C", "attempt-1", "attempt-2", "attempt-3")
@@ -35,12 +35,11 @@ def test_the_evidence_of_a_repeat_proves_it(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_neither_a_takeover_nor_a_preview_changes_a_verdict(seed, monkeypatch):
-    eager(monkeypatch)
+def test_neither_a_takeover_nor_a_preview_changes_a_verdict(seed):
     rng = random.Random(seed)
     timing = {"retention": 5, "effect_wait": 3, "effect_retention": 25, "ancestor_wait": 3}
     for _ in range(30):
-        steady, shaken = Driver(**timing), Driver(**timing)
+        steady, shaken = Driver(tuning=EAGER, **timing), Driver(tuning=EAGER, **timing)
         for event in noise(rng):
             gap = rng.choice((0, 0, 1, 8))
             steady.send([event], gap)

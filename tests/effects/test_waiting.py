@@ -7,7 +7,7 @@ import pytest
 from monitor.engine.state.rows import ROW_TYPES
 from tests.effects.histories import calls
 from tests.effects.test_verdicts import VERDICTS, B, C
-from tests.engine.driving import Driver, eager
+from tests.engine.driving import EAGER, Driver
 from tests.engine.histories import alerts_of, brief, proves_itself
 
 HOUR = 3600
@@ -82,10 +82,8 @@ def test_a_keyed_loser_waits_for_as_long_as_retries_keep_coming(end, expected):
 
 
 @pytest.mark.parametrize("packs", [False, True])
-def test_a_deed_outlasts_retention_and_the_attempts_in_between(packs, monkeypatch):
-    if packs:
-        eager(monkeypatch)
-    fleet = Fleet()
+def test_a_deed_outlasts_retention_and_the_attempts_in_between(packs):
+    fleet = Fleet(tuning=EAGER if packs else None)
     fleet.does("A fork; a fork parent=A; a pays; a commit; A commit")
     fleet.after(10 * HOUR)
     fleet.does(f"{B} B abort")
@@ -134,9 +132,8 @@ def test_without_room_an_old_deed_is_a_gap_and_a_new_one_is_not():
 
 
 @pytest.mark.parametrize("name", VERDICTS)
-def test_a_worker_says_what_check_says(name, monkeypatch):
-    eager(monkeypatch)
-    fleet, rng, events = Fleet(), random.Random(name), calls(VERDICTS[name][0])
+def test_a_worker_says_what_check_says(name):
+    fleet, rng, events = Fleet(tuning=EAGER), random.Random(name), calls(VERDICTS[name][0])
     for event in events:
         fleet.judge([event])
         rng.choice((fleet.reload, fleet.unload, fleet.save))()

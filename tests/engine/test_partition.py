@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from monitor.engine import engine
-from tests.engine.driving import Driver, eager
+from tests.engine.driving import EAGER, Driver
 from tests.engine.histories import EXPECTED, NOW, alerts_of, brief, case, damage, history
 
 DAY = 86400
@@ -132,7 +132,7 @@ def test_a_slow_branch_keeps_its_checkpoint():
     assert brief(driver.judge(history("A restore; A abort", first_seq=9))) == ["orphaned_effect A"]
 
 
-def test_over_budget_settled_state_goes_first_and_undecided_last(monkeypatch):
+def test_over_budget_settled_state_goes_first_and_undecided_last():
     driver = Driver()
     driver.judge(history("L write stale x; L abort; A fork; A write k a"))
     for batch in range(40):
@@ -142,15 +142,17 @@ def test_over_budget_settled_state_goes_first_and_undecided_last(monkeypatch):
     assert driver.partition.stats.evictions
     later = history("- read stale; A abort; B write j b", first_seq=9000)
     assert brief(driver.judge(later)) == ["incomplete_undo A", "residue_read L"]
-    eager(monkeypatch)
+    driver.tuning = EAGER
+    driver.reload()
     assert "evidence_gap B" in brief(driver.squeeze(1, 1))
 
 
-def test_a_restore_to_a_forgotten_checkpoint_is_a_gap():
+def test_a_restore_over_evicted_history_is_a_gap_and_what_is_left_is_proven():
     driver = Driver()
     driver.judge(history("A fork") + clean_runs(1000, 10))
     driver.squeeze(store=driver.partition.stored * 0.9)
-    assert brief(driver.judge(history("A restore; A abort", first_seq=9999))) == ["evidence_gap A"]
+    found = brief(driver.judge(history("A restore; A abort", first_seq=9999)))
+    assert set(found) == {"evidence_gap A", "orphaned_effect A A"}
 
 
 def test_a_save_costs_what_changed():

@@ -7,7 +7,7 @@ import pytest
 
 from monitor.engine.engine import Engine
 from monitor.engine.partition.reorder import by_namespace
-from tests.engine.driving import Driver, eager
+from tests.engine.driving import EagerDriver
 from tests.engine.executions import Execution
 from tests.engine.histories import EXPECTED, NOW, alerts_of, case, damage, history, proves_itself
 from tests.engine.noise import noise
@@ -15,11 +15,6 @@ from tests.engine.noise import noise
 SEEDS = range(150)
 SHORT = {"ancestor_wait": 3, "branch_timeout": 12, "retention": 5, "residue_retention": 40}
 SHORT |= {"effect_wait": 3, "effect_retention": 20}
-
-
-@pytest.fixture(autouse=True)
-def _eager(monkeypatch):
-    eager(monkeypatch)
 
 
 def any_history(seed):
@@ -35,7 +30,7 @@ def roughly_ordered(events, rng):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_case_reloaded_after_every_event_gives_the_ids_of_a_file(name):
-    driver = Driver()
+    driver = EagerDriver()
     for event in case(name):
         driver.send([event], gap=0.4)
         driver.reload()
@@ -46,7 +41,7 @@ def test_a_case_reloaded_after_every_event_gives_the_ids_of_a_file(name):
 def test_reloads_and_clock_ticks_change_no_alert_while_state_is_forgotten():
     for seed in SEEDS:
         rng = random.Random(seed)
-        backlog, live = Driver(**SHORT), Driver(**SHORT)
+        backlog, live = EagerDriver(**SHORT), EagerDriver(**SHORT)
         for event in roughly_ordered(any_history(seed), rng):
             gap = rng.choice([0, 0.25, 0.25, 0.5, 1, 4])
             backlog.send([event], gap)
@@ -79,7 +74,7 @@ def test_a_preview_foretells_the_alerts_and_changes_nothing():
 
 def test_an_event_that_comes_too_late_invents_no_damage():
     for seed in range(600):
-        rng, driver = random.Random(seed), Driver()
+        rng, driver = random.Random(seed), EagerDriver()
         events = Execution(seed, careful=True, length=60).events
         index = rng.randrange(len(events))
         late, until = events.pop(index), index + rng.randint(1, 8)
@@ -96,7 +91,7 @@ def test_forgetting_invents_no_damage(pressure):
     for seed in SEEDS:
         rng = random.Random(seed)
         events = Execution(seed, careful=True, length=120).events
-        driver = Driver(**SHORT) if pressure == "time" else Driver()
+        driver = EagerDriver(**SHORT) if pressure == "time" else EagerDriver()
         for event in events:
             driver.send([event], gap=rng.choice([0.1, 0.5, 3]))
             if pressure == "memory" and rng.random() < 0.2:
@@ -108,7 +103,7 @@ def test_forgetting_invents_no_damage(pressure):
 
 def test_any_events_survive_any_budget():
     for seed in SEEDS:
-        rng, driver = random.Random(seed), Driver(**SHORT)
+        rng, driver = random.Random(seed), EagerDriver(**SHORT)
         for event in roughly_ordered(any_history(seed), rng):
             driver.send([event], gap=0.3)
             if rng.random() < 0.15:
@@ -138,7 +133,7 @@ def test_nearly_all_evidence_of_senseless_histories_proves_itself():
     ],
 )
 def test_a_reload_changes_no_alert_of_a_tangled_tree(text):
-    steady, reloading = Driver(), Driver()
+    steady, reloading = EagerDriver(), EagerDriver()
     for event in history(text):
         steady.judge([event])
         reloading.judge([event])
@@ -151,7 +146,7 @@ def test_a_reload_changes_no_alert_of_a_tangled_tree(text):
 def test_events_of_one_append_time_can_arrive_together_or_apart():
     for seed in SEEDS:
         rng = random.Random(seed)
-        together, apart = Driver(**SHORT), Driver(**SHORT)
+        together, apart = EagerDriver(**SHORT), EagerDriver(**SHORT)
         events = roughly_ordered(noise(seed, 70, ("ns", "other")[: 1 + seed % 2]), rng)
         while events:
             size, gap = rng.randint(1, 9), rng.choice([0.25, 0.5, 2])

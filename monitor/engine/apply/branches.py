@@ -6,6 +6,7 @@ from typing import Final
 from monitor.engine import signals
 from monitor.engine.apply.scans import rescan
 from monitor.engine.apply.sight import report_gap
+from monitor.engine.state.holes import may_lack_branches
 from monitor.engine.state.lineage import descend
 from monitor.engine.state.namespace import Run, Space, within
 from monitor.engine.state.rows import COMMITTED, LOST, OPEN, SURVIVED, UNPLACED, Branch
@@ -48,8 +49,8 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
         _adopt_children(space, branch)
     if retried is not None:
         signals.RETRIED.emit(space, signals.Retry(branch, retried, ended))
-    if not forked and now < head.amnesia_until:
-        branch.adrift = True
+    if not forked and may_lack_branches(space):
+        branch.fork_missed = True
         report_gap(space, branch, "it has no fork, and its earlier events may be among those lost")
     return branch
 

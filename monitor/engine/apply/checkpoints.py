@@ -32,7 +32,7 @@ def to_visit(space: Space, op: str, branch: Branch, checkpoint: int, prefix: str
     if cost > space.tuning.recent and visits:
         cost = min(cost, space.key_index().count(prefix))
         for visit in (visits.get((op, prefix, branch.id)), visits.get((op, prefix, 0))):
-            if visit is None or visit.checkpoint < space.head.horizon:
+            if visit is None or visit.checkpoint < space.head.dropped.moment:
                 continue
             # A restore also takes back the branch's own writes, whatever the key now holds.
             own = list(islice(keys_of(space, branch, visit.branch), cost))

@@ -3,9 +3,10 @@
 from monitor.engine import signals
 from monitor.engine.apply.sight import note_read, report_gap
 from monitor.engine.state.deeds import is_about_a_call
+from monitor.engine.state.holes import note_missed_changes
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, SURVIVED, Branch, LogPosition, Step
-from monitor.engine.state.versions import held_at, moment_of, newest_first, open_key, original
+from monitor.engine.state.versions import held_at, moment_of, newest_first
 from monitor.model.event import Event
 
 TOO_LATE = "an event came too late to be put in order"
@@ -42,12 +43,7 @@ def admit(space: Space, branch: Branch, event: Event) -> bool:
     blind_seq = space.head.blind_seq
     if passed or overtaken or (blind_seq is not None and blind_seq > (event.seq or 0)):
         report_gap(space, branch, TOO_LATE, event)
-        if event.key is None:
-            space.head.doubt = space.next_moment()
-        else:
-            first = original(space, key or open_key(space, event.key, event, None))
-            first.doubt = space.next_moment()
-            space.dirty.add(first.id)
+        note_missed_changes(space, event)
     return not passed and not overtaken
 
 
@@ -62,7 +58,11 @@ def _admit_read(space: Space, reader: Branch, read: Event, passed: bool, overtak
         saw = held_at(space, space.keys[read.key], moment)
         writer = space.branch(saw.branch)
         lost_since = writer.state == LOST and belongs_to(space, writer, read)
-        if moment >= space.head.horizon and read.digest in (None, saw.digest) and not lost_since:
+        if (
+            moment >= space.head.dropped.moment
+            and read.digest in (None, saw.digest)
+            and not lost_since
+        ):
             note_read(space, signals.Read(reader, read, space.next_moment(), saw, moment))
             return False
     report_gap(space, reader, TOO_LATE, read)

@@ -8,6 +8,7 @@ from itertools import islice
 from monitor.engine import signals
 from monitor.engine.apply.races import settle_race
 from monitor.engine.apply.rollbacks import roll_back
+from monitor.engine.state.holes import may_have_changed
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import (
     ADOPTED,
@@ -25,7 +26,6 @@ from monitor.engine.state.stamps import covers, follows
 from monitor.engine.state.versions import (
     LOOK_BACK,
     adopt,
-    is_doubtful,
     learn,
     read_back_undo,
     with_digest,
@@ -79,7 +79,7 @@ def take_before(space: Space, key: Key, branch: Branch, event: Event, before: st
     if not reported:
         signals.SAW_UNREPORTED.emit(space, signals.Look(branch, event, key, before))
     # After a hole in the history, this may be an older value and no write at all.
-    hole = is_doubtful(space, key, held) or space.has_gap(space.branch(held.branch))
+    hole = may_have_changed(space, key, held) or space.has_gap(space.branch(held.branch))
     adopt(space, key, event, SEEN if hole or shown else ADOPTED, before)
 
 

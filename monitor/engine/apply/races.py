@@ -73,9 +73,9 @@ def _is_near(step: Step, seq: int | None, seconds: float) -> bool:
 def doubt(space: Space, key: Key, restorer: Branch, rival: Step, at: int) -> None:
     """The step of moment `at` says that the restore may have left something else."""
     step, first = space.steps[at], original(space, key)
-    earlier = space.steps.get(first.doubt)
-    step.raced, step.doubt = True, earlier.doubt if earlier and earlier.raced else first.doubt
-    first.doubt, restorer.wrote = at, True
+    earlier = space.steps.get(first.missed)
+    step.raced, step.missed = True, earlier.missed if earlier and earlier.raced else first.missed
+    first.missed, restorer.wrote = at, True
     space.dirty.update((first.id, restorer.id))
     signals.RACED.emit(space, step, rival)
 
@@ -124,8 +124,8 @@ def settle_race(space: Space, key: Key, step: Step, look: Event, digest: str) ->
     if not twins and held.digest is not None and first.digest is None:
         learn(space, key, first, digest)
         twins = [first]
-    if first.doubt == step.id:
-        first.doubt = step.doubt
+    if first.missed == step.id:
+        first.missed = step.missed
         space.dirty.add(first.id)
     restorer = space.branch(step.branch)
     if twins and held.digest not in (None, digest):

@@ -14,6 +14,7 @@ from monitor.engine.apply.sight import (
     own_value,
     report_gap,
 )
+from monitor.engine.state.holes import is_before_an_eviction, lacks_checkpoint
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import (
     SEEN,
@@ -93,7 +94,7 @@ def on_read(space: Space, branch: Branch, event: Event) -> None:
     saw = space.steps[key.held]
     if pinned:
         moment = checkpoint_of(space, branch)
-        if moment < space.head.horizon:
+        if lacks_checkpoint(space, branch):
             report_gap(space, branch, FORGOTTEN_CHECKPOINT, event)
             return
         saw = own_value(space, branch, name) or held_at(space, key, moment)
@@ -105,7 +106,8 @@ def on_read(space: Space, branch: Branch, event: Event) -> None:
             saw, stale = twin, True
             moment = max(moment, twin.id)
         else:
-            if not reported:
+            # What a snapshot shows may be a value whose write has been evicted.
+            if not reported and not (pinned and is_before_an_eviction(space, moment)):
                 signals.SAW_UNREPORTED.emit(space, signals.Look(branch, event, key, digest))
             if moment >= key.steps[-1]:  # an old snapshot says nothing of the key now
                 adopt(space, key, event, SEEN, digest)

@@ -7,6 +7,7 @@ from monitor.engine.apply.checkpoints import changed_since, note_visit, to_visit
 from monitor.engine.apply.races import doubt, note_restore, racing_steps
 from monitor.engine.apply.rollbacks import roll_back
 from monitor.engine.apply.sight import FORGOTTEN_CHECKPOINT, note_blind, report_gap
+from monitor.engine.state.holes import lacks_checkpoint
 from monitor.engine.state.namespace import Key, Space, generation_of
 from monitor.engine.state.rows import (
     OPEN,
@@ -29,7 +30,7 @@ from monitor.model.event import Event
 def on_restore(space: Space, branch: Branch, event: Event) -> None:
     note_blind(space, event)
     fork, prefix = checkpoint_of(space, branch), event.prefix or ""
-    forgotten = fork < space.head.horizon
+    forgotten = lacks_checkpoint(space, branch)
     if event.key is not None:
         names = [event.key] if event.key in space.keys else []
     else:

@@ -4,6 +4,7 @@ from itertools import islice
 
 from monitor.engine import signals
 from monitor.engine.apply.sight import report_gap
+from monitor.engine.state.holes import may_have_changed, may_lack_branches
 from monitor.engine.state.namespace import Key, Space, insert, within
 from monitor.engine.state.rows import (
     LOST,
@@ -20,7 +21,6 @@ from monitor.engine.state.versions import (
     below,
     held_at,
     index_digest,
-    is_doubtful,
     with_digest,
 )
 from monitor.model.event import Event
@@ -61,7 +61,7 @@ def _leave_wrong_value(space: Space, key: Key, branch: Branch, step: Step) -> No
     covered = space.steps[key.held]
     # What stands after a compensation is whatever the other side says.
     step.reported = covered.event.irreversible and covered.retracted_by == step.id
-    if space.now < space.head.amnesia_until or is_doubtful(space, key, step_down(space, key)):
+    if may_lack_branches(space) or may_have_changed(space, key, step_down(space, key)):
         report_gap(space, branch, "its undo names a value that missing events may have written")
     _owe_undo(space, key, step)
     signals.LEFT_NEW_VALUE.emit(space, step, branch)

@@ -9,6 +9,7 @@ from math import inf
 from monitor.engine import signals
 from monitor.engine.apply.checkpoints import note_visit, to_visit
 from monitor.engine.apply.sight import FORGOTTEN_CHECKPOINT, note_read, own_value, report_gap
+from monitor.engine.state.holes import lacks_checkpoint
 from monitor.engine.state.namespace import Key, Space, is_judging, within
 from monitor.engine.state.rows import COMMITTED, LOST, OPEN, SURVIVED, Branch, Finding, Step
 from monitor.engine.state.versions import (
@@ -58,7 +59,7 @@ def scan(space: Space, branch: Branch, event: Event) -> None:
         return
     prefix, pinned = event.prefix or "", bool(event.snapshot and branch.id)
     moment = checkpoint_of(space, branch) if pinned else space.head.moment
-    if moment < space.head.horizon:
+    if pinned and lacks_checkpoint(space, branch):
         report_gap(space, branch, FORGOTTEN_CHECKPOINT, event)
         return
     sample, seen = _Sample(space, moment), {}
@@ -169,7 +170,7 @@ def rescan(space: Space, root: Branch, losers: list[Branch]) -> None:
         reader, event = space.branch(note.branch), note.event
         if event is None or reader.state == LOST or within(reader, root.id):
             continue
-        if note.moment < space.head.horizon:
+        if note.moment < space.head.dropped.moment:
             report_gap(space, root, "a scan of its writes is older than the monitor remembers")
             continue
         sample, prefix = _Sample(space, note.moment), event.prefix or ""

@@ -18,8 +18,9 @@ from monitor.engine.partition.reorder import Reorderer
 from monitor.engine.partition.sources import LATELY, Sources
 from monitor.engine.partition.work import SLOW, Work
 from monitor.engine.state.namespace import Timer
-from monitor.engine.state.registry import EVERY_NAMESPACE, Losses
+from monitor.engine.state.registry import EVERY_NAMESPACE
 from monitor.engine.state.rows import UNTIL_FURTHER_NOTICE
+from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.encoding import FINGERPRINT, encode_with_fingerprints
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.tables import Changes, Reader, Rows, StoreFailed, encode
@@ -45,9 +46,8 @@ _Judge = Callable[[Resident, Event], Sequence[Alert] | None]
 class _Clock(Struct, array_like=True):
     now: float = 0.0
     released: int = 0  # up to format 2
-    amnesia_until: float = 0.0
+    missed_until: float = 0.0
     rest_due: float = 0.0
-    losses: int = 0
 
 
 class Partition:
@@ -60,7 +60,14 @@ class Partition:
     )
 
     def __init__(
-        self, timing: Timing, policy: Policy, rows: Rows, read: Reader, memory: float, work: Work
+        self,
+        timing: Timing,
+        policy: Policy,
+        rows: Rows,
+        read: Reader,
+        memory: float,
+        work: Work,
+        tuning: Tuning | None = None,
     ) -> None:
         """`rows` hold the tables that are loaded at once, and `read` gives any other row.
 
@@ -70,9 +77,9 @@ class Partition:
         clock = msgpack.decode(stored, type=_Clock) if stored else _Clock()
         self.now, self._rest_due = clock.now, clock.rest_due
         self._timing, self._work = timing, work
-        self._engine = engine = Engine(timing, policy)
+        self._engine = engine = Engine(timing, policy, tuning)
         engine.attach(rows, read)
-        engine.room, engine.losses = memory, Losses(clock.losses, clock.amnesia_until)
+        engine.room, engine.missed_until = memory, clock.missed_until
         self.stats = engine.stats
         self._reorderer = Reorderer(rows.get("held", {}), timing, engine.find)
         # How long before an arrival is due a source must have been heard, to be past it.
@@ -211,8 +218,8 @@ class Partition:
         return faults
 
     def take_changes(self) -> Changes:
-        changes, losses = self._engine.take_changes(), self._engine.losses
-        clock = _Clock(self.now, 0, losses.amnesia_until, self._rest_due, losses.count)
+        changes = self._engine.take_changes()
+        clock = _Clock(self.now, 0, self._engine.missed_until, self._rest_due)
         changes["clock"] = {b"clock": encode(clock)}
         self._reorderer.save(changes.setdefault("held", {}))
         self.sources.save(changes.setdefault("sources", {}))

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from monitor.engine import signals
 from monitor.engine.rules.gaps import gap_verdict, may_be_a_lost_write
+from monitor.engine.state.holes import lacks_ancestors, may_have_changed
 from monitor.engine.state.namespace import Key, Space, generation_of
 from monitor.engine.state.rows import ADOPTED, ORIGINAL, WRITE, Branch, Finding, Step
 from monitor.engine.state.stamps import follows
@@ -14,7 +15,6 @@ from monitor.engine.state.versions import (
     candidates,
     checkpoint_of,
     held_at,
-    is_doubtful,
     may_lack_a_write,
     successors,
     with_digest,
@@ -87,7 +87,7 @@ def _judge_erasure(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         return inquiry.dismiss()
     values = (write, space.steps[rollback.holds])
     unwritten = any(may_be_a_lost_write(space, value, eraser) for value in values)
-    if unwritten or rollback.id < space.head.horizon or is_doubtful(space, key, write):
+    if unwritten or rollback.id < space.head.dropped.moment or may_have_changed(space, key, write):
         reason = "it may have erased a survivor's write, but events are missing"
         return gap_verdict(eraser, reason, (rollback.id, rollback.event))
     return _verdict(space, write, rollback, None)
@@ -133,9 +133,9 @@ def _judge_exposure(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     assert finding.event is not None
     involved = [space.branch(each) for each in (rollback.branch, write.branch, finding.branch)]
     proven = finding.event.digest is not None and write.kind == WRITE
-    if any(map(space.is_adrift if proven else space.has_gap, involved)):
+    if any(lacks_ancestors(space, each) if proven else space.has_gap(each) for each in involved):
         return None
-    if is_doubtful(space, key, write):
+    if may_have_changed(space, key, write):
         return None
     # An old value is no sign of an erasure if the read may have come before the write.
     if not follows(finding.event, write.event, space.timing.clock_skew):

@@ -9,10 +9,11 @@ from monitor.engine import signals
 from monitor.engine.rules.gaps import gap_verdict, may_be_a_lost_write
 from monitor.engine.rules.second_chances import gets_a_second_chance
 from monitor.engine.rules.unproven import may_be_covered, may_be_the_original
+from monitor.engine.state.holes import may_have_changed, may_lack_branches
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, OPEN, SEEN, WRITE, WRONG, Branch, Finding, Step
 from monitor.engine.state.stamps import apart, raced
-from monitor.engine.state.versions import candidates, is_doubtful, step_at
+from monitor.engine.state.versions import candidates, step_at
 from monitor.engine.verdicts.catalog import Captions, Damage, Hazard
 from monitor.engine.verdicts.evidence import Proof, Verdict, showing
 from monitor.engine.verdicts.findings import Inquiry, file, file_paused, judges, resume
@@ -190,8 +191,12 @@ def _judge_leftover(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     if gets_a_second_chance(inquiry, value, finding.moment):
         return None
     # What an undo read back may be rightful, if a branch that was forgotten had covered it.
-    forgotten = value.undone and space.now < space.head.amnesia_until
-    if forgotten or is_doubtful(space, key, value) or may_be_a_lost_write(space, value, writer):
+    forgotten = value.undone and may_lack_branches(space)
+    if (
+        forgotten
+        or may_have_changed(space, key, value)
+        or may_be_a_lost_write(space, value, writer)
+    ):
         reason = "it may have left a write behind, but events are missing"
         return gap_verdict(writer, reason, (value.id, value.event))
     if unproven := may_be_the_original(space, value, finding.moment):

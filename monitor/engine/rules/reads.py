@@ -9,10 +9,11 @@ from monitor.engine import signals
 from monitor.engine.rules.gaps import gap_verdict
 from monitor.engine.rules.rewrites import last_rewrite, later_change, retried, rewrite_verdict
 from monitor.engine.rules.unproven import may_be_the_original, race_verdict
+from monitor.engine.state.holes import lacks_ancestors, may_have_changed
 from monitor.engine.state.namespace import Key, Space, is_judging, within
 from monitor.engine.state.rows import LOST, OPEN, ORIGINAL, WRITE, Branch, Finding, Step
 from monitor.engine.state.stamps import raced
-from monitor.engine.state.versions import LOOK_BACK, is_doubtful, step_at, with_digest
+from monitor.engine.state.versions import LOOK_BACK, step_at, with_digest
 from monitor.engine.verdicts.catalog import Captions, Damage, Hazard, Rule, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, judges
@@ -152,10 +153,14 @@ def _judge_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
             return inquiry.dismiss()
         if unproven_retry := rewrite_verdict(space, finding, chain, rewrite):
             return unproven_retry
-    if not _digest_proves(finding, saw) or space.is_adrift(reader) or space.is_adrift(writer):
+    if (
+        not _digest_proves(finding, saw)
+        or lacks_ancestors(space, reader)
+        or lacks_ancestors(space, writer)
+    ):
         if space.has_gap(reader) or space.has_gap(writer):
             return inquiry.dismiss()
-        if is_doubtful(space, key, saw):
+        if may_have_changed(space, key, saw):
             reason = "it may have read a rolled-back write, but events are missing"
             return gap_verdict(reader, reason, (finding.at, read))
     if finding.moment > saw.id and (unproven := may_be_the_original(space, saw, finding.moment)):

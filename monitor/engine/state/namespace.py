@@ -245,9 +245,6 @@ class Space:
     def has_gap(self, branch: Branch) -> bool:
         return branch.gap or any(self.branches[each].gap for each in branch.ancestors)
 
-    def is_adrift(self, branch: Branch) -> bool:
-        return self.branch((branch.id, *branch.ancestors)[-1]).adrift
-
     def window_of(self, branch_id: int, key: str) -> list[int]:
         """The list to which the branch's writes on the key are added."""
         window = self.windows.get(branch_id)

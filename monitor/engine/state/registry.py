@@ -4,12 +4,13 @@ from heapq import heapify, heappush
 from math import inf
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
-from monitor.engine.forgetting.tombstones import heed_tombstone
+from monitor.engine.forgetting.tombstones import inherit_holes
+from monitor.engine.state.holes import note_missed_branches, note_missed_changes
 from monitor.engine.state.namespace import Space, Stats, Timer
 from monitor.engine.state.tuning import Tuning
-from monitor.engine.store.marks import Traces
+from monitor.engine.store.marks import Tombstones
 from monitor.engine.store.resident import SWEEP, Record, Resident
 from monitor.engine.store.tables import Changes, Reader, Rows, Store, StoreFailed
 from monitor.model.policy import Policy
@@ -24,18 +25,11 @@ _BYTES_A_SECOND: Final = 100_000  # the dearer a namespace is to load, the longe
 _SHORTEST_SWEEP_INTERVAL: Final = 0.1
 
 
-class Losses(Struct):
-    """What bears on every namespace, and which an unloaded or unknown one learns when it is next
-    in memory."""
-
-    count: int = 0  # how often events of any namespace were lost
-    amnesia_until: float = 0.0
-
-
 class Registry:
     __slots__ = (
-        *("timing", "policy", "stats", "spaces", "records", "timers", "store", "traces", "losses"),
+        *("timing", "policy", "stats", "spaces", "records", "timers", "store", "tombstones"),
         *("room", "busy", "_touched", "_unsaved", "_weight", "_stored", "_timer_limit", "tuning"),
+        "missed_until",
     )
 
     def __init__(
@@ -52,8 +46,8 @@ class Registry:
         self.records: dict[str, Record] = {}  # of those that are not in memory, too
         self.timers: list[Timer] = []
         self.store = Store()
-        self.traces = Traces({}, self.store)
-        self.losses = Losses()
+        self.tombstones = Tombstones({}, self.store)
+        self.missed_until = 0.0  # the time of a `missed` hole that every namespace has
         self.room = (
             inf  # the memory that one namespace may take; with no limit, nothing is archived
         )
@@ -67,9 +61,9 @@ class Registry:
         """For a subclass: some of the namespace's undecided branches are about to be forgotten."""
 
     def attach(self, rows: Rows, read: Reader) -> None:
-        """Carry on from saved tables. `rows` need only hold the directory and the traces."""
+        """Carry on from saved tables. `rows` need only hold the directory and the tombstones."""
         self.store = Store(read)
-        self.traces = Traces(rows.get("traces", {}), self.store)
+        self.tombstones = Tombstones(rows.get("traces", {}), self.store)
         decode = msgpack.Decoder(Record).decode
         for name, row in rows.get("directory", {}).items():
             namespace, record = name.decode(), decode(row)
@@ -85,20 +79,20 @@ class Registry:
             space.save(self.store)
             self._count_stored(space)
         self._unsaved.clear()
-        self.traces.save()
+        self.tombstones.save()
         return self.store.take_changes()
 
     @property
     def cached(self) -> int:
         """An estimate of the bytes in memory, leaving out a local store."""
         self.settle_accounts()
-        return self._weight + len(self.records) * RECORD_BYTES + self.traces.size
+        return self._weight + len(self.records) * RECORD_BYTES + self.tombstones.weight
 
     @property
     def stored(self) -> int:
         """An estimate of the bytes in the store."""
         self.settle_accounts()
-        return self._stored + (0 if self.store.is_local else self.traces.size)
+        return self._stored + (0 if self.store.is_local else self.tombstones.size)
 
     @property
     def weight(self) -> int:
@@ -125,7 +119,14 @@ class Registry:
 
     def new_space(self, name: str, record: Record) -> Resident:
         return Resident(
-            name, record, self.timing, self.timers, self.stats, self.policy, self.tuning
+            name,
+            record,
+            self.timing,
+            self.timers,
+            self.stats,
+            self.policy,
+            self.tuning,
+            self.tombstones,
         )
 
     def find(self, name: str) -> Resident | None:
@@ -142,9 +143,9 @@ class Registry:
         self.stats.open_branches += space.count_open() - space.record.open_branches
         for timer in space.pending_timers():
             heappush(self.timers, timer)
-        if space.notes.losses < self.losses.count:
-            space.notes.losses, space.head.doubt = self.losses.count, space.next_moment()
-            space.head.amnesia_until = max(space.head.amnesia_until, self.losses.amnesia_until)
+        if space.head.missed.until < self.missed_until:  # it was not in memory at the time
+            note_missed_changes(space)
+            note_missed_branches(space, self.missed_until)
         self._touched.add(space)
         return space
 
@@ -162,7 +163,7 @@ class Registry:
         return space
 
     def renew(self, old: Resident) -> Resident:
-        """In the place of one whose rows may be half changed: its marks and its ledger alone."""
+        """In the place of one whose rows may be half changed: its head and its ledger alone."""
         self.stats.open_branches -= old.count_open()
         self._leave(old)
         space = self.spaces[old.name] = self.new_space(old.name, old.record)
@@ -173,11 +174,9 @@ class Registry:
 
     def inherit(self, space: Resident) -> None:
         """A new namespace may be one that was lost or forgotten."""
-        losses = self.losses
-        space.head.amnesia_until = losses.amnesia_until
-        space.notes.losses = losses.count
-        if self.traces.size:
-            heed_tombstone(space, self.traces)
+        note_missed_branches(space, self.missed_until)
+        if self.tombstones.size:
+            inherit_holes(space)
         space.note_past()
 
     def unload(self, space: Resident) -> None:
@@ -193,8 +192,8 @@ class Registry:
             self.unload(space)
 
     def rest(self, now: float) -> None:
-        """Lets go of idle namespaces and expired traces. It changes no verdict."""
-        self.traces.expire(now)
+        """Lets go of idle namespaces and expired tombstones. It changes no verdict."""
+        self.tombstones.expire(now)
         for space in list(self.spaces.values()):
             self.unload_if_idle(space, now)
 

@@ -4,7 +4,7 @@ A row's `id` is the moment at which it was made: a counter of the namespace, so 
 order. Rows name each other by id. They are stored as arrays, so fields are only ever appended.
 """
 
-from typing import Final, TypeVar
+from typing import Final, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -66,7 +66,7 @@ class Branch(Row):
     aborted_at: int = 0
     lost_with: int = 0  # the branch whose abort made it lose
     gap: bool = False
-    adrift: bool = False  # its fork may have been forgotten, so its ancestors are unknown
+    fork_missed: bool = False  # its fork may be in a hole, so its ancestors are unknown
     silent: bool = False
     renamed: bool = False  # a later branch has taken its name
     drifted: bool = False
@@ -104,10 +104,10 @@ class Step(Row):
     erasers: tuple[int, ...] = ()
     revived_by: int = 0
     reported: bool = False
-    doubt: int = 0  # on an ORIGINAL: before this moment, the key's history has a hole
+    missed: int = 0  # on an ORIGINAL: before this moment, the key's history has a hole
     looked: int = 0  # when a look last bore out that the key held this after a blind rollback
     merged: bool = False  # what was left of its branch's write, when another's part was taken out
-    raced: bool = False  # a restore whose order is unproven; its `doubt` is the key's earlier one
+    raced: bool = False  # a restore whose order is unproven; its `missed` is the key's earlier one
 
 
 class Finding(Row):
@@ -178,6 +178,18 @@ class SentAlert(Row):
     key: str | None = None  # for a rule that alerts once for each key; or a vanished source
 
 
+class Hole(NamedTuple):
+    """A part of a namespace's history that the engine lacks. `holes.py` has the causes."""
+
+    moment: int = 0  # it lies before this moment
+    until: float = 0.0  # it matters until this time
+    seq: int | None = None  # the highest in it, where that is known
+    generation: int | None = None  # the same
+
+
+NO_HOLE: Final = Hole()
+
+
 @often_changed
 class Head(Struct, array_like=True, gc=False):
     """What belongs to the namespace as a whole."""
@@ -188,9 +200,9 @@ class Head(Struct, array_like=True, gc=False):
     sweep_due: float = 0.0
     text_size: int = 0  # a running estimate for one event, for the memory budget
     blind_seq: int | None = None  # the latest event whose effect a late write could have changed
-    horizon: int = 0  # what keys held before this moment is forgotten
-    doubt: int = 0  # events from before this moment are missing
-    amnesia_until: float = 0.0  # until then, a branch with no fork may be one that was forgotten
+    dropped: Hole = NO_HOLE
+    missed: Hole = NO_HOLE
+    evicted: tuple[Hole, ...] = ()  # one for each time at which tombstones expire
     high_water: int | None = None  # the generation high-water mark
     high_water_proof: tuple[Exhibit, ...] = ()  # outlives the rows that it was cut from
     high_water_branch: int = 0

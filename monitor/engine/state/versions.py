@@ -138,11 +138,6 @@ def moment_of(space: Space, seq: int) -> int:
     return space.archived_by(seq)
 
 
-def is_doubtful(space: Space, key: Key, value: Step) -> bool:
-    """Whether events that were never judged may have changed the key since this value."""
-    return value.id <= max(space.head.doubt, original(space, key).doubt)
-
-
 def read_back_undo(space: Space, value: Step) -> Step | None:
     """The undo that took this write out, if it read back another value."""
     undo = space.steps.get(value.retracted_by)
