@@ -1,34 +1,29 @@
 """Drives a Partition as a worker would, with a dict in place of Redis."""
 
+from functools import partial
 from math import inf
 
-from monitor.engine import engine as engine_module
-from monitor.engine.forgetting import budget
 from monitor.engine.partition.formats import READ_ON_DEMAND
 from monitor.engine.partition.partition import Partition
 from monitor.engine.partition.work import Work
 from monitor.engine.state.rows import ROW_TYPES
-from monitor.engine.store import packing, resident
+from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.encoding import encode_rows
 from monitor.model.policy import Policy
 from monitor.model.timing import Timing
 from tests.engine.histories import NOW
 
-
-def eager(monkeypatch):
-    """Short histories get archived, and small namespaces have to pay."""
-    monkeypatch.setattr(resident, "FEWEST_MOMENTS_TO_ARCHIVE", 1)
-    monkeypatch.setattr(packing, "PATIENCE", 0)
-    monkeypatch.setattr(engine_module, "WAIT_FOR_A_RUN", 0)
-    monkeypatch.setattr(budget, "LEAST_MEMORY", 1)
-    monkeypatch.setattr(budget, "LEAST_STORED", 1)
+EAGER = Tuning(
+    segment_moments=1, moments_for_a_row=0, wait_for_a_run=0, least_memory=1, least_stored=1
+)
+"""Short histories get archived, and small namespaces are evicted from."""
 
 
 class Driver:
-    def __init__(self, policy=None, memory=2**30, clock=float, **timing):
+    def __init__(self, policy=None, memory=2**30, clock=float, tuning=None, **timing):
         """`clock` is the processor's, and by default stands still."""
         self.timing, self.policy = Timing(**timing), policy or Policy()
-        self.memory, self.clock = memory, clock
+        self.memory, self.clock, self.tuning = memory, clock, tuning
         self.now = NOW
         self.rows = {}
         self.readings = []  # the table of each row that was read on demand
@@ -38,7 +33,7 @@ class Driver:
     def load(self):
         rows = {table: rows for table, rows in self.rows.items() if table not in READ_ON_DEMAND}
         work = Work(self.clock, self.clock)
-        return Partition(self.timing, self.policy, rows, self._read, self.memory, work)
+        return Partition(self.timing, self.policy, rows, self._read, self.memory, work, self.tuning)
 
     def _read(self, wanted):
         self.readings += [table for table, names in wanted for _ in names]
@@ -104,3 +99,6 @@ class Driver:
     def reload(self):
         self.save()
         self.partition = self.load()
+
+
+EagerDriver = partial(Driver, tuning=EAGER)

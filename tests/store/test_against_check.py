@@ -10,8 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from monitor.engine.engine import Engine
-from monitor.engine.forgetting import budget
-from tests.engine.driving import Driver, eager
+from tests.engine.driving import EAGER, Driver, EagerDriver
 from tests.engine.executions import Execution
 from tests.engine.histories import EXPECTED, NOW, alerts_of, case, damage, history
 from tests.engine.noise import noise
@@ -20,11 +19,6 @@ SEEDS = range(int(os.environ.get("SEEDS", "200")))
 # In a file time stands still, so nothing here may end before the last event has come.
 PATIENT = {"ancestor_wait": 500, "branch_timeout": 600}
 CASES = [name for name in EXPECTED if not any(event.source for event in case(name))]
-
-
-@pytest.fixture(autouse=True)
-def _eager(monkeypatch):
-    eager(monkeypatch)
 
 
 def random_history(seed, namespace="ns"):
@@ -63,7 +57,7 @@ def clean_runs(namespace, start, count):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_case_that_is_packed_and_put_to_sleep_after_every_event(name):
-    driver = Driver(reorder_wait=0, **PATIENT)
+    driver = EagerDriver(reorder_wait=0, **PATIENT)
     for event in case(name):
         driver.judge([event])
         driver.unload()
@@ -75,7 +69,7 @@ def test_a_case_that_is_packed_and_put_to_sleep_after_every_event(name):
 def test_packing_sleeping_and_reloading_change_no_verdict():
     recalls = 0
     for seed in SEEDS:
-        rng, driver = random.Random(seed), Driver(reorder_wait=0, **PATIENT)
+        rng, driver = random.Random(seed), EagerDriver(reorder_wait=0, **PATIENT)
         events = random_history(seed)
         for event in events:
             driver.judge([event])
@@ -93,7 +87,7 @@ def test_packing_changes_no_verdict_that_rests_on_clocks():
         rng = random.Random(seed)
         events = random_history(seed)
         stamps = accumulate(rng.choices([5000, 50_000, 150_000, 400_000], k=len(events)))
-        archiving, plain = Driver(**PATIENT), Driver(memory=inf, **PATIENT)
+        archiving, plain = EagerDriver(**PATIENT), EagerDriver(memory=inf, **PATIENT)
         for event, seq in zip(events, stamps, strict=True):
             for driver in (archiving, plain):
                 driver.send([replace(event, seq=seq, source=event.branch or "-")], gap=0.2)
@@ -105,7 +99,7 @@ def test_packing_changes_no_verdict_that_rests_on_clocks():
 def test_under_any_budget_a_verdict_is_that_of_check_or_there_is_a_gap():
     exact = 0
     for seed in SEEDS:
-        rng, driver = random.Random(seed), Driver(reorder_wait=0, **PATIENT)
+        rng, driver = random.Random(seed), EagerDriver(reorder_wait=0, **PATIENT)
         events, runs = random_history(seed), 0
         limits = rng.choices([12_000, 30_000, 60_000, 120_000, 10**6], k=2)
         for event in events:
@@ -123,10 +117,9 @@ def test_under_any_budget_a_verdict_is_that_of_check_or_there_is_a_gap():
     assert 0.1 * len(SEEDS) < exact < 0.9 * len(SEEDS)
 
 
-def test_a_quiet_namespace_gives_exactly_what_check_gives(monkeypatch):
-    monkeypatch.setattr(budget, "LEAST_MEMORY", 2**18)
-    monkeypatch.setattr(budget, "LEAST_STORED", 2**16)
-    driver = Driver(reorder_wait=0, **PATIENT)
+def test_a_quiet_namespace_gives_exactly_what_check_gives():
+    tuning = EAGER._replace(least_memory=2**18, least_stored=2**16)
+    driver = Driver(reorder_wait=0, tuning=tuning, **PATIENT)
     quiet = {f"ns{seed}": random_history(seed, f"ns{seed}") for seed in range(6)}
     for part in range(4):
         for events in quiet.values():
@@ -145,7 +138,7 @@ def test_a_quiet_namespace_gives_exactly_what_check_gives(monkeypatch):
 
 def test_the_guard_refuses_what_check_would_or_says_that_it_cannot_tell():
     for seed in SEEDS:
-        rng, plain, bounded = random.Random(seed), Engine(), Engine()
+        rng, plain, bounded = random.Random(seed), Engine(), Engine(tuning=EAGER)
         limit, has_gap = rng.choice([30_000, 60_000, 10**7]), False
         for event in random_history(seed):
             has_gap |= bool(bounded.shrink(limit, NOW))

@@ -3,7 +3,7 @@
 import tracemalloc
 
 from monitor.engine.store.tables import Store
-from tests.engine.driving import Driver, eager
+from tests.engine.driving import EAGER, Driver
 from tests.engine.histories import history
 
 
@@ -13,9 +13,8 @@ def chain(depth):
     return history(";".join(["r/S0 fork", *forks, *commits]))
 
 
-def test_a_chain_of_savepoints_comes_back_with_all_its_ancestors(monkeypatch):
-    eager(monkeypatch)
-    driver = Driver(reorder_wait=0)
+def test_a_chain_of_savepoints_comes_back_with_all_its_ancestors():
+    driver = Driver(tuning=EAGER, reorder_wait=0)
     driver.judge(chain(80))
     engine = driver.partition._engine
     space = engine.spaces["ns"]

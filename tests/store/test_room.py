@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from monitor.engine import engine
 from monitor.engine.engine import Engine
-from monitor.engine.store import recall
+from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.tables import StoreFailed
 from monitor.model.event import Event
 from tests.engine.driving import Driver
@@ -127,11 +127,10 @@ def test_a_namespace_pays_at_once_when_it_alone_outgrows_the_memory():
     assert driver.partition.weight < 1.3 * 10**6
 
 
-def test_what_was_packed_in_one_go_can_be_recalled_in_one_go(monkeypatch):
-    monkeypatch.setattr(recall, "_MOST_ROWS_TO_READ", 100)
+def test_what_was_packed_in_one_go_can_be_recalled_in_one_go():
     forks = ";".join(f"r{n}/A fork" for n in range(3000))
     run = "r{0}/A read prefix=f snapshot; r{0}/A write f{0} a before=; r{0}/A restore; r{0}/A abort"
-    driver = Driver(memory=20 * 10**6)
+    driver = Driver(memory=20 * 10**6, tuning=Tuning(most_rows_to_read=100))
     assert driver.judge(history(";".join([forks, *map(run.format, range(3000))]))) == []
     assert driver.partition._engine.spaces["ns"].notes.goes_back
 

@@ -1,104 +1,177 @@
-"""What a namespace gives up when it has to pay, and the signatures that this leaves."""
+"""Chooses what to evict from a namespace that takes too much room.
 
-from collections.abc import Callable, Iterator
+Settled history goes first, oldest first. What an open branch, a leftover or a deed needs goes last.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
 from math import ceil, inf
 from typing import Final
 
+from monitor.engine.forgetting import tombstones
 from monitor.engine.forgetting.branches import forget_branches
 from monitor.engine.forgetting.sweep import sweep
 from monitor.engine.forgetting.undecided import discard, give_up
+from monitor.engine.state import holes
 from monitor.engine.state.deeds import forget_deeds
 from monitor.engine.state.registry import Registry
-from monitor.engine.state.rows import LOST, SURVIVED, Branch
-from monitor.engine.store.marks import checksum, subject
+from monitor.engine.state.rows import LOST, SURVIVED, Branch, Hole, Step
+from monitor.engine.store.archive import Summary
 from monitor.engine.store.packing import archive_settled, drop_segments
+from monitor.engine.store.recall import OutOfReach, load_keys, read_segments
 from monitor.engine.store.resident import Resident
 from monitor.engine.verdicts.alerting import publish
 from monitor.model.alert import Alert
 
 _NO_ROOM: Final = "the monitor ran out of room, and had to forget part of it"
+_ROWS_AT_A_TIME: Final = 20_000
+_FEWEST_KEYS_TO_KEEP: Final = 32
+_ROWS_FOR_A_KEPT_KEY: Final = 32  # so that evicting frees much more than it keeps
+_RETENTIONS_OF_A_NEW_DEED: Final = 2
 
 Measure = Callable[[Resident], int]
 
 
-def evict(
-    engine: Registry, space: Resident, measure: Measure, goal: float, now: float
-) -> list[Alert]:
-    """Forgets the least that it must, and of that the least precious first."""
-    engine.busy, alerts = space.name, []
-    engine.touch(space, max(now, space.now))
+def evict_settled(engine: Registry, space: Resident, measure: Measure, goal: float) -> bool:
+    """Evicts only what nothing in progress needs. Returns whether that reached the goal."""
+    archive_settled(space, engine.store, spare_checkpoints=False)
+    # Deeds cannot be archived. A day's worth of them would leave no memory for anything else.
+    old = space.now - _RETENTIONS_OF_A_NEW_DEED * space.timing.retention
+    _evict_deeds(space, Resident.weigh_deeds, goal, old)
+    if _evict_segments(engine, space, measure, goal, keeps_needed=True):
+        return True
+    _evict_branches(space)
+    return measure(space) <= goal
+
+
+def evict_the_rest(engine: Registry, space: Resident, measure: Measure, goal: float) -> list[Alert]:
+    """Deeds go first, since they leave tombstones, and raise no alert unless they are repeated."""
+    alerts: list[Alert] = []
     for share in (0.0, 0.3, 0.5, 1.0, 1.0, 1.0):
-        # Measuring can save a row, and so tip it over the goal again while segments are left to go.
-        if share and not space.archive.segments:
-            alerts += _forget_precious(engine, space, share)
-        _forget_deeds(engine, space, measure, goal)
-        _evict_segments(engine, space, measure, goal)
-        _forget_deeds(engine, space, measure, goal)  # and those that outlasted no segment
-        if measure(space) > goal:
-            _forget_names(engine, space)
-        if measure(space) > goal and _sweep_early(engine, space, -inf):
-            go_blind(space, space.head.heard + engine.timing.retention)
+        if share:
+            alerts += _evict_unsettled(engine, space, share)
+            archive_settled(space, engine.store, spare_checkpoints=False)
+        _evict_deeds(space, measure, goal, inf)
+        if _evict_segments(engine, space, measure, goal, keeps_needed=False):
+            break
+        _evict_branches(space)
+        if measure(space) > goal and _sweep_early(space, -inf):
+            holes.note_dropped(space, until=space.head.heard + space.timing.retention)
         if measure(space) <= goal:
             break
-    engine.busy = None
+    space.note_past()
     return alerts
 
 
-def go_blind(space: Resident, until: float) -> None:
-    """Something went without a trace, so until then any event may depend on it."""
-    space.notes.blind_until = max(space.notes.blind_until, until)
-    space.note_past()
-
-
-def _leave_traces(
-    engine: Registry, space: Resident, signatures: bytes, time: float, retention: float = 0.0
-) -> None:
-    retention = retention or engine.timing.retention
-    if (until := time + retention) > space.now:
-        space.notes.traced_until = max(space.notes.traced_until, until)
-        if not engine.traces.add(signatures, until, retention / 2):
-            go_blind(space, until)
-        space.note_past()
-
-
-def _forget_deeds(engine: Registry, space: Resident, measure: Measure, goal: float) -> None:
-    """The oldest, once they have outlasted the segments. A signature tells of a repeat."""
-    packed_since = min((each.time for each in space.archive.segments), default=inf)
+def _evict_deeds(space: Resident, measure: Measure, goal: float, newest: float) -> None:
     while space.calls and (size := measure(space)) > goal:
         times = sorted(call.time for call in space.calls.values())
-        cutoff = min(times[ceil((1 - goal / size) * len(times)) - 1], packed_since)
+        cutoff = min(times[ceil((1 - goal / size) * len(times)) - 1], newest)
         if not (gone := [call.event for call in forget_deeds(space, cutoff)]):
             return
-        signatures = b"".join(subject(space.name, "deed", e.run) + checksum(e.key) for e in gone)
-        _leave_traces(engine, space, signatures, cutoff, engine.timing.effect_retention)
-        engine.stats.evictions += len(gone)
+        lifetime = space.timing.effect_retention
+        hole = Hole(0, cutoff + lifetime)
+        tombstones.leave(space, tombstones.of_deeds(space, gone), hole, lifetime)
+        space.stats.evictions += len(gone)
         space.rewrite()
 
 
-def _evict_segments(engine: Registry, space: Resident, measure: Measure, goal: float) -> None:
-    """The oldest segments, and as much of the ledger."""
-    notes, ledger = space.notes, space.ledger
-    archive_settled(space, engine.store, spare_checkpoints=False)
-    while (size := measure(space)) > goal and (space.archive.segments or len(ledger.chunks) > 1):
-        share, segments = 1 - goal / size, space.archive.segments
+def _evict_segments(
+    engine: Registry, space: Resident, measure: Measure, goal: float, keeps_needed: bool
+) -> bool:
+    """Evicts the oldest, and as much of the ledger. Returns whether that reached the goal.
+
+    What open branches need is copied from them into a new segment, if it `keeps_needed`.
+    """
+    ledger, record, end = space.ledger, space.record, space.record.segments_to
+    while (size := measure(space)) > goal:
+        share, left = 1 - goal / size, end - record.segments_from
+        if not left and len(ledger.chunks) <= 1:
+            return False
         ledger.forget_oldest(min(ceil(share * len(ledger.chunks)), len(ledger.chunks) - 1))
-        for each in (going := segments[: ceil(share * len(segments))]):
-            engine.stats.evictions += each.rows
-            notes.traced_seq = _higher(notes.traced_seq, each.seq)
-            notes.traced_generation = _higher(notes.traced_generation, each.generation)
-            _leave_traces(engine, space, each.signatures, each.time)
+        going, has_kept = space.archive.segments[: ceil(share * left)], False
+        for batch in _in_batches(going):
+            has_kept |= _compact(engine, space, batch, keeps_needed)
         drop_segments(space, engine.store, len(going))
+        space.notes.goes_back = False  # there is no room to keep checkpoints in memory
+        if has_kept:
+            archive_settled(space, engine.store, spare_checkpoints=False)
+    return True
 
 
-def _forget_names(engine: Registry, space: Resident) -> None:
-    """The settled branches of runs that go on."""
+def _in_batches(segments: list[Summary]) -> Iterator[list[Summary]]:
+    start = rows = 0
+    for end, each in enumerate(segments, 1):
+        rows += each.rows
+        if rows >= _ROWS_AT_A_TIME or end == len(segments):
+            yield segments[start:end]
+            start, rows = end, 0
+
+
+def _compact(engine: Registry, space: Resident, batch: list[Summary], keeps_needed: bool) -> bool:
+    """Leaves the tombstones of these segments. Returns whether it loaded any keys, to keep them."""
+    chains: dict[str, list[Step]] = {}
+    branches: list[Branch] = []
+    for segment in read_segments(space, engine.store, batch[0].number, batch[-1].number):
+        branches += segment.branches
+        for step in segment.steps:
+            chains.setdefault(step.key, []).append(step)
+    known = (*branches, *space.branches.values())
+    survivors = {each.id for each in known if each.state == SURVIVED}
+    changes = tombstones.last_changes(space, chains, survivors)
+    retention, rows = space.timing.retention, sum(each.rows for each in batch)
+    parts = (Hole(each.top, each.time + retention, each.seq, each.generation) for each in batch)
+    hole = reduce(holes.union, parts)
+    most = max(rows // _ROWS_FOR_A_KEPT_KEY, _FEWEST_KEYS_TO_KEEP)
+    kept = _near_open_branches(space, changes, hole.moment)[:most] if keeps_needed else []
+    if kept and not _load(engine, space, kept, batch[0].number):
+        kept = []
+    for name in kept:
+        del chains[name], changes[name]
+    values = tombstones.of_values(space, chains, survivors, changes)
+    tombstones.leave(space, values + tombstones.of_branches(space, branches), hole, retention)
+    if changes:
+        tombstones.leave_changes(space, changes, hole)
+    space.stats.evictions += rows
+    return bool(kept)
+
+
+def _near_open_branches(space: Resident, changes: Mapping[str, int], moment: int) -> list[str]:
+    """Those of the changed keys that a branch from before the moment is likely to restore.
+
+    They share a directory with a key that it wrote. Those of the quietest directories come first.
+    """
+    near: set[str] = set()
+    for branch_id, window in space.windows.items() if changes else ():
+        branch = space.branch(branch_id)
+        if branch.state < SURVIVED and min((branch_id, *branch.ancestors)) < moment:
+            for name in window:
+                near.update(tombstones.directories(name) or [""])
+    homes: dict[str, str] = {}
+    for name in changes if near else ():
+        for directory in filter(near.__contains__, tombstones.directories(name) or [""]):
+            homes[name] = directory
+    sizes = Counter(homes.values())
+    return sorted(homes, key=lambda name: sizes[homes[name]])
+
+
+def _load(engine: Registry, space: Resident, names: list[str], oldest: int) -> bool:
+    wanted = {name: oldest for name in names if space.segment_below(name) >= oldest}
+    try:
+        load_keys(space, engine.store, wanted, engine.room)
+    except OutOfReach:
+        return False
+    return True
+
+
+def _evict_branches(space: Resident) -> None:
+    """Evicts the settled branches of runs that go on."""
     if gone := forget_branches(space, space.now, _winners(space)):
-        firsts = [each.first for each in gone]
-        signatures = [
-            subject(space.name, "run", each.run) + checksum(each.branch) for each in firsts
-        ]
-        _leave_traces(engine, space, b"".join(signatures), max(each.heard for each in gone))
-        engine.stats.evictions += len(gone)
+        retention = space.timing.retention
+        hole = Hole(0, max(each.heard for each in gone) + retention)
+        tombstones.leave(space, tombstones.of_branches(space, gone), hole, retention)
+        space.stats.evictions += len(gone)
         space.compact()
         space.rewrite()
 
@@ -117,8 +190,8 @@ def _left_steps(space: Resident, branch: Branch) -> bool:
     return branch.state == LOST and branch.id in space.windows
 
 
-def _forget_precious(engine: Registry, space: Resident, share: float) -> list[Alert]:
-    """That share of the undecided branches or of the residue, whichever are more."""
+def _evict_unsettled(engine: Registry, space: Resident, share: float) -> list[Alert]:
+    """Evicts that share of the undecided branches or of the leftovers, whichever are more."""
     undecided = [each.heard for each in space.branches.values() if each.state < SURVIVED]
     lasts = [space.steps[key.steps[-1]] for key in space.keys.values()]
     residue = [s.time for s in lasts if space.branch(space.steps[s.holds].branch).state == LOST]
@@ -128,23 +201,19 @@ def _forget_precious(engine: Registry, space: Resident, share: float) -> list[Al
         return []
     cutoff = times[ceil(share * len(times)) - 1]
     if len(residue) > len(undecided):
-        if _sweep_early(engine, space, cutoff):
-            go_blind(space, cutoff + engine.timing.residue_retention)
+        if _sweep_early(space, cutoff):
+            holes.note_dropped(space, until=cutoff + space.timing.residue_retention)
         return []
     engine.before_giving_up(space)
     doomed = give_up(space, cutoff, _NO_ROOM)
     alerts = publish(space, engine.policy)
     discard(space, doomed)
-    engine.stats.evictions += len(doomed)
+    space.stats.evictions += len(doomed)
     space.rewrite()
     return alerts
 
 
-def _sweep_early(engine: Registry, space: Resident, residue_cutoff: float) -> int:
+def _sweep_early(space: Resident, residue_cutoff: float) -> int:
     forgotten = sweep(space, space.now, residue_cutoff, space.head.moment)
-    engine.stats.evictions += forgotten
+    space.stats.evictions += forgotten
     return forgotten
-
-
-def _higher(first: int | None, second: int | None) -> int | None:
-    return max((each for each in (first, second) if each is not None), default=None)

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
+from monitor.engine.state.holes import note_dropped
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, ROLLBACK, SURVIVED, WRONG, Finding, Step
 from monitor.engine.state.versions import below, counts_at, step_at
@@ -31,7 +32,7 @@ def forget_steps(
     roots += [step for step in newer if step.holds <= cut or 0 < step.under <= cut]
     kept = _with_references(space, roots, cut)
     if gone := [step for step in old if step.id not in kept]:
-        space.head.horizon = max(space.head.horizon, old[-1].id)
+        note_dropped(space, old[-1].id)
         _delete_steps(space, key, gone, [step for step in old if step.id in kept] + newer)
 
 
@@ -97,7 +98,7 @@ def _delete_key(space: Space, key: Key) -> None:
     """This is what becomes of most keys."""
     ids, steps, windows = key.steps, space.steps, space.windows
     if len(ids) > 1:
-        space.head.horizon = max(space.head.horizon, ids[-1])
+        note_dropped(space, ids[-1])
     for step_id in ids:
         if key.name in windows.get(owner := steps[step_id].branch, ()):
             _leave_window(space, owner, key)

@@ -5,6 +5,7 @@ from itertools import takewhile
 from monitor.engine import signals
 from monitor.engine.forgetting.branches import forget_branches
 from monitor.engine.forgetting.steps import forget_steps
+from monitor.engine.state.holes import note_dropped
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import COMMITTED, LOST, SURVIVED, Finding
 from monitor.engine.store.packing import drop_segments
@@ -41,6 +42,7 @@ def oldest_checkpoint(space: Space) -> int:
 
 def expire_segments(space: Resident, store: Store, cutoff: float, cut: int) -> int:
     expired = list(takewhile(lambda p: p.time <= cutoff and p.top <= cut, space.archive.segments))
+    note_dropped(space, max((each.top for each in expired), default=0))
     drop_segments(space, store, len(expired))
     return len(expired)
 

@@ -1,51 +1,309 @@
-"""What the traces keep of a namespace that had to go whole."""
+"""What evicted history leaves behind, and which events it makes unverified.
 
+| subject | value |
+|---|---|
+| A run | The name of a branch, the name of one that an alert condemned, or the key of a deed |
+| A key | A value that it held by right. The last is the one that it was left with. |
+| A key, spelt backwards | A loser's value, or `_UNCHECKED` |
+| A key or a directory | The moment of its last change, if an open branch may go back over that |
+| A namespace | Its counters and its holes, if it went whole |
+
+A tombstone proves nothing. It only tells a healthy event from one that needs what was evicted.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping
+from itertools import accumulate
 from math import ceil
 from struct import Struct as Layout
 from typing import Final
 
+from monitor.engine import signals
 from monitor.engine.partition.dedup import NO_SEQ
-from monitor.engine.store.marks import Traces, signatures_of, subject
+from monitor.engine.state import holes
+from monitor.engine.state.rows import ORIGINAL, ROLLBACK, WRITE, WRONG, Branch, Hole, Step
+from monitor.engine.state.stamps import raced
+from monitor.engine.state.versions import candidates, learn, original
+from monitor.engine.store.marks import checksum, subject
 from monitor.engine.store.resident import Resident
+from monitor.model.event import ABSENT, Event
 
-_LIFE: Final = Layout("<II")  # until when it is traced, in whole seconds; its number of events
+# Each kind of tombstone is left only while they all take less than its share of their room.
+_UNCHANGED_SHARE: Final = 0.2
+_MOMENTS_SHARE: Final = 0.88
+_VALUES_SHARE: Final = 0.95  # and the rest is kept for whole namespaces
+
+_UNCHECKED: Final = b"Any?"  # in place of a checksum: any value but the last may show a fault
+_MOMENTS: Final = 2**31  # they wrap around, and the other bit says that the change was a loser's
+_PART_OF_A_PATH: Final = re.compile(r"[^/:]*[/:]")
+_LIFE: Final = Layout("<II")  # until when it has tombstones, in seconds; its number of events
 _SEQ: Final = Layout("<q")
-_DOUBTS: Final = Layout("<II")  # until when it is blind, and in amnesia
+_HOLES: Final = Layout("<II")  # until when its `dropped` and its `missed` hole matter
+_PARTLY_EVICTED: Final = "it restored keys whose changes since its checkpoint had been evicted"
 
 
-def leave_tombstone(space: Resident, traces: Traces) -> bool:
-    """False says that there was no room."""
-    notes, head, timing = space.notes, space.head, space.timing
-    traced_until = max(notes.traced_until, head.heard + timing.retention)
-    doubts = (notes.blind_until, head.amnesia_until)
-    if (until := max(traced_until, *doubts)) <= space.now:
+def leave(space: Resident, signatures: bytes, hole: Hole, lifetime: float) -> None:
+    """Records a hole. If there is no room for its tombstones, any event may depend on it."""
+    if hole.until <= space.now:
+        holes.note_evicted(space, hole)
+    elif space.tombstones.has_room(len(signatures), _VALUES_SHARE):
+        expiry = space.tombstones.add(signatures, hole.until, lifetime)
+        holes.note_evicted(space, hole._replace(until=expiry))
+    else:
+        holes.note_dropped(space, hole.moment, hole.until)
+    space.note_past()
+
+
+def of_branches(space: Resident, branches: list[Branch]) -> bytes:
+    firsts = [each.first for each in branches]
+    about = {run: subject(space.name, "run", run) for run in {each.run for each in firsts}}
+    found = [about[each.run] + checksum(each.branch) for each in firsts]
+    for first in (each.first for each in branches if each.condemned_by):
+        found += (subject(space.name, "condemned", first.run), checksum(first.branch))
+    return b"".join(found)
+
+
+def of_deeds(space: Resident, calls: Iterable[Event]) -> bytes:
+    return b"".join([subject(space.name, "deed", each.run) + checksum(each.key) for each in calls])
+
+
+def is_evicted(space: Resident, event: Event) -> bool:
+    """Whether it names an evicted branch, or calls for an evicted deed. A fork may reuse a name."""
+    if event.irreversible and event.op == "write" and _has(space, "deed", event.run, event.key):
         return True
-    parts = {"life": _LIFE.pack(_seconds(traced_until), head.events % 2**32)}
+    if event.op != "fork":
+        return _lacks_branch(space, "run", event.run, event.branch)
+    return _lacks_branch(space, "run", event.run, event.parent) or _lacks_branch(
+        space, "condemned", event.run, event.retry_of
+    )
+
+
+def _lacks_branch(space: Resident, kind: str, run: str | None, name: str | None) -> bool:
+    return name is not None and space.named(run, name) is None and _has(space, kind, run, name)
+
+
+def _has(space: Resident, kind: str, run: str | None, name: str | None) -> bool:
+    return checksum(name) in space.tombstones.values(subject(space.name, kind, run))
+
+
+def of_values(
+    space: Resident, chains: Mapping[str, list[Step]], survivors: set[int], moved: Collection[str]
+) -> bytes:
+    """`chains` has each key's steps, and `moved` the keys that an open branch may go back over.
+
+    When room is short, a key that no survivor changed leaves only its losers' values, since the
+    next event says what it holds.
+    """
+    found: list[bytes] = []
+    is_roomy = space.tombstones.has_room(0, _UNCHANGED_SHARE)
+    for name, steps in chains.items():
+        if len(steps) == 1 and not is_roomy:
+            continue
+        about, holds = subject(space.name, "key", name), steps[-1].holds
+        last = next(step for step in reversed(steps) if step.id == holds).digest
+        needs_last, is_unchecked = is_roomy, False
+        for step in steps:
+            if step.kind == ROLLBACK:
+                is_unchecked = is_unchecked or step.event.digest is None
+                continue
+            is_unchecked = is_unchecked or bool(step.erasers)
+            if step.kind == WRITE and step.event.before is None:
+                needs_last = True  # this producer will not say what the key holds
+            if _is_a_losers(step, survivors):
+                if step.digest != last:
+                    found += (about[::-1], checksum(step.digest))
+                continue
+            needs_last = needs_last or step.kind != ORIGINAL
+            if step.digest != last and (is_roomy or (name in moved and step.digest != ABSENT)):
+                found += (about, checksum(step.digest))
+        if is_unchecked:
+            found += (about[::-1], _UNCHECKED)
+        if needs_last or is_unchecked:
+            found += (about, checksum(last))
+    return b"".join(found)
+
+
+def _is_a_losers(value: Step, survivors: set[int]) -> bool:
+    """A writer that is not among the survivors at hand is taken for a loser."""
+    is_theirs = value.branch != 0 and value.branch not in survivors
+    return is_theirs or value.retracted_by != 0 or value.kind == WRONG
+
+
+def needs_evicted_value(
+    space: Resident, name: str, digest: str, is_pinned: bool, is_stray: bool, is_first_look: bool
+) -> bool:
+    """Whether evicted history may explain a digest that nothing else does.
+
+    A stray digest matters whatever the key held. One that a snapshot shows is rightly an old one.
+    """
+    about, shown = subject(space.name, "key", name), checksum(digest)
+    rightful = space.tombstones.values(about)
+    if rightful and rightful[-1] == shown:
+        if (key := space.keys.get(name)) is None:
+            return False
+        if (first := original(space, key)).digest is None and not space.segment_below(name):
+            learn(space, key, first, digest)
+            return False
+    losers = space.tombstones.values(about[::-1])
+    if shown in losers or (shown in rightful and not is_pinned):
+        return True
+    if is_first_look and not is_pinned and rightful:
+        return _UNCHECKED in losers or space.was_restored(name)
+    return is_stray and bool(rightful)
+
+
+def last_changes(
+    space: Resident, chains: Mapping[str, list[Step]], survivors: set[int]
+) -> dict[str, int]:
+    """The keys that may hold another value at an open branch's checkpoint than they end with.
+
+    Each has twice the moment of its last change, plus 1 if the checkpoint may hold a loser's write.
+    """
+    forks = sorted(each.id for each in space.branches.values() if holes.is_tracked(each))
+    changes: dict[str, int] = {}
+    for name, steps in chains.items() if forks else ():
+        if len(steps) == 1:
+            continue
+        last, after = steps[-1], bisect_left(forks, steps[-1].id)
+        in_between = forks[after - 1] if after else 0
+        has_survivor = is_dirty = False
+        for step in steps:
+            if step.kind != ORIGINAL and step.kind != ROLLBACK:
+                if _is_a_losers(step, survivors):
+                    is_dirty = is_dirty or step.id < in_between
+                else:
+                    has_survivor = True
+        if is_dirty or has_survivor:
+            moment = max(last.id, _last_rival(space, last, forks, after) + 1)
+            if moment > forks[0]:
+                changes[name] = 2 * moment + is_dirty
+    return changes
+
+
+def _last_rival(space: Resident, change: Step, forks: list[int], start: int) -> int:
+    """The last later fork that may really have come before the change, by their clocks; or 0."""
+    rival, skew = 0, space.timing.clock_skew
+    for place in range(start, len(forks) if change.event.clock is not None else 0):
+        fork = space.branches[forks[place]].first
+        if (fork.seq or 0) - (change.seq or 0) > 1e6 * skew:
+            break
+        if raced(change.event, fork, skew):
+            rival = forks[place]
+    return rival
+
+
+def leave_changes(space: Resident, changes: Mapping[str, int], hole: Hole) -> None:
+    """With no room for these, only the branches that go back over the hole are unverified."""
+    scopes = dict(changes)
+    for name, change in changes.items():
+        for scope in ("", *directories(name)):
+            known = scopes.get(scope, 0)
+            scopes[scope] = max(known, change) | (known | change) & 1
+    signatures = b"".join(
+        [
+            subject(space.name, "change", scope) + (change % (2 * _MOMENTS)).to_bytes(4)
+            for scope, change in scopes.items()
+        ]
+    )
+    if not space.tombstones.has_room(len(signatures), _MOMENTS_SHARE):
+        holes.note_evicted(space, Hole(hole.moment))
+    elif hole.until > space.now:
+        space.tombstones.add(signatures, hole.until, space.timing.retention)
+
+
+def directories(name: str) -> list[str]:
+    """Each start of the name that ends in a slash or a colon, shortest first."""
+    return list(accumulate(_PART_OF_A_PATH.findall(name)))
+
+
+def was_changed(space: Resident, event: Event, checkpoint: int) -> bool:
+    """Whether what a restore or a snapshot finds at its checkpoint may be among the evicted.
+
+    A snapshot is harmless unless it finds a loser's write there.
+    """
+    if not holes.is_before_an_eviction(space, checkpoint):
+        return False
+    scope = event.key if event.key is not None else ["", *directories(event.prefix or "")][-1]
+    return _changed_since(space, scope, checkpoint, by_a_loser=event.op == "read")
+
+
+def _changed_since(space: Resident, scope: str, moment: int, by_a_loser: bool = False) -> bool:
+    key = space.keys.get(scope)
+    if key is not None and key.steps[0] <= moment and scope[-1:] not in "/:":
+        return False  # all its steps since then are in memory
+    changes = map(int.from_bytes, space.tombstones.values(subject(space.name, "change", scope)))
+    later = (each for each in changes if 0 < (each // 2 - moment) % _MOMENTS < _MOMENTS // 2)
+    return any(each & 1 or not by_a_loser for each in later)
+
+
+def restore_in_part(space: Resident, branch: Branch, restore: Event) -> None:
+    """The restore is unverified for the keys whose checkpoint is lost, but is still judged.
+
+    Those keys go back to an unknown value. That erases a later write for certain, unless the key
+    may have held the same digest before.
+    """
+    signals.FOUND_GAP.emit(
+        space, signals.Gap(branch, _PARTLY_EVICTED, (space.next_moment(), restore))
+    )
+    names = space.keys_under(restore.prefix or "") if restore.key is None else [restore.key]
+    for key in filter(None, map(space.keys.get, names)):
+        if _changed_since(space, key.name, branch.checkpoint):
+            first, about = original(space, key), subject(space.name, "key", key.name)
+            earlier = {*space.tombstones.values(about), *space.tombstones.values(about[::-1])}
+            earlier.update(map(checksum, (ABSENT, first.digest)))
+            later = (
+                each for each in candidates(space, key, space.head.moment) if each is not first
+            )
+            if any(checksum(each.digest) in earlier for each in later):
+                first.missed = space.next_moment()
+            first.digest = key.by_digest = None
+            space.dirty.add(first.id)
+
+
+def leave_namespace(space: Resident) -> bool:
+    """Leaves the tombstone of a namespace that goes whole. False says that there was no room."""
+    head, timing = space.head, space.timing
+    evicted_until = max([head.heard + timing.retention, *(each.until for each in head.evicted)])
+    others = (head.dropped.until, head.missed.until)
+    if (until := max(evicted_until, *others)) <= space.now:
+        return True
+    parts = {"life": _LIFE.pack(_seconds(evicted_until), head.events % 2**32)}
     if space.ledger.high != NO_SEQ:
         parts["seq"] = _SEQ.pack(space.ledger.high)
-    if max(doubts) > space.now:
-        parts["doubts"] = _DOUBTS.pack(*map(_seconds, doubts))
+    if max(others) > space.now:
+        parts["doubts"] = _HOLES.pack(*map(_seconds, others))  # stored under that name
     signatures = b"".join(
-        signatures_of(subject(space.name, part), data) for part, data in parts.items()
+        subject(space.name, part) + data[at : at + 4]
+        for part, data in parts.items()
+        for at in range(0, len(data), 4)
     )
-    lasts = timing.retention if until <= space.now + timing.retention else timing.residue_retention
-    return traces.add(signatures, until, lasts / 2, is_vital=True)
+    if not space.tombstones.has_room(len(signatures), 1):
+        return False
+    is_short = evicted_until <= space.now + 2 * timing.retention and max(others) <= evicted_until
+    space.tombstones.add(
+        signatures, until, timing.retention if is_short else timing.residue_retention
+    )
+    return True
 
 
-def heed_tombstone(space: Resident, traces: Traces) -> None:
+def inherit_holes(space: Resident) -> None:
+    """A new namespace takes over from an earlier one of its name, if that left a tombstone."""
+
     def read(part: str, layout: Layout) -> tuple[int, ...]:
-        data = traces.latest(subject(space.name, part), layout.size // 4)
-        return layout.unpack(data) if data else ()
+        data = b"".join(space.tombstones.values(subject(space.name, part)))
+        return layout.unpack(data[-layout.size :]) if data else ()
 
-    notes, head = space.notes, space.head
     if not (life := read("life", _LIFE)):
         return
-    notes.traced_until, head.events = life  # the count stands in for `seq` in alert ids
-    if seq := read("seq", _SEQ):
-        notes.traced_seq = seq[0]
+    until, space.head.events = life  # the count stands in for `seq` in alert ids
+    seq = read("seq", _SEQ)
+    holes.note_evicted(space, Hole(0, until, seq[0] if seq else None))
+    if seq:
         space.ledger.start_above(seq[0], space.now)
-    if doubts := read("doubts", _DOUBTS):
-        notes.blind_until, head.amnesia_until = doubts[0], max(head.amnesia_until, doubts[1])
+    if others := read("doubts", _HOLES):
+        holes.note_dropped(space, until=others[0])
+        holes.note_missed_branches(space, others[1])
 
 
 def _seconds(time: float) -> int:

@@ -2,6 +2,7 @@
 
 from monitor.engine import signals
 from monitor.engine.apply.branches import survive
+from monitor.engine.state.holes import note_missed_branches
 from monitor.engine.state.indexes import reindex
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import COMMITTED, OPEN, ROLLBACK, SEEN, SURVIVED
@@ -23,7 +24,7 @@ def give_up(space: Space, cutoff: float, reason: str) -> list[int]:
         if branch.state == OPEN:
             signals.FOUND_GAP.emit(space, signals.Gap(branch, reason))
     if old:
-        space.head.amnesia_until = space.now + space.timing.branch_timeout
+        note_missed_branches(space, space.now + space.timing.branch_timeout)
     return list(doomed)
 
 
@@ -51,7 +52,7 @@ def discard(space: Space, branch_ids: list[int]) -> None:
             step.kind = step.kind if step.kind == ROLLBACK else SEEN
             space.dirty.add(step.id)
             first = space.steps[space.keys[step.key].steps[0]]
-            first.doubt = space.head.moment
+            first.missed = space.head.moment
             space.dirty.add(first.id)
     for branch_id in branch_ids:
         branch = space.branches[branch_id]

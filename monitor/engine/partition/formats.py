@@ -8,14 +8,14 @@ from msgspec import Raw, msgpack
 from monitor.engine.partition.buffer import Loss
 from monitor.engine.partition.dedup import Chunk
 from monitor.engine.partition.reorder import Reorderer, by_namespace
-from monitor.engine.state.rows import Head
+from monitor.engine.state.rows import Hole
 from monitor.engine.store.encoding import FINGERPRINT, fingerprint
-from monitor.engine.store.resident import Notes, Record
+from monitor.engine.store.resident import Record
 from monitor.engine.store.tables import Changes, Rows, encode, row_name
 from monitor.model.event import Event
 from monitor.model.timing import Timing
 
-STATE_FORMAT: Final = 3
+STATE_FORMAT: Final = 4
 
 _FORMAT_1_ROWS: Final = ("branches", "steps", "findings", "scans", "slots", "sent")
 TABLES: Final = (
@@ -37,10 +37,10 @@ def _gather_namespaces(rows: Rows) -> Rows:
     directory, journal = {}, {}
     for namespace, tables in found.items():
         stored, seen = tables.pop("namespaces", None), tables.pop("seen", {})
-        head = msgpack.decode(stored[0], type=Head) if stored else Head(now, sweep_due=now)
+        head = msgpack.decode(stored[0]) if stored else [now, 1, 0, now]
         own = {table: list(map(Raw, each.values())) for table, each in tables.items()}
-        journal[row_name(namespace, 0)] = encode((head, Notes(), own, {}))
-        record = Record(head.heard, changelog=1)
+        journal[row_name(namespace, 0)] = encode((head, [], own, {}))
+        record = Record(head[0], changelog=1)
         record.seen_from, record.seen_to = min(seen, default=0), max(seen, default=-1) + 1
         directory[namespace.encode()] = encode(record)
     kept = {t: each for t, each in rows.items() if t not in ("namespaces", *_FORMAT_1_ROWS)}
@@ -98,15 +98,40 @@ def _strike_from_ledger(seen: dict[bytes, bytes], namespace: str, events: list[E
         seen[name] = encode(chunk)
 
 
-MIGRATIONS: dict[int, Callable[[Rows], Rows]] = {1: _gather_namespaces, 2: _gather_buffers}
+def _gather_holes(rows: Rows) -> Rows:
+    """Format 3 told of lost history in three fields of a head and five of its notes."""
+    decode = msgpack.Decoder(tuple[list[Any], list[Any], Raw, Raw]).decode
+    first_of_a_head, of_notes = (
+        [0.0, 1, 0, 0.0, 0, None, 0, 0, 0.0],
+        [0, 0, 0.0, 0, 0.0, None, None, 0.0],
+    )
+    journal = {}
+    for name, row in rows["journal"].items():
+        head, notes, *tables = decode(row)
+        head += first_of_a_head[len(head) :]
+        notes += of_notes[len(notes) :]
+        dropped, missed, missed_until = head[6:9]
+        evicted_until, seq, generation, dropped_until = notes[4:8]
+        evicted = [Hole(0, evicted_until, seq, generation)] if evicted_until else []
+        head[6:9] = Hole(dropped, dropped_until), Hole(missed, missed_until), evicted
+        del notes[3:8]
+        journal[name] = encode((head, notes, *tables))
+    return {**rows, "journal": journal}
+
+
+MIGRATIONS: dict[int, Callable[[Rows], Rows]] = {
+    1: _gather_namespaces,
+    2: _gather_buffers,
+    3: _gather_holes,
+}
 """By format: what turns its rows into those of the next."""
 
 
 def tables_to_load(stored_format: int) -> list[str]:
-    """At a takeover. Migrations need more than judging does, but not the bulk of the history."""
+    """At a takeover. Migrations need more than judging does, but not the segments."""
     if stored_format >= STATE_FORMAT:
         return [table for table in TABLES if table not in READ_ON_DEMAND]
-    return [table for table in TABLES if table not in READ_ON_DEMAND or table == "seen"]
+    return [table for table in TABLES if table not in ("summaries", "packs")]
 
 
 def migrate(rows: Rows, stored_format: int) -> Changes:

@@ -94,7 +94,7 @@ class Archive:
     @property
     def weight(self) -> int:
         keys = len(self.last) * (_KEY_BYTES + self._text)
-        signatures = self._signatures.size if self._signatures else 0
+        signatures = self._signatures.weight if self._signatures else 0
         return self._weight + keys + len(self.runs) * _RUN_BYTES + signatures
 
     def summary(self, number: int) -> Summary:
@@ -112,7 +112,7 @@ class Archive:
             self._signatures = SignatureSet()
             for each in self.segments:
                 self._signatures.add(each.signatures)
-        if self._signatures is not None and signature not in self._signatures:
+        if self._signatures is not None and signature not in self._signatures.bucket(signature):
             return 0
         older = (each for each in reversed(self.segments) if each.number <= newest)
         return next((each.number for each in older if signature in each.signatures), 0)

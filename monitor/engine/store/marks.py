@@ -1,6 +1,7 @@
 """A signature is twelve bytes which say that a key held a value, or that a run had a branch.
 
-Its first eight are the subject, a hash of the key or run, and the rest a checksum of the value.
+Its first eight bytes are the subject, a hash of the key or run, and the rest are a checksum of the
+value. A segment's summary has signatures as its index. Those that outlive a segment are tombstones.
 """
 
 from collections.abc import Mapping
@@ -14,62 +15,53 @@ from monitor.engine.store.tables import Store
 
 SIGNATURE_BYTES: Final = 12
 _SUBJECT_BYTES: Final = 8
-_HASH = blake2b(digest_size=_SUBJECT_BYTES)
-_NUMBER = Layout("<I").pack
-_ROW_NAME = Layout(">dQ")
+_HASH: Final = blake2b(digest_size=_SUBJECT_BYTES)
+_NUMBER: Final = Layout("<I")
+_ROW_NAME: Final = Layout(">dQ")
 _ROW_BYTES: Final = 5000 * SIGNATURE_BYTES
-_ORDINARY_SHARE: Final = 0.8  # of the room; the rest is kept for tombstones
+_BUCKET_BYTES: Final = 4096  # a lookup reads a whole bucket, so larger ones are split
+_MOST_BUCKETS: Final = 4096
+_BUCKET_OVERHEAD: Final = 70
+_SETS_IN_A_LIFETIME: Final = 8
 
 
 def subject(namespace: str, kind: str, name: str | None = None) -> bytes:
-    hashing = _HASH.copy()  # in half the time of making one
+    hashing = _HASH.copy()  # which takes half the time of making one
     hashing.update(f"{namespace}\0{kind}\0{name}".encode())
     return hashing.digest()
 
 
 def checksum(text: str | None) -> bytes:
-    return b"None" if text is None else _NUMBER(crc32(text.encode()))
-
-
-def signatures_of(about: bytes, data: bytes) -> bytes:
-    """Carries data four bytes at a time, for `SignatureSet.latest` to give back."""
-    return b"".join(about + data[at : at + 4] for at in range(0, len(data), 4))
+    return b"None" if text is None else _NUMBER.pack(crc32(text.encode()))
 
 
 class SignatureSet:
-    """In buckets of plain bytes: a `set` would take seven times the memory."""
+    """They are kept in buckets of plain bytes, since a `set` would take seven times the memory."""
 
     def __init__(self) -> None:
-        self._buckets: dict[int, bytearray] = {}
+        self._buckets = [bytearray()]
         self.size = 0
 
     def add(self, signatures: bytes) -> None:
-        buckets = self._buckets
-        for at in range(0, len(signatures), SIGNATURE_BYTES):
-            number = signatures[at] << 3 | signatures[at + 1] >> 5
-            if number in buckets:
-                buckets[number] += signatures[at : at + SIGNATURE_BYTES]
-            else:
-                buckets[number] = bytearray(signatures[at : at + SIGNATURE_BYTES])
         self.size += len(signatures)
+        while (count := len(self._buckets)) < min(self.size / _BUCKET_BYTES, _MOST_BUCKETS):
+            signatures = b"".join(self._buckets) + signatures
+            self._buckets = [bytearray() for _ in range(count * 8)]
+        buckets, mask = self._buckets, len(self._buckets) - 1
+        for at in range(0, len(signatures), SIGNATURE_BYTES):
+            bucket = buckets[(signatures[at] << 8 | signatures[at + 1]) & mask]
+            bucket += signatures[at : at + SIGNATURE_BYTES]
 
-    def _bucket(self, signature: bytes) -> bytes | bytearray:
-        return self._buckets.get(signature[0] << 3 | signature[1] >> 5, b"")
+    @property
+    def weight(self) -> int:
+        return self.size + _BUCKET_OVERHEAD * len(self._buckets)
 
-    def __contains__(self, signature: bytes) -> bool:
-        return signature in self._bucket(signature)
-
-    def latest(self, about: bytes, count: int) -> bytes:
-        """The values of the subject's last signatures, which were added together."""
-        bucket = self._bucket(about)
-        if (last := bucket.rfind(about)) < 0:
-            return b""
-        starts = range(last - (count - 1) * SIGNATURE_BYTES, last + 1, SIGNATURE_BYTES)
-        return b"".join(bucket[at + _SUBJECT_BYTES : at + SIGNATURE_BYTES] for at in starts)
+    def bucket(self, about: bytes) -> bytearray:
+        return self._buckets[(about[0] << 8 | about[1]) & (len(self._buckets) - 1)]
 
 
-class Traces:
-    """The signatures of all that was forgotten early, until it would have been forgotten anyway."""
+class Tombstones:
+    """The signatures of all that a partition evicted, until it would have expired anyway."""
 
     def __init__(self, rows: Mapping[bytes, bytes], store: Store) -> None:
         self.size = 0
@@ -89,26 +81,34 @@ class Traces:
             self._sets = dict(sorted({**self._sets, expiry: SignatureSet()}.items()))
         return self._sets[expiry]
 
-    def add(self, signatures: bytes, until: float, span: float, is_vital: bool = False) -> bool:
-        """Keeps them up to `span` seconds longer than asked. False says that there is no room."""
-        if self.size + len(signatures) > self.room * (1 if is_vital else _ORDINARY_SHARE):
-            return False
-        span = max(span, 0.1)
+    @property
+    def weight(self) -> int:
+        return sum([each.weight for each in self._sets.values()])
+
+    def has_room(self, size: int, share: float) -> bool:
+        """Whether that many more bytes would leave them within this share of their room."""
+        return self.size + size <= self.room * share
+
+    def add(self, signatures: bytes, until: float, lifetime: float) -> float:
+        """Returns when they expire. That is a little after `until`, so that many go together."""
+        span = max(lifetime / _SETS_IN_A_LIFETIME, 0.1)
         expiry = ceil(until / span) * span
         self._set(expiry).add(signatures)
         self.size += len(signatures)
-        if not self._store.is_local:
+        if signatures and not self._store.is_local:
             self._unsaved.setdefault(expiry, bytearray()).extend(signatures)
-        return True
+        return expiry
 
-    def __contains__(self, signature: bytes) -> bool:
-        return any(signature in each for each in self._sets.values())
-
-    def latest(self, about: bytes, count: int = 1) -> bytes:
-        for each in reversed(self._sets.values()):
-            if values := each.latest(about, count):
-                return values
-        return b""
+    def values(self, about: bytes) -> list[bytes]:
+        """The last four bytes of each of the subject's signatures, oldest first."""
+        found = []
+        for each in self._sets.values():
+            bucket = each.bucket(about)
+            at = bucket.find(about)
+            while at >= 0:
+                found.append(bytes(bucket[at + _SUBJECT_BYTES : at + SIGNATURE_BYTES]))
+                at = bucket.find(about, at + SIGNATURE_BYTES)
+        return found
 
     def expire(self, now: float) -> None:
         for expiry in [each for each in self._sets if each <= now]:

@@ -1,4 +1,4 @@
-"""Whether an event's verdict could depend on history that is archived, or was forgotten early.
+"""Whether an event's verdict could depend on history that is archived, or was evicted.
 
 Most events need only the last value of their key. The past matters to one that names another
 value, goes back to an older moment, or comes late.
@@ -8,6 +8,13 @@ from collections.abc import Callable
 from math import inf
 from typing import Final
 
+from monitor.engine.forgetting import tombstones
+from monitor.engine.state.holes import (
+    is_before_an_eviction,
+    is_tracked,
+    lacks_checkpoint,
+    with_tombstones,
+)
 from monitor.engine.state.namespace import Key, within
 from monitor.engine.state.rows import (
     LOST,
@@ -20,9 +27,9 @@ from monitor.engine.state.rows import (
     Branch,
     Step,
 )
-from monitor.engine.state.versions import LOOK_BACK, learn, open_key
+from monitor.engine.state.versions import LOOK_BACK, open_key
 from monitor.engine.store.archive import Summary
-from monitor.engine.store.marks import Traces, checksum, subject
+from monitor.engine.store.marks import checksum, subject
 from monitor.engine.store.recall import OutOfReach
 from monitor.engine.store.resident import Resident
 from monitor.engine.verdicts.catalog import earliest_seq_needed
@@ -35,7 +42,7 @@ _ON_KEYS: Final = frozenset({"read", "write", "undo", "restore"})
 def is_plain(space: Resident, event: Event) -> bool:
     """A quick look that spares most events `need_of`: their key has no past, or is as it was left.
 
-    It holds only while nothing has been forgotten early.
+    It holds only while nothing has been evicted.
     """
     archive, name, op = space.archive, event.key, event.op
     if event.run not in space.runs and event.run in archive.runs:
@@ -73,14 +80,32 @@ def _is_own(space: Resident, key: Key, held: Step, undo: Event) -> bool:
     return writer.state == OPEN and first.branch == undo.branch and first.run == undo.run
 
 
-def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | None:
+def need_of(space: Resident, event: Event) -> dict[str, int] | None:
     """By key, the oldest segment to load; ask again after that. Raises OutOfReach.
 
     It gives the event's key its stub. The event's run must have been loaded.
     """
-    is_traced = space.now < space.notes.traced_until
-    if is_traced and _names_the_forgotten(space, traces, event):
+    is_evicted = space.now < space.holes_until
+    if is_evicted and tombstones.is_evicted(space, event):
         raise OutOfReach
+    wanted = _need_of_keys(space, event, is_evicted)
+    if is_evicted and not wanted and (event.snapshot or event.op == "restore"):
+        _check_checkpoint(space, event)
+    return wanted
+
+
+def _check_checkpoint(space: Resident, event: Event) -> None:
+    """An open branch can go back over evicted history, for the keys that did not change in it."""
+    branch = space.named(event.run, event.branch)
+    if branch is None or not is_tracked(branch) or lacks_checkpoint(space, branch):
+        return
+    if tombstones.was_changed(space, event, branch.checkpoint):
+        if event.op != "restore":
+            raise OutOfReach
+        tombstones.restore_in_part(space, branch, event)
+
+
+def _need_of_keys(space: Resident, event: Event, is_evicted: bool) -> dict[str, int] | None:
     op, name = event.op, event.key
     if op not in _ON_KEYS:
         return None
@@ -90,9 +115,9 @@ def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | N
         if key is None and name in space.archive.last:
             key = _add_stub(space, name, event)
     goes_back = space.late or event.snapshot or op == "undo" or op == "restore"
-    oldest = _for_moment(space, event, is_traced) if goes_back else 0
+    oldest = _for_moment(space, event) if goes_back else 0
     if (since := earliest_seq_needed(event)) is not None:
-        needed = _for_seq(space, since - 1e6 * space.timing.clock_skew, is_traced)
+        needed = _for_seq(space, since - 1e6 * space.timing.clock_skew)
         oldest = min(filter(None, (oldest, needed)), default=0)
     if oldest:
         if name is None:
@@ -102,16 +127,14 @@ def need_of(space: Resident, traces: Traces, event: Event) -> dict[str, int] | N
             return {name: oldest}
     if name is None:
         is_wipe = op == "undo" and event.digest is not None
-        return _for_wipe(space, traces, event, is_traced) if is_wipe else None
-    if is_traced:
-        key = _recognise(space, traces, key, event)
-    elif key is None or not space.steps[key.steps[0]].under:
+        return _for_wipe(space, event) if is_wipe else None
+    if not is_evicted and (key is None or not space.steps[key.steps[0]].under):
         return None
     number = space.segment_below(name) if key and _needs_last_steps(space, key, event) else 0
     if not number and event.before is not None and not is_row_change(event):
-        number = _for_value(space, traces, name, event, event.before, is_look=True)
+        number = _for_value(space, name, event, event.before, is_look=True)
     if not number and op != "write" and event.digest is not None:
-        number = _for_value(space, traces, name, event, event.digest, is_look=op == "read")
+        number = _for_value(space, name, event, event.digest, is_look=op == "read")
     return {name: number} if number else None
 
 
@@ -129,25 +152,13 @@ def _needs_last_steps(space: Resident, key: Key, event: Event) -> bool:
     return below > 0 and _is_above(space.archive.summary(below).seq, since)
 
 
-def _names_the_forgotten(space: Resident, traces: Traces, event: Event) -> bool:
-    """Whether it speaks of a branch that only the traces know. A fork may reuse a name."""
-    is_call = event.irreversible and event.op == "write"
-    if is_call and subject(space.name, "deed", event.run) + checksum(event.key) in traces:
-        return True
-    for name in (event.parent, event.retry_of) if event.op == "fork" else (event.branch,):
-        is_unknown = name is not None and space.named(event.run, name) is None
-        if is_unknown and subject(space.name, "run", event.run) + checksum(name) in traces:
-            return True
-    return False
-
-
 def _add_stub(space: Resident, name: str, event: Event) -> Key:
     digest, number = space.archive.last[name]
     key = open_key(space, name, event, digest)
     first = space.steps[key.held]
     first.under = -number
-    if space.head.doubt and space.head.doubt > space.archive.summary(number).moment:
-        first.doubt = first.id
+    if space.head.missed.moment > space.archive.summary(number).moment:
+        first.missed = first.id
     return key
 
 
@@ -159,49 +170,54 @@ def _is_above(highest: int | None, number: float) -> bool:
     return highest is not None and highest > number
 
 
-def _for_moment(space: Resident, event: Event, is_traced: bool) -> int:
+def _for_moment(space: Resident, event: Event) -> int:
     """The oldest segment with steps that the event may go back over, or 0."""
     branch, generation = space.named(event.run, event.branch), event.generation
     if event.op == "undo" and not space.late and (branch is None or branch.state < SURVIVED):
         return 0
-    numbers = [_for_seq(space, event.seq or 0, is_traced)] if space.late else []
+    numbers = [_for_seq(space, event.seq or 0)] if space.late else []
     if event.op == "restore" and generation is not None:
-        if is_traced and _is_above(space.notes.traced_generation, generation):
+        if any(_is_above(each.generation, generation) for each in with_tombstones(space)):
             raise OutOfReach
         numbers.append(_oldest(space, lambda each: _is_above(each.generation, generation)))
     elif event.op == "restore" and event.clock is not None:
         fork = (branch.first if branch else event).seq or 0
-        numbers.append(_for_seq(space, fork - 2e6 * space.timing.clock_skew, is_traced))
+        # The tombstones of changes since a checkpoint include those that raced with its fork.
+        checkpoint = branch.checkpoint if branch and is_tracked(branch) else space.head.moment
+        numbers.append(_for_seq(space, fork - 2e6 * space.timing.clock_skew, checkpoint))
     if branch is not None and event.op == "undo":
-        numbers.append(_for_own(space, branch, is_traced))
+        numbers.append(_for_own(space, branch))
     elif event.op == "restore" or event.snapshot:
         # A parent that turns up only now gets the checkpoint of its first child.
         children = space.parentless.get((event.run, event.branch or ""), ())
         for each in [branch] if branch else map(space.branch, children):
-            numbers.append(_for_checkpoint(space, each, is_traced))
+            numbers.append(_for_checkpoint(space, each))
     return min(filter(None, numbers), default=0)
 
 
-def _for_checkpoint(space: Resident, branch: Branch, is_traced: bool) -> int:
+def _for_checkpoint(space: Resident, branch: Branch) -> int:
     if branch.checkpoint == UNPLACED:
-        return _for_seq(space, branch.first.seq or 0, is_traced)
-    if branch.checkpoint >= space.archive.top or branch.checkpoint < space.head.horizon:
+        return _for_seq(space, branch.first.seq or 0)
+    if branch.checkpoint >= space.archive.top or lacks_checkpoint(space, branch):
         return 0  # the second is reported as a forgotten checkpoint
     return _oldest(space, lambda each: each.top > branch.checkpoint)
 
 
-def _for_seq(space: Resident, seq: float, is_traced: bool) -> int:
-    if is_traced and _is_above(space.notes.traced_seq, seq):
+def _for_seq(space: Resident, seq: float, moment: float = inf) -> int:
+    """The oldest segment with a higher `seq`. No hole up to that moment may have one."""
+    if any(each.moment <= moment and _is_above(each.seq, seq) for each in with_tombstones(space)):
         raise OutOfReach
     return _oldest(space, lambda each: _is_above(each.seq, seq))
 
 
-def _for_own(space: Resident, branch: Branch, is_traced: bool) -> int:
+def _for_own(space: Resident, branch: Branch) -> int:
     """An undo takes back its subtree's steps, which may be archived if the branch has ended."""
     if branch.state < SURVIVED:
         return 0
     eldest = branch.eldest or branch.id
-    if is_traced and eldest < space.head.horizon:
+    if with_tombstones(space) and (
+        eldest < space.head.dropped.moment or is_before_an_eviction(space, eldest)
+    ):
         raise OutOfReach
     return _oldest(space, lambda each: each.top > eldest) if eldest < space.archive.top else 0
 
@@ -219,36 +235,20 @@ def _changed_under(space: Resident, prefix: str, oldest: int) -> dict[str, int]:
     return wanted
 
 
-def _for_wipe(space: Resident, traces: Traces, undo: Event, is_traced: bool) -> dict[str, int]:
+def _for_wipe(space: Resident, undo: Event) -> dict[str, int]:
     """An undo with a digest sets every key under its prefix."""
-    if is_traced:
+    if with_tombstones(space):
         raise OutOfReach
     prefix, digest = undo.prefix or "", undo.digest or ""
     for name in space.archive.keys_under(prefix):
         if name not in space.keys and space.archive.last[name][0] != digest:
             _add_stub(space, name, undo)
     names = space.keys_under(prefix)
-    needs = {name: _for_value(space, traces, name, undo, digest, is_look=False) for name in names}
+    needs = {name: _for_value(space, name, undo, digest, is_look=False) for name in names}
     return {name: number for name, number in needs.items() if number}
 
 
-def _recognise(space: Resident, traces: Traces, key: Key | None, event: Event) -> Key | None:
-    """A trace cannot give back a key's last value, but knows it when it is shown."""
-    first = space.steps[key.steps[0]] if key else None
-    if first is None or (first.digest is None and not space.segment_below(first.key)):
-        name, digest = event.key or "", event.digest if event.op != "write" else None
-        last = traces.latest(subject(space.name, "key", name))
-        for shown in (event.before, digest) if last else ():
-            if shown is not None and checksum(shown) == last:
-                key = key or open_key(space, name, event, None)
-                learn(space, key, space.steps[key.steps[0]], shown)
-                break
-    return key
-
-
-def _for_value(
-    space: Resident, traces: Traces, name: str, event: Event, digest: str, is_look: bool
-) -> int:
+def _for_value(space: Resident, name: str, event: Event, digest: str, is_look: bool) -> int:
     """The segment in which the key may have held this digest, unless memory explains it.
 
     A look says what the key holds; any other digest is what an undo has put back.
@@ -289,10 +289,10 @@ def _for_value(
             return number
         if is_first_look and (is_pinned or _is_unchecked(space, name)):
             return below
-    if space.now < space.notes.traced_until:
+    if space.now < space.holes_until:
         is_unknown = key is not None and not has_twin and steps[key.held].digest is None
-        is_telling = is_stray or is_unknown or is_first_look
-        if (about if is_telling else about + checksum(digest)) in traces:
+        is_stray = is_stray or is_unknown
+        if tombstones.needs_evicted_value(space, name, digest, is_pinned, is_stray, is_first_look):
             raise OutOfReach
     return 0
 

@@ -23,13 +23,11 @@ from monitor.engine.state.rows import (
     Step,
 )
 from monitor.engine.state.stamps import raced
-from monitor.engine.store import resident
 from monitor.engine.store.archive import Summary
 from monitor.engine.store.marks import checksum, subject
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
 
-PATIENCE = 4  # moments until the next archiving, for each row that this one left; tests lower it
 _MOST_BRANCHES_TO_ARCHIVE_AGAIN: Final = 64
 _ID, _GAP = attrgetter("id"), attrgetter("gap")
 
@@ -69,16 +67,17 @@ def _with_ancestors(space: Resident, ids: set[int]) -> tuple[int, ...]:
 
 
 def plan_archiving(space: Resident, archived_at: int) -> None:
-    fewest = resident.FEWEST_MOMENTS_TO_ARCHIVE
-    wait = fewest + PATIENCE * max(space.row_count() - 2 * fewest, 0)  # a few cost nothing to pass
+    fewest = space.tuning.segment_moments
+    wait = fewest + space.tuning.moments_for_a_row * max(
+        space.row_count() - 2 * fewest, 0
+    )  # a few cost nothing to pass
     space.notes.archived_at, space.notes.archive_at = archived_at, space.head.moment + wait
 
 
 def drop_segments(space: Resident, store: Store, count: int) -> None:
-    """The oldest."""
+    """Deletes the oldest segments. The caller records the hole that this leaves."""
     if count:
-        head, record = space.head, space.record
-        head.horizon = max(head.horizon, *(each.top for each in space.archive.segments[:count]))
+        record = space.record
         for table in ("packs", "summaries"):
             store.delete(
                 table, space.name, range(record.segments_from, record.segments_from + count)
@@ -89,9 +88,15 @@ def drop_segments(space: Resident, store: Store, count: int) -> None:
 
 
 def _unsettled(space: Resident) -> set[int]:
-    """Branches whose steps may yet be rolled back, by themselves or by an ancestor."""
+    """Branches whose steps may yet be rolled back, or looked at by a rule."""
     found = {each.id for each in space.branches.values() if each.state < SURVIVED}
     found.update(*space.parentless.values())
+    # A verdict on a read within one run may depend on what the reader's attempt wrote afterwards.
+    for finding in space.findings.values():
+        if finding.kind == "read":
+            reader = space.branch(finding.branch)
+            if reader.first.run == space.branch(space.steps[finding.step].branch).first.run:
+                found.update({reader.id, *reader.ancestors} - {0})
     for branch_id in (line := list(found) if space.children else []):
         fresh = [each for each in space.children.get(branch_id, ()) if each not in found]
         found.update(fresh)
@@ -100,7 +105,8 @@ def _unsettled(space: Resident) -> set[int]:
 
 
 def _before_young_checkpoints(space: Resident, unsettled: set[int]) -> int:
-    notes, wide = space.notes, [each for each in space.head.restores if each[1].key is None]
+    notes = space.notes
+    wide = [each for each in space.head.restores if each[1].key is None and not each[1].prefix]
     for moment, restore in wide:
         restorer = space.named(restore.run, restore.branch)
         notes.goes_back |= restorer is not None and restorer.id <= notes.archived_at < moment
@@ -119,7 +125,7 @@ def _before_young_checkpoints(space: Resident, unsettled: set[int]) -> int:
 
 def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int) -> list[Step]:
     """This is the hot loop of archiving."""
-    step_of, last, doubt = space.steps.__getitem__, space.archive.last, space.head.doubt
+    step_of, last, missed = space.steps.__getitem__, space.archive.last, space.head.missed.moment
     lost = {each.id for each in space.branches.values() if each.state == LOST}
     cuts, skew = _cuts_for_findings(space, cut), space.timing.clock_skew
     taken: set[int] = set()
@@ -131,8 +137,8 @@ def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int
         chain = list(map(step_of, key.steps))
         first = chain[0]
         count, held = _settled_part(chain, cuts.get(name, cut) if cuts else cut, unsettled, lost)
-        stays = count < len(chain) or held.id <= doubt
-        if held.id <= first.doubt or (stays and (count < 2 or _reach_back(chain, count, skew))):
+        stays = count < len(chain) or held.id <= missed
+        if held.id <= first.missed or (stays and (count < 2 or _reach_back(chain, count, skew))):
             left += chain
             continue
         if count == 1 and not first.looked and last.get(name) == (first.digest, -first.under):

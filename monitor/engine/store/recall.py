@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
-from typing import Final, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct, msgpack
 from zstandard import ZstdError, decompress
@@ -14,11 +14,9 @@ from monitor.engine.store.packing import plan_archiving
 from monitor.engine.store.resident import STEP_BYTES, Resident
 from monitor.engine.store.tables import Store, StoreFailed
 
-_MOST_ROWS_TO_READ: Final = 200_000  # for one event, which holds up all the others
-
 
 class OutOfReach(Exception):
-    """The history that an event needs was forgotten early, or is too much to bring back."""
+    """The history that an event needs was evicted, or is too much to bring back."""
 
 
 class _Runs(Struct, array_like=True):
@@ -33,12 +31,16 @@ class _Segment(_Runs):
 _Part = TypeVar("_Part", bound=_Runs)
 
 
-def _read(space: Resident, store: Store, number: int, part: type[_Part]) -> _Part:
-    ((blob,),) = store.get(space.name, packs=range(number, number + 1))
+def _read(space: Resident, store: Store, numbers: range, part: type[_Part]) -> list[_Part]:
+    (blobs,) = store.get(space.name, packs=numbers)
     try:
-        return msgpack.decode(decompress(blob), type=part)
+        return [msgpack.decode(decompress(blob), type=part) for blob in blobs]
     except (ZstdError, ValueError) as error:
         raise StoreFailed("a segment is unreadable", is_torn=True) from error
+
+
+def read_segments(space: Resident, store: Store, first: int, last: int) -> list[_Segment]:
+    return _read(space, store, range(first, last + 1), _Segment)
 
 
 def load_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> None:
@@ -48,7 +50,7 @@ def load_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> None
         if run not in space.runs and run in space.archive.runs:
             by_segment.setdefault(space.archive.runs[run], set()).add(run)
     for number, wanted in sorted(by_segment.items()):
-        archived = _read(space, store, number, _Runs)
+        (archived,) = _read(space, store, range(number, number + 1), _Runs)
         branches = {each.id: each for each in archived.branches if each.first.run in wanted}
         _extend_ancestors(branches)
         sent = {
@@ -66,7 +68,7 @@ def load_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> None
 
 
 def _extend_ancestors(branches: Mapping[int, Branch]) -> None:
-    """A archived branch names only its parent, which may have started after it."""
+    """An archived branch names only its parent, which may have started after it."""
     for branch in branches.values():
         line = []
         while len(branch.ancestors) == 1 and (parent := branches.get(branch.ancestors[0])):
@@ -84,7 +86,7 @@ def load_keys(space: Resident, store: Store, wanted: Mapping[str, int], room: fl
         if len(wanted) > 1:  # so that the next event need not find it out again
             space.too_far = max(space.too_far, min(wanted.values()))
         raise
-    space.notes.goes_back |= len(wanted) > 1
+    space.notes.goes_back |= len(wanted) > space.tuning.recent
     returning = [step for each in parts.values() for part in each for step in part]
     load_runs(space, store, {step.event.run for step in returning if step.branch})
     space.share_text(returning)
@@ -107,9 +109,10 @@ def _fetch(
     space: Resident, store: Store, wanted: Mapping[str, int], room: float
 ) -> dict[str, list[list[Step]]]:
     """Follows each key from stub to stub, and reads each segment once."""
+    room = max(room, space.tuning.least_memory)
     most = (room - space.weigh()) / (STEP_BYTES + 2 * space.head.text_size)
     # Many keys come back once, and may have been archived from a memory that was full of them.
-    most_to_read = max(_MOST_ROWS_TO_READ, room / STEP_BYTES if len(wanted) > 1 else 0)
+    most_to_read = max(space.tuning.most_rows_to_read, room / STEP_BYTES if len(wanted) > 1 else 0)
     parts: dict[str, list[list[Step]]] = {name: [] for name in wanted}
     due: dict[int, set[str]] = {}
     for name in wanted:
@@ -121,7 +124,7 @@ def _fetch(
         if (read := read + summary.rows) > most_to_read:
             raise OutOfReach
         found: dict[str, list[Step]] = {name: [] for name in names}
-        for step in _read(space, store, summary.number, _Segment).steps:
+        for step in read_segments(space, store, summary.number, summary.number)[0].steps:
             if step.key in names:
                 found[step.key].append(step)
         if (kept := kept + sum(map(len, found.values()))) > most:
@@ -141,7 +144,7 @@ def _join(parts: list[list[Step]]) -> tuple[list[Step], dict[int, int]]:
         first, last = joined[0], joined[-1]
         value = values[last.holds]
         real[stub.id] = value.id
-        first.doubt, last.looked = max(first.doubt, stub.doubt), stub.looked or last.looked
+        first.missed, last.looked = max(first.missed, stub.missed), stub.looked or last.looked
         if value.digest is None:
             value.digest = stub.digest  # it was learnt since
         for step in later:

@@ -30,13 +30,13 @@ from monitor.engine.state.rows import (
 from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.archive import Archive, Summary
 from monitor.engine.store.encoding import encode_rows
+from monitor.engine.store.marks import Tombstones
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
 from monitor.model.event import share_names
 from monitor.model.policy import Policy
 from monitor.model.timing import Timing
 
 SWEEP: Final = 0  # in a timer, in place of a row's id
-FEWEST_MOMENTS_TO_ARCHIVE = 24  # tests make it smaller
 
 # Bytes of one row with its share of the indexes, as measured with tracemalloc.
 _SPACE_BYTES: Final = 5000
@@ -72,19 +72,14 @@ class Record(Struct, array_like=True, gc=False):
 
 
 class Notes(Struct, array_like=True, gc=False):
-    """What archiving and forgetting remember of a namespace."""
+    """What archiving and eviction remember of a namespace."""
 
     archive_at: int = 0  # the moment of the next archiving
     archived_at: int = 0
     rung: float = 0.0  # the time of its last timer
-    losses: int = 0  # how many of the engine's it has taken in
-    traced_until: float = 0.0  # till then, some of its history is only in the traces
-    traced_seq: int | None = None  # the highest of that history
-    traced_generation: int | None = None
-    blind_until: float = 0.0  # till then, some of its history is gone without a trace
-    blind_said_at: float | None = None
+    dropped_said_at: float | None = None  # when an alert last told of its `dropped` hole
     whole_size: int = 0  # of the changelog, when it was last started again
-    goes_back: bool = False  # a branch has gone back over a archiving, for a whole prefix
+    goes_back: bool = False  # a branch has gone back over an archiving, for many keys
 
 
 class ChangelogRow(Struct, array_like=True):
@@ -104,8 +99,9 @@ _read_rows: dict[str, Callable[[Raw], list[Any]]] = {
 
 class Resident(Space):
     __slots__ = (
-        *("record", "notes", "archive", "ledger", "has_past", "forgot_until", "loaded"),
+        *("record", "notes", "archive", "ledger", "has_past", "holes_until", "loaded"),
         *("too_far", "was_reloaded", "review_at", "stored", "_changelog_size", "_lists"),
+        "tombstones",
     )
 
     def __init__(
@@ -117,14 +113,16 @@ class Resident(Space):
         stats: Stats,
         policy: Policy,
         tuning: Tuning,
+        tombstones: Tombstones,
     ) -> None:
         super().__init__(name, Head(record.heard), timing, timers, stats, policy, tuning)
         self.record = record
-        self.notes = Notes(FEWEST_MOMENTS_TO_ARCHIVE)
+        self.notes = Notes(tuning.segment_moments)
+        self.tombstones = tombstones  # the partition's
         self.archive = Archive()
         self.ledger = Ledger([], timing.retention)
-        self.has_past = False  # some of its history is archived, or was forgotten early
-        self.forgot_until = 0.0  # till then, an event may need what was forgotten early
+        self.has_past = False  # some of its history is archived, or was evicted
+        self.holes_until = 0.0  # till then, an event may need what was evicted
         self.loaded: dict[str, int] = {}  # by prefix: all its keys are back, from this segment on
         self.too_far = 0  # from this segment on, that was more than could be loaded
         self.was_reloaded = False
@@ -134,8 +132,8 @@ class Resident(Space):
         self._lists = (0, 0)  # its bytes, and the moment at which to count them again
 
     def note_past(self) -> None:
-        self.forgot_until = max(self.notes.traced_until, self.notes.blind_until)
-        self.has_past = bool(self.archive.segments) or self.forgot_until > self.now
+        self.holes_until = max([each.until for each in (self.head.dropped, *self.head.evicted)])
+        self.has_past = bool(self.archive.segments) or self.holes_until > self.now
 
     def segment_below(self, name: str) -> int:
         """The segment that holds the key's steps before those in memory, or 0."""
@@ -190,12 +188,15 @@ class Resident(Space):
             + len(self.keys) * _KEY_BYTES
             + findings * _FINDING_BYTES
             + len(self.sent) * _SENT_BYTES
-            + self.count_deeds() * (_DEED_BYTES + self.head.text_size)
+            + self.weigh_deeds()
             + (2 * branches + steps + findings + 3) * self.head.text_size
             + (self._weigh_lists() if self.children or self.waiters else 0)
             + self.archive.weight
             + self.ledger.size
         )
+
+    def weigh_deeds(self) -> int:
+        return self.count_deeds() * (_DEED_BYTES + self.head.text_size)
 
     def _weigh_lists(self) -> int:
         """A branch lists its ancestors, and a finding the branches that it waits for."""
@@ -236,7 +237,7 @@ class Resident(Space):
 
     def is_precious(self) -> bool:
         is_undecided = self.count_open() or self.committed
-        has_lasting_state = self.head.high_water is not None or self.notes.blind_until > self.now
+        has_lasting_state = self.head.high_water is not None or self.head.dropped.until > self.now
         return bool(
             is_undecided or has_lasting_state or self.sent or self.calls or self.holds_residue()
         )
