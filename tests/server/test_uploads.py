@@ -8,6 +8,7 @@ import zlib
 import pytest
 from aiohttp import ClientSession
 
+from monitor.codec.avro import decode_events
 from monitor.server import ingest, server
 from monitor.server.ingest import MAX_BODIES, MAX_WAITING, SMALL_BODY, Ingest
 from monitor.settings import Address
@@ -23,6 +24,15 @@ class Site(list):
     def publish(self, events):
         self += events
         return len(events)
+
+    def offer(self, key, record, receipts):
+        return bool(self.publish(decode_events(record)))
+
+    def poll(self):
+        pass
+
+    def raise_if_failed(self, receipts):
+        pass
 
     def run(self, visit):
         async def main():
