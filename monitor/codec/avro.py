@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -85,21 +86,20 @@ def _events_writer(schema: Schema) -> EventsWriter:
 
 def encode_batches(events: Iterable[Event]) -> Iterator[tuple[list[Event], bytes]]:
     """Any valid events as few records, each with what it holds. Each namespace keeps its order."""
-    by_namespace: dict[str, list[Event]] = {}
+    by_namespace: defaultdict[str, list[Event]] = defaultdict(list)
     for event in events:
-        by_namespace.setdefault(event.namespace, []).append(event)
-    for waiting in by_namespace.values():
-        for start in range(0, len(waiting), MAX_EVENTS_PER_RECORD):
-            yield from _within_limit(waiting[start : start + MAX_EVENTS_PER_RECORD])
-
-
-def _within_limit(events: list[Event]) -> Iterator[tuple[list[Event], bytes]]:
-    record = encode_events(events)
-    if len(record) <= MAX_RECORD_BYTES or len(events) == 1:
-        yield events, record
-    else:
-        yield from _within_limit(events[: len(events) // 2])
-        yield from _within_limit(events[len(events) // 2 :])
+        by_namespace[event.namespace].append(event)
+    write, header = _events_writer(EVENTS).write, EVENTS.header
+    pending = [*reversed(by_namespace.values())]  # the next to go is last
+    while pending:
+        batch = pending.pop()
+        if len(batch) > MAX_EVENTS_PER_RECORD:
+            starts = range(0, len(batch), MAX_EVENTS_PER_RECORD)
+            pending += (batch[at : at + MAX_EVENTS_PER_RECORD] for at in reversed(starts))
+        elif len(record := write(header, batch)) > MAX_RECORD_BYTES and len(batch) > 1:
+            pending += batch[len(batch) // 2 :], batch[: len(batch) // 2]
+        else:
+            yield batch, record
 
 
 def decode_events(data: bytes | None) -> list[Event]:

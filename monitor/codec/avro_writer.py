@@ -61,6 +61,7 @@ def _remembering_encoder(*union: str) -> _Encode:
 
 _long = _remembering_encoder("long")
 _string = _remembering_encoder("string")
+_END_OF_ARRAY: Final = _long(0)
 
 
 def _field_encoder(field: dict[str, Any]) -> _Encode:
@@ -92,5 +93,5 @@ class EventsWriter:
             tag, values_of, encoders = ops[event.op]
             pieces.append(tag)
             pieces += map(call, encoders, values_of(event))
-        pieces.append(_long(0))  # the array has no more blocks
+        pieces.append(_END_OF_ARRAY)
         return b"".join(pieces)

@@ -10,7 +10,7 @@ from msgspec import msgpack
 
 from monitor.model.event import Event
 
-BATCH: Final = 20_000
+BATCH: Final = 2000
 _RUN: Final = attrgetter("run")
 _decode: Final = msgpack.Decoder(list[Event]).decode
 

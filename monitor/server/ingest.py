@@ -6,8 +6,9 @@ from itertools import islice
 
 from aiohttp import web
 
-from monitor.server.body import MAX_REPORTED, decompress, read_batch
+from monitor.server.body import MAX_REPORTED, Batch, decompress, read_batch
 from monitor.server.openapi import openapi_document
+from monitor.server.publisher import LoopPublisher
 from monitor.server.replies import problem
 from monitor.transport.producer import EventProducer, NotAcknowledged
 
@@ -25,6 +26,7 @@ _RETRY_SOON = {"Retry-After": "1"}
 class Ingest:
     def __init__(self, producer: EventProducer, max_body: int) -> None:
         self._producer = producer
+        self._publisher = LoopPublisher(producer)
         self._max_body = max_body
         self._threads = ThreadPoolExecutor(16, "ingest")
         self._waiting = 0
@@ -70,15 +72,33 @@ class Ingest:
         encoding = request.headers.get("Content-Encoding", "").strip().lower()
         self._waiting += 1
         try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads, self._publish, body, encoding)
+            if len(body) <= SMALL_BODY and not encoding:
+                batch = self._read(body, encoding)
+                if isinstance(batch, Batch):
+                    await self._publisher.publish(batch.events)
+            else:
+                loop = asyncio.get_running_loop()
+                batch = await loop.run_in_executor(self._threads, self._publish, body, encoding)
+        except NotAcknowledged as error:
+            return problem(503, str(error), _RETRY_SOON)
         finally:
             self._waiting -= 1
+        if not isinstance(batch, Batch):
+            return batch
+        ignored = list(islice(batch.ignored, MAX_REPORTED))
+        return web.json_response({"accepted": len(batch.events), "ignored_fields": ignored})
 
     def _too_large(self) -> web.Response:
         return problem(413, f"the body is over the limit of {self._max_body:,} bytes")
 
-    def _publish(self, sent: bytearray, encoding: str) -> web.Response:
+    def _publish(self, sent: bytearray, encoding: str) -> Batch | web.Response:
+        """Blocks. A large body is read here, so that it does not hold up the event loop."""
+        if isinstance(batch := self._read(sent, encoding), Batch):
+            self._producer.publish(batch.events)
+        return batch
+
+    def _read(self, sent: bytearray, encoding: str) -> Batch | web.Response:
+        """The events, or else the refusal."""
         try:
             body = decompress(bytes(sent), encoding, self._max_body)
         except ValueError as error:
@@ -92,9 +112,4 @@ class Ingest:
             return problem(400, "nothing was published: mend the bad lines", bad_lines=lines)
         if not body.strip():
             return problem(400, "the body is empty")
-        try:
-            accepted = self._producer.publish(batch.events)
-        except NotAcknowledged as error:
-            return problem(503, str(error), _RETRY_SOON)
-        ignored = list(islice(batch.ignored, MAX_REPORTED))
-        return web.json_response({"accepted": accepted, "ignored_fields": ignored})
+        return batch

@@ -1,6 +1,6 @@
 """Publishes events, and waits until Kafka has them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Self
 
@@ -13,22 +13,40 @@ from monitor.settings import Settings
 from monitor.transport.clients import ConnectionWatch, kafka_client, kafka_reason, producer_config
 from monitor.transport.topics import ensure_topics
 
-_WINDOW = 50_000  # events that are grouped by namespace at a time
+_WINDOW = 2000  # of a stream, so many events are grouped by namespace at a time
 
 
 class NotAcknowledged(UserError):
     """Some of the events may have arrived. Those with a `seq` are safe to send again."""
 
 
-class _Receipts:
+class Receipts:
+    """Kafka's answers to the records of one caller. They arrive on whichever thread polls."""
+
     def __init__(self) -> None:
-        self.answered: list[None] = []  # appending is safe from whichever thread polls
+        self.expected = 0
         self.error: KafkaError | None = None
+        self._answers: list[None] = []  # appending is safe from any thread, and adding is not
 
     def __call__(self, error: KafkaError | None, _message: Message) -> None:
         if error is not None and self.error is None:
             self.error = error
-        self.answered.append(None)
+        self._answers.append(None)
+
+    @property
+    def are_settled(self) -> bool:
+        return self.error is not None or len(self._answers) == self.expected
+
+
+def records_of(events: list[Event]) -> Iterator[tuple[bytes, bytes]]:
+    """Keys and values."""
+    return ((batch[0].namespace.encode(), record) for batch, record in encode_batches(events))
+
+
+def _windows(events: Iterable[Event]) -> Iterator[list[Event]]:
+    remaining, size = iter(events), None if isinstance(events, list) else _WINDOW
+    while window := list(islice(remaining, size)):
+        yield window
 
 
 class EventProducer:
@@ -48,33 +66,37 @@ class EventProducer:
 
     def publish(self, events: Iterable[Event]) -> int:
         """Blocks until all of these valid events are acknowledged, and returns their number."""
-        receipts = _Receipts()
-        records = total = 0
-        remaining = iter(events)
-        while receipts.error is None and (window := list(islice(remaining, _WINDOW))):
+        receipts, total = Receipts(), 0
+        for window in _windows(events):
             total += len(window)
-            for batch, record in encode_batches(window):
-                self._produce(batch[0].namespace.encode(), record, receipts)
-                records += 1
-        while receipts.error is None and len(receipts.answered) < records:
-            self._producer.poll(0.02)
-        if receipts.error is not None:
-            raise self._failure(receipts.error)
+            for key, record in records_of(window):
+                while not self.offer(key, record, receipts):
+                    self.poll(0.1)
+            self.poll()
+        while not receipts.are_settled:
+            self.poll(0.02)
+        self.raise_if_failed(receipts)
         return total
 
-    def _produce(self, key: bytes, record: bytes, receipts: _Receipts) -> None:
-        while receipts.error is None:
-            try:
-                self._producer.produce(
-                    self._settings.events_topic, record, key, on_delivery=receipts
-                )
-            except BufferError:
-                self._producer.poll(0.1)
-            except KafkaException as error:
-                raise self._failure(error.args[0]) from None
-            else:
-                self._producer.poll(0)
-                return
+    def offer(self, key: bytes, record: bytes, receipts: Receipts) -> bool:
+        """Never blocks. False says that the client's queue is full: poll, and offer it again."""
+        self.raise_if_failed(receipts)
+        try:
+            self._producer.produce(self._settings.events_topic, record, key, on_delivery=receipts)
+        except BufferError:
+            return False
+        except KafkaException as error:
+            raise self._failure(error.args[0]) from None
+        receipts.expected += 1
+        return True
+
+    def poll(self, timeout: float = 0) -> None:
+        """Hands out the answers that have come, waiting at most so long for the first."""
+        self._producer.poll(timeout)
+
+    def raise_if_failed(self, receipts: Receipts) -> None:
+        if receipts.error is not None:
+            raise self._failure(receipts.error)
 
     def _failure(self, error: KafkaError) -> NotAcknowledged:
         reason = kafka_reason(self._settings, error)

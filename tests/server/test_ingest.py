@@ -1,10 +1,12 @@
 """`rollwatch serve`, on a real Kafka."""
 
+import asyncio
 import gzip
 import json
 import socket
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
@@ -12,8 +14,13 @@ from jsonschema import Draft202012Validator
 
 from monitor.codec.avro import decode_events
 from monitor.codec.jsonl import event_from_dict, event_to_dict
+from monitor.model.event import Event
 from monitor.server.body import MAX_REPORTED
+from monitor.server.publisher import LoopPublisher
+from monitor.transport.alert_reader import TopicReader
 from monitor.transport.clients import consumer_config
+from monitor.transport.producer import EventProducer, NotAcknowledged
+from monitor.transport.topics import ensure_topics
 from tests.server.support import CASES, TOKEN, case_events, client, url_of
 from tests.support.pipeline import fresh_pipeline_env, settings_from
 from tests.support.processes import Process, run_rollwatch
@@ -163,6 +170,29 @@ def test_requests_at_the_same_time_are_each_acknowledged(http, published, events
     with ThreadPoolExecutor(20) as pool:
         assert sum(pool.map(send, range(60))) == 60
     assert sorted(event.seq for event in published(events[0]["namespace"])) == list(range(60))
+
+
+def test_a_full_queue_only_delays_and_a_refused_record_fails_only_its_own_request(env):
+    options = {"queue.buffering.max.messages": 1, "compression.type": "none"}
+    settings = replace(
+        settings_from(env), events_topic=f"small-{uuid.uuid4().hex}", kafka_options=options
+    )
+    ensure_topics(settings, settings.events_topic, config={"max.message.bytes": "1000"})
+    small = [Event(f"n{number}", "read", key="k") for number in range(5)]
+
+    async def publish_at_once(publisher):
+        requests = small, [Event("n", "read", key="k" * 2000)], [], small
+        return await asyncio.gather(*map(publisher.publish, requests), return_exceptions=True)
+
+    with EventProducer(settings) as producer:
+        first, refused, *others = asyncio.run(publish_at_once(LoopPublisher(producer)))
+    assert isinstance(refused, NotAcknowledged)
+    assert [first, *others] == [None] * 3
+    with TopicReader(settings, settings.events_topic, from_start=True) as reader:
+        keys = []
+        while not reader.caught_up:
+            keys += [record.key().decode() for record in reader.records(0.1)]
+    assert sorted(keys) == sorted(2 * [event.namespace for event in small])
 
 
 def test_a_malformed_request_does_not_put_the_token_in_the_log(server, http):
