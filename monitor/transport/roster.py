@@ -15,7 +15,8 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Produ
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
-from monitor.engine.partition.sources import LATELY, Listing, Source
+from monitor.engine.partition.sources import Listing
+from monitor.engine.partition.stored import LATELY, Source
 from monitor.errors import UserError
 from monitor.model.text import quoted
 from monitor.settings import Settings

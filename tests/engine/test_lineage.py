@@ -3,11 +3,10 @@
 import tracemalloc
 
 from msgspec import msgpack
-from msgspec.structs import replace
 
 from monitor.engine.state.lineage import descend
-from monitor.engine.state.rows import OUTSIDER, Branch
-from monitor.engine.store.encoding import encode_rows
+from monitor.engine.state.rows import NO_EVENT, Branch
+from monitor.engine.store.encoding import encode_rows, from_array
 
 
 def chain_of(depth):
@@ -23,8 +22,8 @@ def test_at_every_depth_and_beside_a_sibling():
         assert (tuple(line), len(line), line[0], line[-1]) == (plain, depth + 1, -1, plain[-1])
         assert line[:40] == plain[:40]
         assert [each for each in range(-3, 140) if each in line] == sorted(plain)
-        stored = encode_rows(replace(OUTSIDER, ancestors=line))
-        assert msgpack.decode(stored, type=Branch).ancestors == plain
+        stored = encode_rows(Branch(1, NO_EVENT, 0, 0.0, 0, line))
+        assert msgpack.decode(stored, type=Branch, dec_hook=from_array).ancestors == plain
 
 
 def test_a_deep_chain_takes_little_more_for_each_branch_than_a_shallow_one():

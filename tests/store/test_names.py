@@ -4,8 +4,8 @@ from copy import copy
 from monitor.engine.state import prefixes
 
 
-def test_a_name_list_is_a_sorted_set_and_its_copy_leaves_it_alone():
-    rng, names, truth = random.Random(1), prefixes.NameList(chunk_size=2), set()
+def test_a_prefix_index_is_a_sorted_set_and_its_copy_leaves_it_alone():
+    rng, names, truth = random.Random(1), prefixes.PrefixIndex(chunk_size=2), set()
     for _ in range(1500):
         name = "".join(rng.choices("ab\0", k=rng.randrange(6)))
         names.add(name)
@@ -14,8 +14,9 @@ def test_a_name_list_is_a_sorted_set_and_its_copy_leaves_it_alone():
         expected = sorted(each for each in truth if each.startswith(prefix))
         twin.add(name + "c")
         twin.remove(name)
+        assert names.count(prefix) == len(expected)
         found = []
-        for each in names.under(prefix):
+        for each in names.walk(prefix):
             found.append(each)
             if rng.random() < 0.05:
                 names.remove(each)

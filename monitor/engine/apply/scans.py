@@ -119,7 +119,7 @@ def _changed_groups(space: Space, reader: Branch, prefix: str, is_live: bool) ->
 
 def _members(space: Space, group: int, prefix: str) -> Iterator[str]:
     names = (space.unsettled or {})[group].names
-    for name in names.under(prefix):
+    for name in names.walk(prefix):
         key = space.keys.get(name)
         if key and _is_member(space, key, group):
             yield name

@@ -17,10 +17,10 @@ from monitor.engine.state import holes
 from monitor.engine.state.deeds import forget_deeds
 from monitor.engine.state.registry import Registry
 from monitor.engine.state.rows import LOST, SURVIVED, Branch, Hole, Step
-from monitor.engine.store.archive import Summary
 from monitor.engine.store.packing import archive_settled, drop_segments
 from monitor.engine.store.recall import OutOfReach, load_keys, read_segments
 from monitor.engine.store.resident import Resident
+from monitor.engine.store.stored import Summary
 from monitor.engine.verdicts.alerting import publish
 from monitor.model.alert import Alert
 

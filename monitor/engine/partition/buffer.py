@@ -13,15 +13,14 @@ from math import inf
 from operator import attrgetter
 from typing import Final
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
 from monitor.engine.order.arrange import arrange, next_round
 from monitor.engine.order.past import Judged
 from monitor.engine.order.screen import Screen
 from monitor.engine.order.stretch import by_stamp, stamps_of
-from monitor.engine.partition.clocks import Clock
-from monitor.engine.state.rows import often_changed
+from monitor.engine.partition.stored import Arrival, Clock, Loss, Marks, Row, Stamp
 from monitor.engine.store.encoding import encode_rows, fingerprint
 from monitor.engine.store.tables import encode, row_name
 from monitor.model.event import Event
@@ -33,46 +32,6 @@ _ARRIVAL_BYTES: Final = 200
 _NO_STAMP: Final = -(2**63)
 _SEQ, _SOURCE = attrgetter("seq"), attrgetter("source")
 _unpack = msgpack.Decoder(list[Event]).decode
-
-Stamp = int | float
-
-
-class Loss(Struct, array_like=True):
-    """A record that could not be read, or a source that vanished. It keeps its place."""
-
-    reason: str
-    source: str | None = None
-
-
-class Arrival(Struct, array_like=True, gc=False):
-    """Events that came together, packed and ready to be saved."""
-
-    time: float
-    due: float
-    events: Raw
-    top: Stamp  # their highest stamp
-    base: Stamp = -inf  # an event with no `seq` goes after this one
-    loss: Loss | None = None
-
-
-@often_changed
-class Marks(Struct, array_like=True, gc=False):
-    """All that changes of a buffer, besides its arrivals."""
-
-    first: int = 0  # the number of its first arrival
-    ripe: int = 0  # how many arrivals have had their turn, and wait for a round
-    cut: float = -inf  # arrivals that were due by this time have had their turn
-    calm_at: float = -inf  # the order is suspect until the cut is here
-    is_unvouched: bool = False  # some events came from a producer that reports no progress
-    # Of the arrivals below each number, the events up to that stamp have gone.
-    gone: list[tuple[int, Stamp]] = []
-    early: set[bytes] = set()  # events that a round took ahead of their turn
-
-
-class Row(Struct, array_like=True):
-    first: int  # the number of its first arrival
-    arrivals: list[Arrival]
-    marks: Marks  # those of the last row hold
 
 
 Turn = tuple[list[Event], list[Event] | None]

@@ -8,19 +8,21 @@ at zero and moves only when a bound pushes it, so a slow link is not taken for a
 from collections import OrderedDict
 from collections.abc import Mapping
 from math import inf
-from typing import Final, NamedTuple
+from typing import Final
 
-from msgspec import Struct, msgpack
-from msgspec.structs import force_setattr
+from msgspec import msgpack
 
 from monitor.engine.order.stretch import MICROS
-from monitor.engine.state.rows import often_changed
+from monitor.engine.partition.stored import (
+    HIGHEST,
+    LEAST_GUESS,
+    LOWEST,
+    Clock,
+    Epoch,
+)
 from monitor.model.event import Event
 
-_TRUSTED_WITHIN: Final = 25_000  # microseconds by which a clock may miss a bound, uncorrected
-_CORRECTED_WITHIN: Final = 2000  # append times are whole milliseconds
 _STEADY: Final = 50_000  # two delays this close are the same
-_LEAST_GUESS: Final = 250_000  # a smaller steady delay is taken for transit
 _MOST_GUESS: Final = 86400 * MICROS  # further off, a `seq` is taken for no time of day at all
 _GUESS_AFTER: Final = 0.5  # seconds
 _BREAK: Final = 2.0  # seconds with no progress; it is also the time allowed for others to reconnect
@@ -31,65 +33,6 @@ _MOST_EPOCHS: Final = 8
 _YOUNG: Final = 0.9  # of the reorder wait
 _INSTANT: Final = 1e-6
 _BROKER_ROW: Final = b""
-_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
-
-
-class Epoch(NamedTuple):
-    """An offset holds for the stamps from `first` on, so an event sent twice is corrected alike."""
-
-    since: float  # and for no event that arrived earlier
-    first: int
-    offset: int
-    floor: int  # a correction never puts an event before an earlier one of its source
-
-
-@often_changed
-class Clock(Struct, array_like=True, gc=False):
-    """A stored row. Floats are log time, and integers are microseconds."""
-
-    source: str
-    known_since: float
-    heard: float = 0.0
-    offset: int = 0  # what to add to a stamp
-    epochs: tuple[Epoch, ...] = ()
-    highest: int = _LOWEST
-    agreed: tuple[float, int] | None = None  # the last arrival that bore the offset out
-    steady: tuple[int, float, int] | None = None  # a delay, since when, and how often it was seen
-    watermark: float | None = None  # all that the source did before this time has arrived
-    beat: tuple[int, int] | None = None  # its last progress: the `seq`, and the append time
-    beat_at: float = 0.0
-    resumed_at: float | None = None  # when its progress came again after a break
-    stepped: int = 0  # how far its time of day is ahead of its stamps
-
-    @property
-    def tolerance(self) -> int:
-        return _CORRECTED_WITHIN if self.epochs else _TRUSTED_WITHIN
-
-    @property
-    def is_measured(self) -> bool:
-        return self.agreed is not None or bool(self.epochs)
-
-    @property
-    def ahead(self) -> float:
-        """Seconds by which its time of day is ahead of the broker's."""
-        return (self.stepped - self.offset) / MICROS
-
-    def has_gone_back(self, seq: int) -> bool:
-        """If so, the event is a repeat, or the clock has been set back."""
-        return self.beat is not None and seq < self.highest - _LEAST_GUESS
-
-    def corrected(self, seq: int, arrived: float) -> int:
-        for since, first, offset, floor in reversed(self.epochs):
-            if seq >= first and arrived >= since:
-                return min(max(seq + offset, floor), _HIGHEST)
-        return seq
-
-    def correct(self, event: Event, arrived: float) -> None:
-        if event.seq is not None and not event.exact:
-            own = event.seq - event.shift
-            seq = self.corrected(own, arrived)
-            force_setattr(event, "seq", seq)
-            force_setattr(event, "shift", seq - own)
 
 
 class Clocks:
@@ -132,13 +75,13 @@ class Clocks:
     def measure(self, clock: Clock, seq: int, appended: int, now: float) -> None:
         """Takes the latest stamp in a record."""
         delay = appended - seq
-        if abs(delay) > (_MOST_GUESS if clock.watermark is None else _HIGHEST // 2):
+        if abs(delay) > (_MOST_GUESS if clock.watermark is None else HIGHEST // 2):
             return
         if delay < clock.offset - clock.tolerance:
             self._lower(clock, delay, appended, now)
         if delay < clock.offset + _STEADY:
             clock.agreed, clock.steady = (now, appended), None
-        elif clock.watermark is None and delay > clock.offset + _LEAST_GUESS:
+        elif clock.watermark is None and delay > clock.offset + LEAST_GUESS:
             self._guess(clock, delay, now)
         if seq > clock.highest:
             clock.highest = seq
@@ -149,14 +92,14 @@ class Clocks:
         if clock.watermark is None:
             clock.watermark, clock.beat_at = 0.0, now
         if appended is not None:
-            if last is not None and last[0] != seq and last[0] <= (beat.acked or _LOWEST):
+            if last is not None and last[0] != seq and last[0] <= (beat.acked or LOWEST):
                 least = min(last[1] - (beat.acked or 0), appended - seq)
-                if clock.offset + clock.tolerance < least < _HIGHEST // 2:
+                if clock.offset + clock.tolerance < least < HIGHEST // 2:
                     self._raise(clock, least, now)
             self.measure(clock, seq, appended, now)
             lag = max(appended - clock.corrected(seq, now), 0) / MICROS
             clock.beat = None if beat.status == "end" else (seq, appended)
-        if beat.ts is not None and abs(stepped := beat.ts * MICROS - seq) < _HIGHEST // 2:
+        if beat.ts is not None and abs(stepped := beat.ts * MICROS - seq) < HIGHEST // 2:
             clock.stepped = round(stepped)
         # After a break, a thread may have yet to report what it did before, and a process that
         # began during an outage may have yet to connect.
@@ -181,7 +124,7 @@ class Clocks:
     def _lower(self, clock: Clock, offset: int, appended: int, now: float) -> None:
         """The clock is further ahead than was thought, or has been stepped forward."""
         if now < clock.known_since + self._wait * _YOUNG:  # none of its events has been released
-            clock.offset, clock.epochs = offset, (Epoch(-inf, _LOWEST, offset, _LOWEST),)
+            clock.offset, clock.epochs = offset, (Epoch(-inf, LOWEST, offset, LOWEST),)
             self.revised.append(clock)
         else:
             last = max(appended - clock.offset, clock.highest)
@@ -190,14 +133,14 @@ class Clocks:
     def _raise(self, clock: Clock, offset: int, now: float) -> None:
         """The clock has been behind since it last agreed, or is now known a little better."""
         if clock.agreed is not None and offset < clock.offset + _STEADY:
-            self._begin(clock, Epoch(now, clock.highest + 1, offset, _LOWEST))
+            self._begin(clock, Epoch(now, clock.highest + 1, offset, LOWEST))
             return
-        clock.highest = _LOWEST
+        clock.highest = LOWEST
         if clock.agreed is None:
-            self._begin(clock, Epoch(-inf, _LOWEST, offset, _LOWEST))
+            self._begin(clock, Epoch(-inf, LOWEST, offset, LOWEST))
         else:
             since, appended = clock.agreed
-            self._begin(clock, Epoch(since + _INSTANT, appended - offset, offset, _LOWEST))
+            self._begin(clock, Epoch(since + _INSTANT, appended - offset, offset, LOWEST))
         self.revised.append(clock)
 
     def _begin(self, clock: Clock, epoch: Epoch) -> None:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Final
 
-from msgspec import Struct
-
+from monitor.engine.partition.stored import Chunk
 from monitor.engine.store.encoding import FINGERPRINT
 from monitor.model.event import Event
 
@@ -18,19 +17,6 @@ FORGOTTEN: Final = 3  # from a stretch in which repeats can no longer be told
 CHUNK_EVENTS: Final = 128
 NO_SEQ: Final = -(2**63) - 1
 _SIZE: Final = FINGERPRINT.size
-
-
-class Chunk(Struct, array_like=True, gc=False):
-    """A stored row: the fingerprints of consecutive events."""
-
-    number: int
-    closed: float
-    lowest: int  # the namespace's first `seq`: nothing below it can be a repeat
-    highest: int
-    in_order: bytes = b""
-    late: bytes = b""
-    floor: int | None = None  # up to here, events went with earlier chunks
-    refusing: tuple[int, int] | None = None  # the spans in which events came below the floor
 
 
 class Ledger:

@@ -5,12 +5,11 @@ from typing import Any, Final
 
 from msgspec import Raw, msgpack
 
-from monitor.engine.partition.buffer import Loss
-from monitor.engine.partition.dedup import Chunk
 from monitor.engine.partition.reorder import Reorderer, by_namespace
+from monitor.engine.partition.stored import Chunk, Loss
 from monitor.engine.state.rows import Hole
 from monitor.engine.store.encoding import FINGERPRINT, fingerprint
-from monitor.engine.store.resident import Record
+from monitor.engine.store.stored import Record
 from monitor.engine.store.tables import Changes, Rows, encode, row_name
 from monitor.model.event import Event
 from monitor.model.timing import Timing

@@ -7,8 +7,8 @@ from typing import Final
 from msgspec import msgpack
 
 from monitor.engine.order.past import Find, Judged
-from monitor.engine.partition.buffer import Buffer, Loss, Row, Totals
-from monitor.engine.partition.clocks import Clock
+from monitor.engine.partition.buffer import Buffer, Totals
+from monitor.engine.partition.stored import Clock, Loss, Row
 from monitor.engine.store.tables import row_name
 from monitor.model.event import Event
 from monitor.model.timing import Timing

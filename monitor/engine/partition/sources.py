@@ -10,20 +10,19 @@ from collections.abc import Mapping
 from itertools import chain, islice
 from math import inf
 from operator import attrgetter
-from typing import Final, Literal, NamedTuple
+from typing import Final, NamedTuple
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
 from monitor.engine.order.stretch import MICROS
-from monitor.engine.partition.clocks import Clock, Clocks
-from monitor.engine.state.rows import often_changed
+from monitor.engine.partition.clocks import Clocks
+from monitor.engine.partition.stored import Clock, Source
 from monitor.model.event import Event
 from monitor.model.text import quoted
 
 OVERDUE: Final = 25.0  # a source sends a heartbeat every 10 s
 GRACE: Final = 25.0
 SILENCE: Final = 75.0  # the least that is reported: a minute's stall, and time to reconnect
-LATELY: Final = 900.0  # how long an event stands for a producer that sends no heartbeats
 
 _OWN_NAMESPACES: Final = "__rollwatch_"
 _MOST_AWAITED_BYTES: Final = 16 * 2**20
@@ -35,31 +34,7 @@ _LONGEST_LABEL: Final = 100
 
 _SOURCE = attrgetter("source")
 
-Status = Literal["alive", "unannounced", "ended", "vanished"]
 _Key = tuple[str, str | None]
-
-
-@often_changed
-class Source(Struct, array_like=True, gc=False):
-    """A stored row: one process, in one namespace. Times are log time."""
-
-    namespace: str
-    name: str | None  # None stands for all the producers that give no name
-    status: Status = "unannounced"
-    heard: float = 0.0
-    last_event: float | None = None
-    has_read: bool = False
-    has_written: bool = False
-    digest_key: str | None = None  # a fingerprint of it
-    labels: dict[str, str] | None = None
-    due: float | None = None  # when a suspect is given up
-    heard_at: float | None = None  # the broker's time, which goes on through outages
-    last_event_at: float | None = None
-
-    def is_reporting(self, now: float) -> bool:
-        return self.status == "alive" or (
-            self.status == "unannounced" and now - self.heard < LATELY
-        )
 
 
 class Vanished(NamedTuple):

@@ -4,36 +4,14 @@ from collections.abc import Iterable
 from itertools import repeat
 from typing import Final
 
-from msgspec import Struct
-
 from monitor.engine.state.prefixes import PrefixIndex
-from monitor.engine.state.rows import often_changed
 from monitor.engine.store.marks import SignatureSet
+from monitor.engine.store.stored import Summary
 
 _SUMMARY_BYTES: Final = 400
 _KEY_BYTES: Final = 200  # besides the text
 _RUN_BYTES: Final = 110
 _SEARCHES_WORTH_AN_INDEX: Final = 200
-
-
-@often_changed
-class Summary(Struct, array_like=True, gc=False):
-    """One segment. Segments are numbered from 1, never change, and are forgotten oldest first."""
-
-    number: int
-    time: float  # nothing in it is newer
-    moment: int  # when it was made
-    top: int = 0  # the id of its last step
-    seq: int | None = None  # the highest among its steps
-    generation: int | None = None  # the highest among its writes
-    is_unchecked: bool = False  # it has a rollback that read nothing back, or a gap
-    rows: int = 0
-    size: int = 0  # bytes in the store
-    signatures: bytes = b""  # of all its values, each key's last value last, and of its branches
-    cited: tuple[int, ...] = ()  # branches that its steps need, and that it does not hold
-    runs: tuple[str | None, ...] = ()
-    keys: tuple[str, ...] = ()
-    digests: tuple[str | None, ...] = ()  # the last value of each of `keys`
 
 
 class Archive:

@@ -28,10 +28,10 @@ from monitor.engine.state.rows import (
     Step,
 )
 from monitor.engine.state.versions import LOOK_BACK, open_key
-from monitor.engine.store.archive import Summary
 from monitor.engine.store.marks import checksum, subject
 from monitor.engine.store.recall import OutOfReach
 from monitor.engine.store.resident import Resident
+from monitor.engine.store.stored import Summary
 from monitor.engine.verdicts.catalog import earliest_seq_needed
 from monitor.model.event import Event
 from monitor.model.parts import is_row_change

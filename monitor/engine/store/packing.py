@@ -23,9 +23,9 @@ from monitor.engine.state.rows import (
     Step,
 )
 from monitor.engine.state.stamps import raced
-from monitor.engine.store.archive import Summary
 from monitor.engine.store.marks import checksum, subject
 from monitor.engine.store.resident import Resident
+from monitor.engine.store.stored import Summary
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
 
 _MOST_BRANCHES_TO_ARCHIVE_AGAIN: Final = 64

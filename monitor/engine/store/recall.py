@@ -4,14 +4,16 @@ from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from typing import TypeVar
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 from zstandard import ZstdError, decompress
 
 from monitor.engine.state.indexes import index_branches, index_sent, reindex
 from monitor.engine.state.lineage import descend
-from monitor.engine.state.rows import Branch, SentAlert, Step
+from monitor.engine.state.rows import Branch, Step
+from monitor.engine.store.encoding import from_array
 from monitor.engine.store.packing import plan_archiving
 from monitor.engine.store.resident import STEP_BYTES, Resident
+from monitor.engine.store.stored import Segment, SegmentRuns
 from monitor.engine.store.tables import Store, StoreFailed
 
 
@@ -19,28 +21,19 @@ class OutOfReach(Exception):
     """The history that an event needs was evicted, or is too much to bring back."""
 
 
-class _Runs(Struct, array_like=True):
-    branches: list[Branch]
-    sent: list[SentAlert]
-
-
-class _Segment(_Runs):
-    steps: list[Step]
-
-
-_Part = TypeVar("_Part", bound=_Runs)
+_Part = TypeVar("_Part", bound=SegmentRuns)
 
 
 def _read(space: Resident, store: Store, numbers: range, part: type[_Part]) -> list[_Part]:
     (blobs,) = store.get(space.name, packs=numbers)
     try:
-        return [msgpack.decode(decompress(blob), type=part) for blob in blobs]
+        return [msgpack.decode(decompress(blob), type=part, dec_hook=from_array) for blob in blobs]
     except (ZstdError, ValueError) as error:
         raise StoreFailed("a segment is unreadable", is_torn=True) from error
 
 
-def read_segments(space: Resident, store: Store, first: int, last: int) -> list[_Segment]:
-    return _read(space, store, range(first, last + 1), _Segment)
+def read_segments(space: Resident, store: Store, first: int, last: int) -> list[Segment]:
+    return _read(space, store, range(first, last + 1), Segment)
 
 
 def load_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> None:
@@ -50,7 +43,7 @@ def load_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> None
         if run not in space.runs and run in space.archive.runs:
             by_segment.setdefault(space.archive.runs[run], set()).add(run)
     for number, wanted in sorted(by_segment.items()):
-        (archived,) = _read(space, store, range(number, number + 1), _Runs)
+        (archived,) = _read(space, store, range(number, number + 1), SegmentRuns)
         branches = {each.id: each for each in archived.branches if each.first.run in wanted}
         _extend_ancestors(branches)
         sent = {

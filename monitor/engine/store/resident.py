@@ -9,9 +9,10 @@ from itertools import takewhile
 from types import GenericAlias
 from typing import Any, Final
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Raw, msgpack
 
-from monitor.engine.partition.dedup import Chunk, Ledger
+from monitor.engine.partition.dedup import Ledger
+from monitor.engine.partition.stored import Chunk
 from monitor.engine.state.deeds import index_deeds
 from monitor.engine.state.indexes import reindex
 from monitor.engine.state.lineage import own_length
@@ -25,12 +26,12 @@ from monitor.engine.state.rows import (
     WRITE,
     Head,
     Step,
-    often_changed,
 )
 from monitor.engine.state.tuning import Tuning
-from monitor.engine.store.archive import Archive, Summary
-from monitor.engine.store.encoding import encode_rows
+from monitor.engine.store.archive import Archive
+from monitor.engine.store.encoding import encode_rows, from_array
 from monitor.engine.store.marks import Tombstones
+from monitor.engine.store.stored import ChangelogRow, Notes, Record, Summary
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
 from monitor.model.event import share_names
 from monitor.model.policy import Policy
@@ -55,45 +56,12 @@ _ROWS_IN_AN_ENTRY: Final = 2000
 _MOST_ROWS_TO_SURVEY: Final = 200
 
 
-@often_changed
-class Record(Struct, array_like=True, gc=False):
-    """A namespace's row in the directory. It is in memory even while the namespace is not."""
-
-    heard: float
-    due: float = 0.0  # no timer comes sooner
-    size: int = 0  # all its bytes in the store
-    open_branches: int = 0
-    is_precious: bool = True  # it holds more than settled history
-    changelog: int = 0  # how many rows
-    seen_from: int = 0
-    seen_to: int = 0
-    segments_from: int = 1
-    segments_to: int = 1
-
-
-class Notes(Struct, array_like=True, gc=False):
-    """What archiving and eviction remember of a namespace."""
-
-    archive_at: int = 0  # the moment of the next archiving
-    archived_at: int = 0
-    rung: float = 0.0  # the time of its last timer
-    dropped_said_at: float | None = None  # when an alert last told of its `dropped` hole
-    whole_size: int = 0  # of the changelog, when it was last started again
-    goes_back: bool = False  # a branch has gone back over an archiving, for many keys
-
-
-class ChangelogRow(Struct, array_like=True):
-    head: Head
-    notes: Notes
-    rows: dict[str, Raw]  # by table
-    gone: dict[str, list[int]]
-
-
 _read_changelog = msgpack.Decoder(ChangelogRow).decode
 _read_summary = msgpack.Decoder(Summary).decode
 _read_chunk = msgpack.Decoder(Chunk).decode
 _read_rows: dict[str, Callable[[Raw], list[Any]]] = {
-    table: msgpack.Decoder(GenericAlias(list, row)).decode for table, row in ROW_TYPES.items()
+    table: msgpack.Decoder(GenericAlias(list, row), dec_hook=from_array).decode
+    for table, row in ROW_TYPES.items()
 }
 
 

@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from monitor.engine.state.overlay import Table
 from monitor.engine.state.rows import LOST, OUTSIDER, WRITE, WRONG, Branch, Exhibit, Step
 from monitor.engine.verdicts.catalog import Rule
 from monitor.model.alert import MAX_EVIDENCE, Action
@@ -19,8 +20,8 @@ class Record(Protocol):
     """What a proof is cut from."""
 
     name: str
-    branches: dict[int, Branch]
-    steps: dict[int, Step]
+    branches: Table[int, Branch]
+    steps: Table[int, Step]
 
     def branch(self, branch_id: int) -> Branch: ...
     def original(self, key: str) -> Step: ...
