@@ -33,12 +33,10 @@ system-packages:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-BUILT_FROM := pyproject.toml hatch_build.py monitor/codec/_native.c
-
-.venv/.installed: $(BUILT_FROM) | $(BIN)/python
+.venv/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/.dev: $(BUILT_FROM) | $(BIN)/python system-packages
+.venv/.dev: pyproject.toml | $(BIN)/python system-packages
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/.installed

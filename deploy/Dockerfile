@@ -6,6 +6,8 @@ COPY pyproject.toml hatch_build.py pytest_rollwatch.py README.md ./
 COPY schemas schemas
 COPY monitor monitor
 RUN python -m venv /opt/rollwatch && /opt/rollwatch/bin/pip install --no-cache-dir '.[msk]'
+# Where compiling fails, the install goes on without it. The image should not.
+RUN ls /opt/rollwatch/lib/python*/site-packages/monitor/engine/engine.*.so
 
 FROM python:3.12.11-slim-bookworm
 COPY --from=build /opt/rollwatch /opt/rollwatch

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from math import inf
-from typing import Final, cast
+from typing import Final
 
 from msgspec import msgpack
+from mypy_extensions import mypyc_attr
 
 from monitor.engine.apply import late as lateness
 from monitor.engine.apply.branches import (
@@ -40,7 +41,8 @@ from monitor.engine.state.rows import (
 from monitor.engine.store.needs import is_plain, need_of
 from monitor.engine.store.packing import archive_settled, drop_segments
 from monitor.engine.store.recall import OutOfReach, load_keys, load_runs
-from monitor.engine.store.resident import Record, Resident
+from monitor.engine.store.resident import Resident
+from monitor.engine.store.stored import Record
 from monitor.engine.timers import drop_idle_timers, run_next_timer
 from monitor.engine.verdicts.alerting import publish
 from monitor.engine.verdicts.findings import resume, review
@@ -125,6 +127,7 @@ def _apply_with_past(space: Resident, event: Event, lacks_past: bool) -> None:
         _apply(space, event)
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Engine(Registry):
     """Judges each namespace on its own. Times are epoch seconds, and must not fall."""
 
@@ -265,8 +268,9 @@ class Engine(Registry):
         space = self.spaces.get(name)
         if space is None:
             self.inherit(space := self.new_space(name, Record(now)))
-        twin = cast(Resident, sandbox(space))
+        twin = sandbox(space)
         twin.notes, twin.now, twin.late = copy(space.notes), now, False
+        twin.loaded = space.loaded.copy()
         if is_incomplete:
             twin.head.unheard = UNTIL_FURTHER_NOTICE
         else:

@@ -15,6 +15,8 @@ from monitor.model.event import Event
 from tests.codec.samples import EVENTS, EVENTS_V1, EVENTS_V2, mutate
 from tests.codec.test_avro import FRAGMENTS
 
+pytestmark = pytest.mark.compiled
+
 
 def native_reader(schema):
     return build_native_reader({schema.header: schema.document})

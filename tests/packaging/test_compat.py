@@ -71,7 +71,6 @@ def test_on_the_lowest_versions_that_it_allows(install, pipeline_env):
         "pytest",
         "-q",
         "tests/codec",
-        "--ignore=tests/codec/test_native_reader.py",  # the light wheel is not compiled
         *(f"tests/sdk/test_{each}.py" for each in files),
         **{name: pipeline_env[name] for name in ("ROLLWATCH_KAFKA", "ROLLWATCH_REDIS")},
     )

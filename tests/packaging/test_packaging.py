@@ -4,6 +4,7 @@ The schemas are copied into the package by the build, which an archive can get w
 Dependencies come from this environment, so that nothing is downloaded.
 """
 
+import os
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,6 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from hatch_build import IN_C
 from monitor.cli.main import COMMANDS
 from tests.support.processes import Process, Worker
 
@@ -26,8 +26,11 @@ PRUNED = ROOT / "tests" / "cases" / "pruned-file.jsonl"
 PIP = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check", "-q"]
 
 
-def run(*command, cwd):
-    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+def run(*command, cwd, compiler="false"):
+    """Compiling takes minutes, and is left to tests/compiled."""
+    env = os.environ | {"CC": compiler, "PYTHONPATH": ""}
+    done = subprocess.run(command, cwd=cwd, env=env, check=True, stdout=subprocess.PIPE, text=True)
+    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +54,9 @@ def repository(tmp_path_factory):
     return copy
 
 
-def build_wheel(source, folder):
-    run(*PIP, "wheel", "--no-deps", "--no-index", "--no-build-isolation", source, cwd=folder)
+def build_wheel(source, folder, **options):
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    run(*PIP, "wheel", *offline, source, cwd=folder, **options)
     (wheel,) = folder.glob("*.whl")
     return wheel
 
@@ -123,15 +127,21 @@ def is_compiled(wheel):
         return any(name.endswith(".so") for name in archive.namelist())
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_a_compiler_is_used_and_not_needed(wheel, repository, compiler, tmp_path, monkeypatch):
-    with zipfile.ZipFile(wheel) as archive:
-        assert sum(name.endswith(".so") for name in archive.namelist()) == len(IN_C)
-    monkeypatch.setenv("CC", compiler)
-    plain = build_wheel(repository, tmp_path)
-    assert plain.name.endswith("-none-any.whl")
-    assert not is_compiled(plain)
+def test_no_compiler_is_needed(wheel, repository, tmp_path):
+    plain = build_wheel(repository, tmp_path, compiler="no-such-compiler")
+    for each in (plain, wheel):  # the other's compiler failed
+        assert each.name.endswith("-none-any.whl")
+        assert not is_compiled(each)
     assert contents(plain) == contents(wheel)
+
+
+def test_an_editable_install_calls_no_compiler(repository, tmp_path):
+    (compiler := tmp_path / "cc").write_text(f"#!/bin/sh\ntouch {tmp_path / 'called'}\nexit 1")
+    compiler.chmod(0o755)
+    for kind, is_called in (("editable", False), ("wheel", True)):
+        build = f"import hatchling.build as backend; backend.build_{kind}({str(tmp_path)!r})"
+        run(sys.executable, "-c", build, cwd=repository, compiler=str(compiler))
+        assert (tmp_path / "called").exists() == is_called
 
 
 def test_the_light_wheel_differs_only_in_what_it_asks_for(wheel, light_wheel):
@@ -145,8 +155,7 @@ def test_the_light_wheel_differs_only_in_what_it_asks_for(wheel, light_wheel):
 
 
 @pytest.mark.parametrize("folder", [".", "packaging/sdk"])
-def test_an_sdist_gives_the_same_wheel(wheel, repository, folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("CC", "false")  # to save a minute; the sources to compile are compared
+def test_an_sdist_gives_the_same_wheel(wheel, repository, folder, tmp_path):
     source = repository / folder
     run(sys.executable, "-m", "build", "--sdist", "-n", "-o", tmp_path, source, cwd=tmp_path)
     (sdist,) = tmp_path.glob("*.tar.gz")
@@ -154,8 +163,7 @@ def test_an_sdist_gives_the_same_wheel(wheel, repository, folder, tmp_path, monk
 
 
 @pytest.mark.parametrize("part", ["", "#subdirectory=packaging/sdk"])
-def test_a_git_url_gives_the_same_wheel(wheel, repository, part, tmp_path, monkeypatch):
-    monkeypatch.setenv("CC", "false")
+def test_a_git_url_gives_the_same_wheel(wheel, repository, part, tmp_path):
     assert contents(build_wheel(f"git+{repository.as_uri()}{part}", tmp_path)) == contents(wheel)
 
 
@@ -213,14 +221,10 @@ def test_the_light_sdk_says_what_needs_the_whole(light, command, tmp_path):
         assert refused.output.endswith("this needs the whole of rollwatch, not its SDK\n")
 
 
-@pytest.mark.parametrize("has_compiler", [True, False])
-def test_the_light_sdk_streams_the_demo_to_an_installed_worker(
-    rollwatch, light, light_wheel, has_compiler, pipeline_env, tmp_path
-):
-    if not has_compiler:  # the light wheel has the same files as a whole one that was built so
-        rollwatch = install(light_wheel, tmp_path, sysconfig.get_path("purelib"))
+def test_the_light_sdk_streams_the_demo_to_an_installed_worker(rollwatch, light, pipeline_env):
     installed = {"env": pipeline_env, "command": [rollwatch]}
     with Worker(**installed) as worker, Process("alerts", "--from-start", **installed) as alerts:
         worker.wait_until_ready()
+        assert "the engine is not compiled" in worker.output
         with Process("demo", env=pipeline_env, command=[light]):
             alerts.wait_for_output("BYZANTINE ROLLBACK")

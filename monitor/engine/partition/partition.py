@@ -7,15 +7,16 @@ from math import inf
 from traceback import format_exc
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
 from monitor.engine.engine import Engine
 from monitor.engine.forgetting.budget import make_room
-from monitor.engine.partition.buffer import Buffer, Loss
+from monitor.engine.partition.buffer import Buffer
 from monitor.engine.partition.clocks import Clocks
 from monitor.engine.partition.dedup import FORGOTTEN, LATE, REPEAT
 from monitor.engine.partition.reorder import Reorderer
-from monitor.engine.partition.sources import LATELY, Sources
+from monitor.engine.partition.sources import Sources
+from monitor.engine.partition.stored import LATELY, Loss, Progress
 from monitor.engine.partition.work import SLOW, Work
 from monitor.engine.state.namespace import Timer
 from monitor.engine.state.registry import EVERY_NAMESPACE
@@ -43,13 +44,6 @@ _TOO_SLOW: Final = "its events took more than their share of the monitor's time"
 _Judge = Callable[[Resident, Event], Sequence[Alert] | None]
 
 
-class _Clock(Struct, array_like=True):
-    now: float = 0.0
-    released: int = 0  # up to format 2
-    missed_until: float = 0.0
-    rest_due: float = 0.0
-
-
 class Partition:
     """Verdicts depend on the events and their arrival times, not on how calls are batched."""
 
@@ -74,7 +68,7 @@ class Partition:
         No namespace may take more than `memory`. Any call that judges can raise StoreFailed.
         """
         stored = rows.get("clock", {}).get(b"clock")
-        clock = msgpack.decode(stored, type=_Clock) if stored else _Clock()
+        clock = msgpack.decode(stored, type=Progress) if stored else Progress()
         self.now, self._rest_due = clock.now, clock.rest_due
         self._timing, self._work = timing, work
         self._engine = engine = Engine(timing, policy, tuning)
@@ -219,7 +213,7 @@ class Partition:
 
     def take_changes(self) -> Changes:
         changes = self._engine.take_changes()
-        clock = _Clock(self.now, 0, self._engine.missed_until, self._rest_due)
+        clock = Progress(self.now, 0, self._engine.missed_until, self._rest_due)
         changes["clock"] = {b"clock": encode(clock)}
         self._reorderer.save(changes.setdefault("held", {}))
         self.sources.save(changes.setdefault("sources", {}))

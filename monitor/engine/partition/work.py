@@ -1,4 +1,8 @@
-"""A limit on the processor time that one namespace may take from its neighbours."""
+"""A limit on the processor time that one namespace may take from its neighbours.
+
+This module is not compiled. Compiled code lets other threads run only when it calls Python, and
+`Work.start` is called for each run of events.
+"""
 
 from collections.abc import Callable
 from typing import Final

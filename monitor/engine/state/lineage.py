@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
-if TYPE_CHECKING:
-    Ancestors = Sequence[int]
-else:
-    Ancestors = tuple[int, ...]  # as which they are stored and read back
+Ancestors = Sequence[int]
 
 _PART: Final = 32
 _OVERHEAD: Final = 12  # places, for the object that joins the parts

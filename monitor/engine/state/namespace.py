@@ -3,12 +3,15 @@
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from heapq import heappush
+from typing import NamedTuple, final
 
-from msgspec import Struct
+from mypy_extensions import mypyc_attr
 
-from monitor.engine.state.prefixes import NameList, PrefixIndex
+from monitor.engine.state.overlay import Table
+from monitor.engine.state.prefixes import PrefixIndex
 from monitor.engine.state.rows import (
     LOST,
     OUTSIDER,
@@ -23,7 +26,6 @@ from monitor.engine.state.rows import (
     Row,
     SentAlert,
     Step,
-    often_changed,
 )
 from monitor.engine.state.tuning import Tuning
 from monitor.engine.verdicts.evidence import Verdict
@@ -48,42 +50,57 @@ class Stats:
     muted: Counter[str] = field(default_factory=Counter)
 
 
-@often_changed
-class Key(Struct, gc=False):
+@final
+@mypyc_attr(acyclic=True)
+class Key:
     """The steps of one key. All lists hold step ids, oldest first."""
 
-    name: str
-    held: int
-    steps: list[int]
-    intact: list[int]  # writes that no rollback has gone below; it may keep retracted ones
-    has_erasure: bool = False  # some write was erased from outside its branch
-    # Only suspicious histories need these, so they are built on first use.
-    live: list[int] | None = None
-    by_digest: dict[str, list[int]] | None = None
-    owned: list[int] | None = None  # branches' writes that may not have been undone
+    def __init__(self, name: str, held: int, steps: list[int], intact: list[int]) -> None:
+        self.name = name
+        self.held = held
+        self.steps = steps
+        self.intact = intact  # writes that no rollback has gone below; it may keep retracted ones
+        self.has_erasure = False  # some write was erased from outside its branch
+        # Only suspicious histories need these, so they are built on first use.
+        self.live: list[int] | None = None
+        self.by_digest: dict[str, list[int]] | None = None
+        self.owned: list[int] | None = None  # branches' writes that may not have been undone
+
+    def __copy__(self) -> "Key":
+        twin = Key(self.name, self.held, self.steps.copy(), self.intact.copy())
+        twin.has_erasure = self.has_erasure
+        return twin
 
 
-@often_changed
-class Run(Struct, gc=False):
-    names: dict[str, int]
-    open: set[int]
-    commits: list[int]  # branch ids, in commit order
-    replayer: int = 0
-    size: int = 0  # its branches, those whose names were taken included
-    # Branches whose findings wait for the rest of the run:
-    rivalled: set[int] | None = None  # until only ancestors are open
-    undecided: set[int] | None = None  # until it has a winner, and nothing is open
-    invalidated: int = 0  # its branches up to this one have been condemned with the whole run
+@final
+@mypyc_attr(acyclic=True)
+class Run:
+    def __init__(self, names: dict[str, int], open: set[int], commits: list[int]) -> None:
+        self.names = names
+        self.open = open
+        self.commits = commits  # branch ids, in commit order
+        self.replayer = 0
+        self.size = 0  # its branches, those whose names were taken included
+        # Branches whose findings wait for the rest of the run:
+        self.rivalled: set[int] | None = None  # until only ancestors are open
+        self.undecided: set[int] | None = None  # until it has a winner, and nothing is open
+        self.invalidated = 0  # its branches up to this one have been condemned with the whole run
+
+    def __copy__(self) -> "Run":
+        twin = Run(self.names.copy(), self.open.copy(), self.commits.copy())
+        twin.replayer, twin.size, twin.invalidated = self.replayer, self.size, self.invalidated
+        twin.rivalled, twin.undecided = copy(self.rivalled), copy(self.undecided)
+        return twin
 
 
-class Group(Struct, gc=False):
+class Group(NamedTuple):
     """Keys that a scan may have to look at. It may list some that it no longer has to."""
 
-    names: NameList
+    names: PrefixIndex
     changed: int
 
 
-class Visit(Struct, gc=False):
+class Visit(NamedTuple):
     """A restore, an undo or a scan of a prefix."""
 
     branch: int
@@ -92,6 +109,7 @@ class Visit(Struct, gc=False):
     unsettled: Sequence[str]
 
 
+@mypyc_attr(serializable=True)  # so that a preview can copy it
 class Space:
     """Whoever changes a row that already exists adds its id to `dirty`."""
 
@@ -130,15 +148,15 @@ class Space:
         # Told of each read of one key, the value that it saw, and the moment of that state.
         self.witness: Callable[[Branch, Event, Step, int], None] | None = None
 
-        self.branches: dict[int, Branch] = {}
-        self.steps: dict[int, Step] = {}
-        self.findings: dict[int, Finding] = {}
-        self.scans: dict[int, Finding] = {}
-        self.slots: dict[int, LogPosition] = {}
-        self.sent: dict[int, SentAlert] = {}
-        self.calls: dict[int, Call] = {}
-        self.attempts: dict[int, Attempt] = {}
-        self.deed_index: dict[tuple[str | None, ...], list[int]] = {}  # `reindex` leaves it be
+        self.branches: Table[int, Branch] = {}
+        self.steps: Table[int, Step] = {}
+        self.findings: Table[int, Finding] = {}
+        self.scans: Table[int, Finding] = {}
+        self.slots: Table[int, LogPosition] = {}
+        self.sent: Table[int, SentAlert] = {}
+        self.calls: Table[int, Call] = {}
+        self.attempts: Table[int, Attempt] = {}
+        self.deed_index: Table[tuple[str | None, ...], list[int]] = {}  # `reindex` leaves it be
 
         self.saved = 0  # rows up to this id are in storage
         self.dirty: set[int] = set()
@@ -148,25 +166,25 @@ class Space:
         self.clear_indexes()
 
     def clear_indexes(self) -> None:
-        self.keys: dict[str, Key] = {}
-        self.runs: dict[str | None, Run] = {}
-        self.children: dict[int, list[int]] = {}
-        self.parentless: dict[tuple[str | None, str], list[int]] = {}
+        self.keys: Table[str, Key] = {}
+        self.runs: Table[str | None, Run] = {}
+        self.children: Table[int, list[int]] = {}
+        self.parentless: Table[tuple[str | None, str], list[int]] = {}
         self.committed = 0  # branches that wait for their ancestors
         # For a branch, each key that it changed, with the writes not yet undone.
-        self.windows: dict[int, dict[str, list[int]]] = {}
-        self.waiters: dict[int, set[int]] = {}
-        self.filed: dict[tuple[object, ...], int] = {}
-        self.logs: dict[str, int] = {}
+        self.windows: Table[int, Table[str, list[int]]] = {}
+        self.waiters: Table[int, set[int]] = {}
+        self.filed: Table[tuple[object, ...], int] = {}
+        self.logs: Table[str, int] = {}
         self.log_names: PrefixIndex | None = None
-        self.alerted: dict[tuple[str, int, int, bool, str | None], int] = {}
+        self.alerted: Table[tuple[str, int, int, bool, str | None], int] = {}
         self._drop_lazy_indexes()
 
     def _drop_lazy_indexes(self) -> None:
         """The first scan or restore that needs one builds it. They may name what is forgotten."""
         self.key_names: PrefixIndex | None = None
         # By `groups_of`, in the order in which they last changed.
-        self.unsettled: dict[int, Group] | None = None
+        self.unsettled: Table[int, Group] | None = None
         self._dropped = 0
         self.tagged: list[tuple[int, int]] | None = None
         self.step_ids: list[int] = []
@@ -190,7 +208,7 @@ class Space:
     def remind(self, due: float, row_id: int) -> None:
         heappush(self.timers, (due, self.name, row_id))
 
-    def delete(self, table: str, row: Row) -> None:
+    def delete(self, table: str, row: Row | Branch | Step) -> None:
         self.delete_all(table, [row.id])
 
     def delete_all(self, table: str, ids: list[int]) -> None:
@@ -261,7 +279,7 @@ class Space:
         return self.key_names
 
     def keys_under(self, prefix: str) -> list[str]:
-        return list(filter(self.keys.__contains__, dict.fromkeys(self.key_index().under(prefix))))
+        return list(filter(self.keys.__contains__, self.key_index().under(prefix)))
 
     def groups_of(self, key: Key, value: Step) -> Iterator[int]:
         """A key goes by the writer that it holds and, after an erasure, by minus the one erased."""
@@ -275,7 +293,7 @@ class Space:
         if self.unsettled is None:
             return
         for group in self.groups_of(key, value):
-            names = self.unsettled[group].names if group in self.unsettled else NameList()
+            names = self.unsettled[group].names if group in self.unsettled else PrefixIndex()
             self.drop_unsettled(group)
             self.unsettled[group] = Group(names, self.head.moment)
             names.add(key.name)

@@ -1,6 +1,6 @@
 """Finding the names that start with a prefix."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Final
@@ -10,42 +10,14 @@ _LAST: Final = itemgetter(-1)
 
 
 class PrefixIndex:
-    """Two sorted lists, so that an insert never moves more than a sixteenth of the names."""
-
-    __slots__ = ("_fresh", "_merged")
-
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        self._merged = sorted(names)
-        self._fresh: list[str] = []
-
-    def add(self, name: str) -> None:
-        insort(self._fresh, name)
-        if len(self._fresh) > 64 + len(self._merged) // 16:
-            self._merged = sorted(self._merged + self._fresh)
-            self._fresh = []
-
-    def count(self, prefix: str) -> int:
-        return len(_span(self._merged, prefix)) + len(_span(self._fresh, prefix))
-
-    def under(self, prefix: str) -> list[str]:
-        return sorted(
-            names[index] for names in (self._merged, self._fresh) for index in _span(names, prefix)
-        )
-
-    def __copy__(self) -> "PrefixIndex":
-        twin = PrefixIndex()
-        twin._merged, twin._fresh = self._merged, self._fresh.copy()
-        return twin
-
-
-class NameList:
     """A sorted set in short chunks, so that a change moves only one of them."""
 
     __slots__ = ("_chunk_size", "_chunks", "_is_copy")
 
-    def __init__(self, chunk_size: int = 256) -> None:
+    def __init__(self, names: Iterable[str] = (), chunk_size: int = 256) -> None:
         self._chunk_size = chunk_size
-        self._chunks: list[list[str]] = []
+        ordered = sorted(names)
+        self._chunks = [ordered[at : at + chunk_size] for at in range(0, len(ordered), chunk_size)]
         self._is_copy = False  # it shares its chunks, and copies each before it changes it
 
     def __bool__(self) -> bool:
@@ -76,7 +48,22 @@ class NameList:
         if not self._chunks[number]:
             del self._chunks[number]
 
-    def under(self, prefix: str) -> Iterator[str]:
+    def count(self, prefix: str) -> int:
+        def is_past(name: str) -> bool:
+            return name > prefix and not name.startswith(prefix)
+
+        chunks = self._chunks
+        if not chunks:
+            return 0
+        first, skipped = self._place(prefix)
+        last = bisect_left(chunks, True, first, len(chunks) - 1, key=lambda each: is_past(each[-1]))
+        in_last = bisect_left(chunks[last], True, key=is_past)
+        return sum(map(len, chunks[first:last])) + in_last - skipped
+
+    def under(self, prefix: str) -> list[str]:
+        return list(self.walk(prefix))
+
+    def walk(self, prefix: str) -> Iterator[str]:
         """A name can be removed once it has been given."""
         start = prefix
         while self._chunks:
@@ -89,12 +76,7 @@ class NameList:
                 yield name
             start = names[-1] + "\0"
 
-    def __copy__(self) -> "NameList":
-        twin = NameList(self._chunk_size)
+    def __copy__(self) -> "PrefixIndex":
+        twin = PrefixIndex((), self._chunk_size)
         twin._chunks, twin._is_copy = self._chunks.copy(), True
         return twin
-
-
-def _span(names: list[str], prefix: str) -> range:
-    start = bisect_left(names, prefix)
-    return range(start, bisect_left(names, True, start, key=lambda n: not n.startswith(prefix)))

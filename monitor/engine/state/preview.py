@@ -1,88 +1,35 @@
 """A namespace that can be changed and thrown away, at the cost of the rows that are touched."""
 
-from collections.abc import Callable, Iterator, MutableMapping
 from copy import copy
-from typing import Any, TypeVar
+from typing import Final, TypeVar
 
-from msgspec.structs import astuple
+from monitor.engine.state.namespace import Group, Space, Stats
+from monitor.engine.state.overlay import Overlay, Table
+from monitor.engine.state.rows import ROW_TYPES
 
-from monitor.engine.state.namespace import Group, Key, Run, Space, Stats
-
-K = TypeVar("K")
-V = TypeVar("V")
-
-
-class Overlay(MutableMapping[K, V]):
-    """A dict on top of another, which copies each value when it is first fetched."""
-
-    def __init__(self, base: dict[K, V], clone: Callable[[V], V]) -> None:
-        self._base = base
-        self._clone = clone
-        self._copies: dict[K, V] = {}
-        self._added: dict[K, V] = {}
-        self._deleted: set[K] = set()
-
-    def __getitem__(self, name: K) -> V:
-        if name in self._added:
-            return self._added[name]
-        if name in self._deleted:
-            raise KeyError(name)
-        if name not in self._copies:
-            self._copies[name] = self._clone(self._base[name])
-        return self._copies[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._added or (name in self._base and name not in self._deleted)
-
-    def __setitem__(self, name: K, value: V) -> None:
-        inherited = name in self._base and name not in self._deleted
-        (self._copies if inherited else self._added)[name] = value
-
-    def __delitem__(self, name: K) -> None:
-        if name in self._added:
-            del self._added[name]
-        else:
-            self._deleted.add(name)
-
-    def __len__(self) -> int:
-        return len(self._base) - len(self._deleted) + len(self._added)
-
-    def __iter__(self) -> Iterator[K]:
-        yield from (name for name in self._base if name not in self._deleted)
-        yield from list(self._added)
-
-    def __reversed__(self) -> Iterator[K]:
-        yield from reversed(list(self._added))
-        yield from (name for name in reversed(self._base) if name not in self._deleted)
+_Space = TypeVar("_Space", bound=Space)
+_TABLES: Final = (
+    *(*ROW_TYPES, "deed_index", "keys", "runs", "children", "parentless", "waiters", "filed"),
+    *("logs", "alerted"),
+)
 
 
-def _clone_key(key: Key) -> Key:
-    return Key(key.name, key.held, key.steps.copy(), key.intact.copy(), key.has_erasure)
+def _window(window: Table[str, list[int]]) -> Table[str, list[int]]:
+    return Overlay(window, copy)
 
 
-def _clone_run(run: Run) -> Run:
-    return Run(*map(copy, astuple(run)))
+def _group(group: Group) -> Group:
+    return Group(copy(group.names), group.changed)
 
 
-def _clone_window(window: dict[str, list[int]]) -> Any:
-    return Overlay(window, list.copy)
-
-
-_CLONERS: dict[str, Callable[[Any], Any]] = {
-    "keys": _clone_key,
-    "runs": _clone_run,
-    "windows": _clone_window,
-    "unsettled": lambda group: Group(copy(group.names), group.changed),
-}
-
-
-def sandbox(space: Space) -> Space:
+def sandbox(space: _Space) -> _Space:
     twin = copy(space)
-    for name in (*Space.__slots__, *type(space).__slots__):
-        if isinstance(value := getattr(space, name), dict):
-            setattr(twin, name, Overlay(value, _CLONERS.get(name, copy)))
-    for name in ("head", "key_names", "log_names", "tagged"):
-        setattr(twin, name, copy(getattr(space, name)))
+    for name in _TABLES:
+        setattr(twin, name, Overlay(getattr(space, name), copy))
+    twin.windows = Overlay(space.windows, _window)
+    twin.unsettled = None if space.unsettled is None else Overlay(space.unsettled, _group)
+    twin.head, twin.tagged = copy(space.head), copy(space.tagged)
+    twin.key_names, twin.log_names = copy(space.key_names), copy(space.log_names)
     twin.timers, twin.verdicts, twin.gone, twin.dirty, twin.stats = [], [], {}, set(), Stats()
     twin.visits, twin.step_ids, twin.retracted = {}, [], {}
     return twin

@@ -5,13 +5,15 @@ from math import inf
 from typing import Final
 
 from msgspec import msgpack
+from mypy_extensions import mypyc_attr
 
 from monitor.engine.forgetting.tombstones import inherit_holes
 from monitor.engine.state.holes import note_missed_branches, note_missed_changes
 from monitor.engine.state.namespace import Space, Stats, Timer
 from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.marks import Tombstones
-from monitor.engine.store.resident import SWEEP, Record, Resident
+from monitor.engine.store.resident import SWEEP, Resident
+from monitor.engine.store.stored import Record
 from monitor.engine.store.tables import Changes, Reader, Rows, Store, StoreFailed
 from monitor.model.policy import Policy
 from monitor.model.timing import Timing
@@ -25,6 +27,7 @@ _BYTES_A_SECOND: Final = 100_000  # the dearer a namespace is to load, the longe
 _SHORTEST_SWEEP_INTERVAL: Final = 0.1
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Registry:
     __slots__ = (
         *("timing", "policy", "stats", "spaces", "records", "timers", "store", "tombstones"),

@@ -2,13 +2,17 @@
 
 A row's `id` is the moment at which it was made: a counter of the namespace, so ids also give
 order. Rows name each other by id. They are stored as arrays, so fields are only ever appended.
+
+This module is not compiled, since mypyc would drop the options and the types of a `Struct`.
 """
 
 from typing import Final, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from monitor.engine.state.lineage import Ancestors
+from monitor.engine.state.native_rows import NO_EVENT as NO_EVENT
+from monitor.engine.state.native_rows import Branch as Branch
+from monitor.engine.state.native_rows import Step as Step
 from monitor.model.event import Event
 
 # A branch is COMMITTED from its own commit until all its ancestors have committed too.
@@ -29,7 +33,7 @@ ORIGINAL_AGE: Final = 0
 WRONG_AGE: Final = 1
 UNPLACED: Final = -1
 UNTIL_FURTHER_NOTICE: Final = 2**62  # in place of a moment
-NO_EVENT: Final = Event("", "read")
+OUTSIDER: Final = Branch(0, NO_EVENT, 0, 0.0, 0, state=SURVIVED)
 
 Exhibit = tuple[int, Event]
 """An event and the moment at which it was judged."""
@@ -47,67 +51,6 @@ def often_changed(kind: _Kind) -> _Kind:
 
 class Row(Struct, array_like=True, gc=False):
     id: int
-
-
-@often_changed
-class Branch(Row):
-    first: Event  # its fork, or the event that implied one
-    birth: int  # tells apart branches of one name, the same way on every run
-    heard: float
-    checkpoint: int  # UNPLACED while a late fork's moment has not been looked up
-    ancestors: Ancestors = ()
-    sent: int = 0
-    state: int = OPEN
-    wrote: bool = False
-    top_write: int = 0  # its write with the highest generation
-    commit: Event | None = None
-    committed_at: int = 0
-    abort: Event | None = None
-    aborted_at: int = 0
-    lost_with: int = 0  # the branch whose abort made it lose
-    gap: bool = False
-    fork_missed: bool = False  # its fork may be in a hole, so its ancestors are unknown
-    silent: bool = False
-    renamed: bool = False  # a later branch has taken its name
-    drifted: bool = False
-    replayed_at: int = 0
-    condemned_by: int = 0  # the alert that ordered it invalidated
-    second_fork: Exhibit | None = None  # one that named its parent after it had started
-    eldest: int = 0  # a descendant that started before it did
-    relayed: int = 0  # the second in which its ancestors last heard of it
-    mixed: bool = False  # a branch of another run with its name was open at the same time
-    namesakes: int = 0  # how many of those have yet to end
-
-
-OUTSIDER: Final = Branch(0, NO_EVENT, 0, 0.0, 0, state=SURVIVED)
-
-
-@often_changed
-class Step(Row):
-    """One change to what a key holds."""
-
-    key: str
-    branch: int
-    seq: int | None
-    time: float
-    kind: int
-    holds: int  # the value that the key holds afterwards: its own id, unless it is a ROLLBACK
-    age: int  # orders values; the id, but for ORIGINAL and WRONG
-    digest: str | None = None
-    event: Event = NO_EVENT
-    # The value that it covered. On a ROLLBACK, the retraction that it reversed. On an ORIGINAL,
-    # minus the number of the segment that holds the key's past.
-    under: int = 0
-    retracted_by: int = 0  # the rollback of its own branch or an ancestor that took it out
-    undone: bool = False  # an undo has covered it; a restore alone compensates nothing
-    erased: bool = False
-    erasers: tuple[int, ...] = ()
-    revived_by: int = 0
-    reported: bool = False
-    missed: int = 0  # on an ORIGINAL: before this moment, the key's history has a hole
-    looked: int = 0  # when a look last bore out that the key held this after a blind rollback
-    merged: bool = False  # what was left of its branch's write, when another's part was taken out
-    raced: bool = False  # a restore whose order is unproven; its `missed` is the key's earlier one
 
 
 class Finding(Row):
@@ -216,7 +159,7 @@ class Head(Struct, array_like=True, gc=False):
     unwritten: tuple[Exhibit, ...] = ()  # the latest reads of values that nobody had written
 
 
-ROW_TYPES: Final[dict[str, type[Row]]] = {
+ROW_TYPES: Final[dict[str, type[Row | Branch | Step]]] = {
     "branches": Branch,
     "steps": Step,
     "findings": Finding,

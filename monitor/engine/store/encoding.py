@@ -1,11 +1,14 @@
 """Rows and events in bulk, as MessagePack."""
 
+from collections.abc import Callable
 from struct import Struct as Layout
 from typing import Final
 from zlib import crc32
 
-from msgspec import Raw, msgpack
+from msgspec import Raw, convert, msgpack
 
+from monitor.engine.state.lineage import Ancestors
+from monitor.engine.state.rows import Branch, Step
 from monitor.model.event import Event
 
 FINGERPRINT: Final = Layout("<qI")
@@ -25,4 +28,23 @@ def encode_with_fingerprints(events: list[Event]) -> tuple[bytes, bytes]:
     return encoded, b"".join(map(FINGERPRINT.pack, seqs, checksums))
 
 
-encode_rows: Final = msgpack.Encoder(enc_hook=tuple).encode  # the hook is for ancestors
+def _as_array(value: Step | Branch | Ancestors) -> tuple[object, ...]:
+    return value.fields() if isinstance(value, (Step, Branch)) else tuple(value)
+
+
+def from_array(kind: Callable[..., object], fields: list[object]) -> object:
+    """The `dec_hook` that reads a step or a branch."""
+    return kind(*_revived(fields))
+
+
+def _revived(fields: list[object]) -> list[object]:
+    """In these rows, every map is an event and every array is a tuple."""
+    for place, value in enumerate(fields):
+        if isinstance(value, dict):
+            fields[place] = convert(value, Event)
+        elif isinstance(value, list):
+            fields[place] = tuple(_revived(value))
+    return fields
+
+
+encode_rows: Final = msgpack.Encoder(enc_hook=_as_array).encode
