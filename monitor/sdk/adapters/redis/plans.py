@@ -182,10 +182,11 @@ class Plan:
         call = self._steps[-1] if self._steps else None
         if not isinstance(call, _Call):
             branches = [] if self._branch is None else [self._branch]
-            call = _Call(self._journal.request("run", branches, only_notes=True))
+            call = _Call(self._journal.request("run", branches, only_notes=True, kinds={}))
             self._steps.append(call)
             self._calls.append(call)
         call.places.append(place)
+        call.request.header["kinds"][kind.partition(".")[0]] = True
         call.request.keys += keys
         call.request.body += kind, flags, len(words), *words
         return call.request

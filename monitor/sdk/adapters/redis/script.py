@@ -16,9 +16,8 @@ from redis.retry import Retry
 
 from monitor.errors import UserError
 
-_ALWAYS = ("branches", "cells", "lists", "keys", "reads", "commands")
-# Redis runs all of a script's top level at each call. Each of these becomes a function of its
-# name, so that only the requests that need it pay for it.
+_ALWAYS = ("branches", "cells", "lists", "keys", "reads", "commands", "needs")
+# Each of these becomes a function of its name, which is made only if needs.lua asks for it.
 _ON_DEMAND = "read_commands write_commands list_commands notes writes losers outcomes upgrade"
 
 
@@ -31,7 +30,10 @@ def _lua(name: str) -> str:
 SOURCE = "".join(
     [
         *map(_lua, _ALWAYS),
-        *(f"local function {name}()\n{_lua(name)}end\n" for name in _ON_DEMAND.split()),
+        *(
+            f"local {name} = needs.{name} and function()\n{_lua(name)}end\n"
+            for name in _ON_DEMAND.split()
+        ),
         _lua("requests"),
     ]
 ).encode()

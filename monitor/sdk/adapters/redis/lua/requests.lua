@@ -74,12 +74,12 @@ function actions.hand_over(branches)
 end
 
 local function serve()
-  if call('EXISTS', P .. 'keys') == 1 then upgrade() end
+  if is_old_format then upgrade() end
   for _, id in ipairs(request.action == 'renew' and request.ids or {}) do
     local branch = record_of(id)
     if branch and branch.state == 'open' then renew(branch, request.lease) end
   end
-  see_to_leases()
+  if may_end_branches then see_to_leases() end
 
   local branches, is_losing = {}, request.action == 'abort' or request.action == 'roll_back'
   for _, lineage in ipairs(request.lineages) do
