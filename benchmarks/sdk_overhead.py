@@ -1,87 +1,96 @@
-"""What the SDK adds to each operation, next to the same operation on a bare dict.
+"""What the SDK costs its process for each event, beside release 0.2.0 and OpenTelemetry.
 
-    python benchmarks/sdk_overhead.py
-    deploy/local/with-services python benchmarks/sdk_overhead.py   # streaming and Redis too
+    deploy/local/with-services python -m benchmarks.sdk_overhead
 
-Each operation is timed on its own. The local engine's work is included.
+Each contestant is a process that streams to a real Kafka, with nothing of the engine compiled, as
+in the light build. They take turns on one core. A figure is the CPU time of all the process's
+threads, and the median of its turns. OpenTelemetry's spans are encoded for OTLP, and not sent.
 """
 
 import os
-import platform
-from dataclasses import replace
-from secrets import token_hex
-from statistics import median, quantiles
-from time import perf_counter_ns
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
 
-from monitor import Watch
-from monitor.settings import load_settings
+from benchmarks.builds import BASELINE, TOP, baseline_tree
+from benchmarks.peers.sdk_agent import WORKLOADS
+from benchmarks.report import TIMES, Results, Target, print_row, start_table
+from benchmarks.rig import Rig
 
-FAN_OUTS = 3000
-KEYS = 1000
-TARGET_MICROSECONDS = 50
-
-
-def record(number):
-    return {"id": number, "title": f"document {number}", "score": number / 7, "tags": ["a", "b"]}
-
-
-def measure(watch):
-    """Two branches for each fan-out: one commits, and one is rolled back."""
-    times = {}
-
-    def timed(name, function, *arguments):
-        start = perf_counter_ns()
-        function(*arguments)
-        times.setdefault(name, []).append((perf_counter_ns() - start) / 1000)
-
-    bare = {f"n/{key}": key for key in range(KEYS)} | {f"r/{n}": record(n) for n in range(KEYS)}
-    mapping = watch.mapping("mapping", dict(bare))
-    plain = watch.namespace("plain")
-    for number in range(FAN_OUTS):
-        with watch.run(f"run-{number}") as run:
-            branches = run.branch("winner"), run.branch("loser")
-            for side, branch in enumerate(branches):
-                with branch:
-                    for step in range(3):
-                        key = (number * 6 + side * 3 + step) % KEYS
-                        timed("bare dict write", bare.__setitem__, f"n/{key}", number)
-                        timed("mapping read, number", mapping.__getitem__, f"n/{key}")
-                        timed("mapping write, number", mapping.__setitem__, f"n/{key}", number)
-                        timed("mapping read, record", mapping.__getitem__, f"r/{key}")
-                        timed(
-                            "mapping write, record", mapping.__setitem__, f"r/{key}", record(number)
-                        )
-                        if side == 0:
-                            timed("plain write", plain.write, f"n/{key}", number)
-                            timed("plain read", plain.read, f"n/{key}", number)
-            timed("rollback of 6 writes", branches[1].rollback)
-            timed("commit of 18 operations", branches[0].commit)
-    if not watch.close(timeout=60) or watch.dropped or watch.alerts:
-        raise SystemExit("events were lost or alerts raised, so these times would mean nothing")
-    return times
+WARM_TURNS, TURNS = 1, 7
+TARGETS = {
+    "observe": Target("The SDK, observing and streaming, over the baseline", 2, 4, TIMES),
+    "guard": Target("The SDK with the guard, over the baseline", 1.5, 3, TIMES),
+}
+_PEERS = Path(__file__).parent / "peers"
 
 
-def report(title, times):
-    print(f"\n{title}\n{'':26}{'median µs':>10}{'p99 µs':>10}{'× bare':>9}")  # noqa: RUF001
-    bare = median(times["bare dict write"])
-    for name, each in times.items():
-        usual, slow = median(each), quantiles(each, n=100)[98]
-        print(f"{name:26}{usual:10.1f}{slow:10.1f}{usual / bare:9.0f}")
-    middle = median(each for name in times if name != "bare dict write" for each in times[name])
-    verdict = "under" if middle < TARGET_MICROSECONDS else "over"
-    print(f"{'all operations':26}{middle:10.1f}  {verdict} {TARGET_MICROSECONDS} µs")
+class Agent(ExitStack):
+    """A script of benchmarks/peers that runs a workload for each line of its input."""
+
+    def __init__(self, script: str, *arguments: str, env: dict[str, str]) -> None:
+        super().__init__()
+        core = str(max(os.sched_getaffinity(0)))
+        self._process = self.enter_context(
+            subprocess.Popen(
+                ["taskset", "-c", core, sys.executable, _PEERS / script, *arguments],
+                cwd=self.enter_context(tempfile.TemporaryDirectory()),
+                env=os.environ | env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+        )
+
+    def turn(self, workload: str) -> float:
+        """Microseconds of CPU for each event."""
+        print(workload, file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            raise RuntimeError(f"{self._process.args} stopped")
+        events, seconds = answer.split()
+        return float(seconds) / int(events) * 1e6
 
 
-def main():
-    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
-    # A topic of its own, so that no worker judges a benchmark.
-    settings = replace(load_settings(), events_topic=f"sdk-overhead-{token_hex(4)}", partitions=2)
-    options = {"settings": settings, "digest_key": token_hex(16)}
-    report("guard, no services", measure(Watch(stream=False, **options)))
-    report("observe only", measure(Watch(stream=False, observe=True, **options)))
-    if settings.kafka:
-        report("guard, streaming to Kafka", measure(Watch(**options)))
+def take_turns(agents: list[Agent], workload: str) -> list[tuple[float, ...]]:
+    """The turns of each agent."""
+    rounds = [[agent.turn(workload) for agent in agents] for _ in range(WARM_TURNS + TURNS)]
+    return list(zip(*rounds[WARM_TURNS:], strict=True))
+
+
+def ratio(these: tuple[float, ...], those: tuple[float, ...]) -> float:
+    return median(this / that for this, that in zip(these, those, strict=True))
+
+
+def run() -> Results:
+    with ExitStack() as stack:
+        rig = stack.enter_context(Rig())
+        spans = stack.enter_context(Agent("otel_spans.py", env={}))
+        for mode, target in TARGETS.items():
+            old, new = (
+                stack.enter_context(
+                    Agent("sdk_agent.py", mode, env=rig.env | {"PYTHONPATH": str(tree)})
+                )
+                for tree in (baseline_tree(), TOP)
+            )
+            start_table(
+                f"Microseconds of CPU for each event, {mode}",
+                *("workload", BASELINE, "now", "speed-up", "a span", "now, over a span"),
+            )
+            gains = []
+            for workload in WORKLOADS:
+                before, now, span = take_turns([old, new, spans], workload)
+                gains.append(ratio(before, now))
+                times = [f"{median(each):.1f}" for each in (before, now, span)]
+                share = f"{ratio(now, span):.2f}"
+                print_row(workload, *times[:2], f"{gains[-1]:.2f}", times[2], share)
+            yield target.row(gains)
 
 
 if __name__ == "__main__":
-    main()
+    rows = list(run())
+    start_table("Targets", "target", "measured", "must reach", "go on toward", "verdict")
+    for row in rows:
+        print_row(*row)
