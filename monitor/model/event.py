@@ -17,6 +17,8 @@ RETRIED_BY = "retried_by"
 """A label on the fork of a task queue's attempt. It names the queue."""
 RETRY_WITHIN = "retry_within"
 """A label on its abort, if a retry is to come: the whole seconds until the last one is due."""
+SEARCHED_BY = "searched_by"
+"""A label on a read that a search for similar points returned. It names the call."""
 
 
 class Event(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):

@@ -15,8 +15,8 @@ from tests.run.both_ways import run_once
 from tests.support.servers import RedisServer
 
 FAULTS = [
-    ("gives_up", "incomplete_undo"),
     ("gives_up", "interrupted_effect"),
+    ("gives_up", "overdue_retry"),  # its retries never use the store, as if they were still queued
     ("left", "incomplete_undo"),
 ]
 

@@ -4,7 +4,8 @@ from typing import Final
 
 from monitor.engine import signals
 from monitor.engine.rules.deeds import is_an_extra, suspect_repeat
-from monitor.engine.rules.queued_retries import awaits_a_queued_retry
+from monitor.engine.rules.retry_waits import awaits_a_retry
+from monitor.engine.rules.rewrites import queued_attempt
 from monitor.engine.state import deeds
 from monitor.engine.state.deeds import attempt_of, first_attempt, first_made, is_done, same_effect
 from monitor.engine.state.namespace import Space
@@ -136,7 +137,7 @@ def _judge_losers_call(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         advice = "either finish the work with the same idempotency key, or compensate it"
     if inquiry.waits_until(since + space.timing.effect_wait) or is_an_extra(inquiry, call):
         return None
-    if awaits_a_queued_retry(inquiry, branch):
+    if queued_attempt(space, branch) and awaits_a_retry(inquiry, branch):
         return None
     rule = IRREVERSIBLE_EFFECT if is_done(call) else UNCONFIRMED_EFFECT
     prove = showing(call.at, call.event, branch)

@@ -7,13 +7,16 @@ from msgspec.structs import replace
 
 from monitor.engine import signals
 from monitor.engine.rules.gaps import gap_verdict, may_be_a_lost_write
-from monitor.engine.rules.second_chances import gets_a_second_chance
+from monitor.engine.rules.kept_rows import gets_a_second_chance
+from monitor.engine.rules.retry_waits import attempts_at, if_overdue
+from monitor.engine.rules.rewrites import queued_attempt
 from monitor.engine.rules.unproven import may_be_covered, may_be_the_original
 from monitor.engine.state.holes import may_have_changed, may_lack_branches
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, OPEN, SEEN, WRITE, WRONG, Branch, Finding, Step
 from monitor.engine.state.stamps import apart, raced
 from monitor.engine.state.versions import candidates, step_at
+from monitor.engine.state.windows import keys_of
 from monitor.engine.verdicts.catalog import Captions, Damage, Hazard
 from monitor.engine.verdicts.evidence import Proof, Verdict, showing
 from monitor.engine.verdicts.findings import Inquiry, file, file_paused, judges, resume
@@ -109,6 +112,10 @@ def _on_end(space: Space, branch: Branch, changed: list[int]) -> None:
     windows = [space.windows[each] for each in ended if each in space.windows]
     names = windows[0] if len(windows) == 1 else set().union(*windows)
     _look_for_leftovers(space, names, branch.lost_with if has_just_lost else 0)
+    if branch.first.retry_of is not None and queued_attempt(space, branch) is branch:
+        # This may be an overdue retry, for which its task's leftovers were only warned of.
+        earlier = [each for each in attempts_at(space, branch) if each.id < branch.id]
+        _look_for_leftovers(space, {name for each in earlier for name in keys_of(space, each)}, 0)
 
 
 @signals.ROLLED_BACK.listen
@@ -199,7 +206,7 @@ def _judge_leftover(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     ):
         reason = "it may have left a write behind, but events are missing"
         return gap_verdict(writer, reason, (value.id, value.event))
-    if unproven := may_be_the_original(space, value, finding.moment):
+    if unproven := may_be_the_original(space, value, finding.moment) or if_overdue(space, value):
         return unproven
 
     is_revived = revival is not None and revival.branch  # else a look showed that it never left

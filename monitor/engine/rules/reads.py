@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from monitor.engine import signals
 from monitor.engine.rules.gaps import gap_verdict
+from monitor.engine.rules.kept_rows import unless_kept
 from monitor.engine.rules.rewrites import last_rewrite, later_change, retried, rewrite_verdict
 from monitor.engine.rules.unproven import may_be_the_original, race_verdict
 from monitor.engine.state.holes import lacks_ancestors, may_have_changed
@@ -18,6 +19,7 @@ from monitor.engine.verdicts.catalog import Captions, Damage, Hazard, Rule, Unve
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, judges
 from monitor.model.event import ABSENT, Event
+from monitor.model.parts import is_about_a_row
 
 CONTAMINATED_READ = Damage(
     name="contaminated_read",
@@ -132,7 +134,7 @@ def _judge_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     if writer_survives:
         if not finding.uncommitted:
             return inquiry.dismiss()
-        return _verdict(space, finding, ISOLATION_BREACH) if reader_survives else None
+        return read_verdict(space, finding, ISOLATION_BREACH) if reader_survives else None
     if writer_survives is None:
         return None
     harmless = inquiry.is_rightful(key, saw.digest, finding.moment)
@@ -149,7 +151,7 @@ def _judge_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     chain = retried(space, reader, writer)
     if rewrite := last_rewrite(space, chain[0], key, finding.at) if chain else None:
         is_same = rewrite.digest is not None and rewrite.digest == saw.digest
-        if is_same and not later_change(space, chain[0], finding.at):
+        if is_same and (is_about_a_row(saw.event) or not later_change(space, chain[0], finding.at)):
             return inquiry.dismiss()
         if unproven_retry := rewrite_verdict(space, finding, chain, rewrite):
             return unproven_retry
@@ -171,10 +173,10 @@ def _judge_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         why = "a read with no digest came at nearly the time of a change by another process"
         return race_verdict(writer, (saw.id, saw.event), (finding.at, read), reader, why)
     if finding.after_abort:
-        return _verdict(space, finding, RESIDUE_READ)
+        return unless_kept(inquiry, finding, read_verdict(space, finding, RESIDUE_READ))
     winner = _winner_before(space, writer, reader, finding.at)
     rule = TORN_RECONCILIATION if winner else CONTAMINATED_READ
-    return _verdict(space, finding, rule, winner)
+    return unless_kept(inquiry, finding, read_verdict(space, finding, rule, winner))
 
 
 def _other_source(inquiry: Inquiry, key: Key, saw: Step, finding: Finding) -> Step | bool | None:
@@ -206,7 +208,7 @@ def _raced_a_change(space: Space, key: Key, moment: int, read: Event) -> bool:
 
 
 def _ambiguous(space: Space, finding: Finding, twin: Step) -> Verdict:
-    verdict = _verdict(space, finding, AMBIGUOUS_READ)
+    verdict = read_verdict(space, finding, AMBIGUOUS_READ)
     prove = verdict.prove
 
     def prove_both(proof: Proof) -> None:
@@ -266,7 +268,9 @@ def _replacing(space: Space, value: Step, read: Event, read_at: int) -> list[Ste
     return [cover, undo] if undo else [cover]
 
 
-def _verdict(space: Space, finding: Finding, rule: Rule, winner: Branch | None = None) -> Verdict:
+def read_verdict(
+    space: Space, finding: Finding, rule: Rule, winner: Branch | None = None
+) -> Verdict:
     saw, reader, read = space.steps[finding.step], space.branch(finding.branch), finding.event
     assert read is not None
 
@@ -281,6 +285,8 @@ def _verdict(space: Space, finding: Finding, rule: Rule, winner: Branch | None =
         is_its_own = undo and within(space.branch(saw.branch), undo.branch)
         if undo and is_its_own and undo.id > finding.at and saw.digest is not None:
             proof.step(undo)
+        elif read.since is not None:  # a snapshot can show a row that has been replaced
+            proof.step(step_at(space, space.keys[saw.key], finding.at))
         elif saw.digest is not None:
             for step in _replacing(space, saw, read, finding.at):
                 proof.step(step)

@@ -40,6 +40,7 @@ class Proof:
         self.effect: int | None = None
         self.needs_stamps = False  # it shows a race, which only the stamps can
         self.verbatim = False  # keep every `before`
+        self.needs_labels = False
         self.subject: str | None = None  # the digest that must not pass for the original's
         self.original: str | None = None  # if set, the only digest that may
 
@@ -172,8 +173,9 @@ class Proof:
             if event.op in ("write", "undo", "restore") or moment == 0:
                 previous = event
             before = before if fits else None
+            labels = event.labels if self.needs_labels else None
             trimmed.append(
-                (moment, replace(event, before=before, count=None, labels=None, shift=0))
+                (moment, replace(event, before=before, count=None, labels=labels, shift=0))
             )
         return trimmed
 
