@@ -1,9 +1,11 @@
 """A retry that looks before it acts, in an ordinary SQLAlchemy application."""
 
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from secrets import token_hex
 
+import psycopg
 import pytest
 from msgspec.structs import replace
 from sqlalchemy import create_engine, exists, select, text
@@ -63,16 +65,39 @@ def pay_once(session, attempt):
     session.get(Order, 1).status = "paid"
 
 
-def list_and_insert(session, attempt):
-    session.scalars(select(Order)).all()
+def _not_yet_done(done, attempt):
+    return [f"new-{number}" for number in range(attempt) if f"new-{number}" not in done]
+
+
+def list_and_do_the_rest(session, attempt):
+    done = [each.ref for each in session.scalars(select(Order))]
+    session.add_all(Order(ref=ref) for ref in _not_yet_done(done, attempt))
+
+
+def list_without_keys_and_do_the_rest(session, attempt):
+    done = session.scalars(select(Order.ref)).all()
+    session.add_all(Order(ref=ref) for ref in _not_yet_done(done, attempt))
+
+
+def newest_first(session, attempt):
+    for number in reversed(range(attempt)):
+        get_or_create(session, attempt, f"new-{number}")
+
+
+def insert(session, attempt):
     session.add(Order(status="new"))
 
 
-def insert_and_count(session, attempt):
-    session.add(Order(status="new"))
-    session.commit()
-    session.execute(text("SELECT count(*) FROM orders"))
-    session.scalars(select(Order)).all()
+def find_one_table_and_repeat_another(session, attempt):
+    if not session.scalar(text("SELECT sku FROM stock WHERE sku = 'c'")):
+        session.execute(text("INSERT INTO stock VALUES ('c', 1)"))
+    insert(session, attempt)
+
+
+def take_and_insert(session, attempt):
+    session.execute(text("SELECT * FROM stock WHERE sku = 'a'"))
+    session.execute(text("UPDATE stock SET qty = qty - 1 WHERE sku = 'a'"))
+    insert(session, attempt)
 
 
 def look_for_another(session, attempt):
@@ -137,12 +162,88 @@ def test_a_retry_keeps_what_it_finds(agent, shop, work, attempts, runner):
 
 
 @RUNNERS
-@pytest.mark.parametrize("work", [list_and_insert, insert_and_count, look_for_another])
+@pytest.mark.parametrize(
+    "work", [insert, look_for_another, find_one_table_and_repeat_another, take_and_insert]
+)
 def test_a_second_insert_still_pages(agent, shop, work, runner):
     seen = agent(retry, shop, work, 2, 1, runner)
     assert seen.result == "3"
-    assert {"incomplete_undo", "residue_read"} <= set(seen.rules())
-    assert "kept_row" not in seen.rules()
+    pages = [each for each in seen.alerts() if each.event_class == "byzantine_rollback"]
+    assert {(each.rule, *each.keys) for each in pages} == {
+        ("incomplete_undo", "orders/2"),
+        ("residue_read", "orders/2"),
+    }
+
+
+@RUNNERS
+@pytest.mark.parametrize("attempts", [2, 3])
+@pytest.mark.parametrize(
+    "work", [list_and_do_the_rest, list_without_keys_and_do_the_rest, newest_first]
+)
+def test_a_job_that_resumes_keeps_the_finished_rows(agent, shop, work, attempts, runner):
+    seen = agent(retry, shop, work, attempts, attempts - 1, runner)
+    assert (seen.result, seen.rules()) == (str(1 + attempts), ["kept_row"])
+
+
+ORDER = "INSERT INTO orders VALUES ({0}, 'r{0}'); INSERT INTO lines VALUES ({0}, 1)"
+RESUMED = {
+    "it asks for what is not done": (
+        "UPDATE stock SET note = 'done' WHERE sku = 'a'; " + ORDER.format(2),
+        "SELECT * FROM stock WHERE note <> 'done'",
+        "UPDATE stock SET note = 'done' WHERE sku = 'b'; " + ORDER.format(3),
+    ),
+    "it takes what is left of a queue": (
+        "DELETE FROM stock WHERE sku = 'a'",
+        "SELECT * FROM stock",
+        "DELETE FROM stock WHERE sku = 'b'",
+    ),
+    "it finds an order, and so skips its lines": (ORDER.format(2), "SELECT * FROM orders"),
+    "it meets an order, and so skips its lines": (
+        ORDER.format(2),
+        "INSERT INTO orders VALUES (2, 'r2') ON CONFLICT DO NOTHING",
+    ),
+    "it goes on from the place that the job's own row holds": (
+        "INSERT INTO stock VALUES ('job', 1); " + ORDER.format(2),
+        "SELECT * FROM stock WHERE sku = 'job'",
+        "UPDATE stock SET qty = 2 WHERE sku = 'job'; " + ORDER.format(3),
+    ),
+    "it counts more rows than one alert shows": (
+        "INSERT INTO orders SELECT generate_series(2, 1500)",
+        "SELECT max(id) FROM orders",
+        "INSERT INTO orders SELECT generate_series(1501, 1510)",
+    ),
+}
+
+
+def resume(session, attempt, statements):
+    for statement in statements[:1] if attempt == 1 else statements[1:]:
+        session.execute(text(statement))
+
+
+@RUNNERS
+@pytest.mark.parametrize("story", RESUMED)
+def test_a_retry_that_finds_a_part_of_the_work_may_keep_the_rest(agent, shop, story, runner):
+    seen = agent(retry, shop, partial(resume, statements=RESUMED[story]), 2, 1, runner)
+    assert seen.verdict() == "unverified", seen.alerts()
+    assert "kept_row" in seen.rules()
+
+
+def list_between_attempts(url, work):
+    def runner(attempts):
+        for attempt in in_a_queue(attempts):
+            yield attempt
+            with winner("other"), psycopg.connect(url) as connection:
+                connection.execute("SELECT * FROM orders")
+
+    return retry(url, work, 2, 1, runner)
+
+
+@pytest.mark.parametrize(
+    ("work", "rules"),
+    [(get_or_create, ["kept_row"]), (claim, []), (insert, ["incomplete_undo", "residue_read"])],
+)
+def test_another_reads_the_row_before_the_retry(agent, shop, work, rules):
+    assert agent(list_between_attempts, shop, work).rules() == rules
 
 
 @RUNNERS

@@ -218,6 +218,16 @@ print(len(memory.query_points("memory", [1, 0]).points))
 """
 
 
-def test_a_retry_keeps_the_points_that_it_finds(tmp_path):
-    declared = both_ways(tmp_path, INGESTED, policy='[[atomic]]\nnamespace = "qdrant/memory/*"')
+RESUMED = INGESTED.replace(
+    """    for n in next(chunks):
+        if not memory.retrieve("memory", [n]):""",
+    """    done = [point.id for point in memory.scroll("memory")[0]]
+    for n in next(chunks):
+        if n not in done:""",
+)
+
+
+@pytest.mark.parametrize("agent", [INGESTED, RESUMED], ids=["one by one", "from a list"])
+def test_a_retry_keeps_the_points_that_it_finds(tmp_path, agent):
+    declared = both_ways(tmp_path, agent, policy='[[atomic]]\nnamespace = "qdrant/memory/*"')
     assert declared.rules() == ([], ["kept_row"])

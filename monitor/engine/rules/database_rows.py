@@ -10,14 +10,19 @@ from itertools import islice
 from monitor.engine import signals
 from monitor.engine.apply.sight import report_gap
 from monitor.engine.rules.erasures import ORPHANED_EFFECT
+from monitor.engine.rules.kept_rows import cleanup_of, unless_kept
 from monitor.engine.rules.leftovers import INCOMPLETE_UNDO, UNDO_ORDER
-from monitor.engine.rules.reads import CONTAMINATED_READ, ISOLATION_BREACH, RESIDUE_READ
+from monitor.engine.rules.reads import (
+    CONTAMINATED_READ,
+    ISOLATION_BREACH,
+    RESIDUE_READ,
+    read_verdict,
+)
 from monitor.engine.rules.rewrites import last_rewrite, retried, rewrite_verdict
-from monitor.engine.rules.second_chances import is_read_to_clean_up
 from monitor.engine.rules.unproven import UNEXPLAINED_UNDO
 from monitor.engine.state.namespace import Key, Space, within
 from monitor.engine.state.rows import LOST, ORIGINAL, SURVIVED, Branch, Finding, Step
-from monitor.engine.state.versions import LOOK_BACK, below, candidates, counts_at, held_at, step_at
+from monitor.engine.state.versions import LOOK_BACK, below, candidates, counts_at, held_at
 from monitor.engine.state.windows import writes_on
 from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
@@ -130,24 +135,12 @@ def _judge_row_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     is_proven = not finding.stale and _shows_its_change(space, read, saw, rightful)
     is_left = finding.after_abort and held_at(space, space.keys[saw.key], finding.at).id == saw.id
     rule = RESIDUE_READ if is_left else CONTAMINATED_READ
-    if is_proven and finding.after_abort:
-        if (cleans_up := is_read_to_clean_up(inquiry, saw, finding)) is None:
-            return None
-        is_proven = not cleans_up
-
-    def prove(proof: Proof) -> None:
-        proof.value(saw)
-        proof.add(finding.at, read, reader)
-        proof.cause, proof.effect = saw.id, finding.at
-        if saw.retracted_by in space.steps:
-            proof.step(space.steps[saw.retracted_by])
-        elif finding.after_abort and not is_left:
-            proof.step(step_at(space, space.keys[saw.key], finding.at))
-
-    detail = "scanned" if read.key is None else "read"
-    verdict = Verdict(rule if is_proven else UNPROVEN_READ, writer, saw.key, prove, reader, detail)
+    cleanup = cleanup_of(inquiry, saw, finding.moment) if finding.after_abort else None
+    if cleanup and (cleanup.branch, cleanup.event.source) == (reader.id, read.source):
+        is_proven = False  # the attempt's caller loaded the row in order to put it right
+    verdict = read_verdict(space, finding, rule if is_proven else UNPROVEN_READ)
     verdict.needs_repair = space.keys[saw.key].held == saw.id and not space.cautious
-    return verdict
+    return unless_kept(inquiry, finding, verdict)
 
 
 def _shows_its_change(space: Space, read: Event, saw: Step, rightful: Step) -> bool:

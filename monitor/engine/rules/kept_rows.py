@@ -1,146 +1,214 @@
-"""A retry looks before it acts, finds what its failed attempt did, and leaves it: `get_or_create`.
+"""What becomes of a failed attempt's rows: its retry may keep them, or its caller clean up.
 
-The retry then owns the row, as if it had written it. No digest shows that it would have written
-the same, so that is unverified. A retry that does the work again in another row keeps nothing.
+A retry that finds its failed attempt's work and leaves it, as `get_or_create` does, owns those rows
+from then on. No digest shows that it would have written the same, so that is unverified.
 """
 
-from collections.abc import Iterable
-from functools import cache
+from bisect import bisect_right
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from monitor.engine import signals
 from monitor.engine.apply.read_write import on_write
-from monitor.engine.rules.rewrites import LINKS_SHOWN, last_rewrite, retried
+from monitor.engine.rules.retry_waits import awaits_a_retry, if_overdue
+from monitor.engine.rules.rewrites import LINKS_SHOWN, queued_attempt, retried
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import LOST, OPEN, WRITE, Branch, Finding, Step
 from monitor.engine.state.versions import LOOK_BACK
-from monitor.engine.state.windows import keys_of
+from monitor.engine.state.windows import keys_of, writes_on
 from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, judges
-from monitor.model.event import ABSENT, Event
-from monitor.model.parts import is_about_a_row
-
-_RECENT_MOMENTS = 4 * LOOK_BACK
+from monitor.model.event import ABSENT, SEARCHED_BY, Event
+from monitor.model.parts import is_about_a_row, looks_alike
 
 KEPT_ROW = Unverified(
     name="kept_row",
     has_victim=True,
     title="A retry kept its failed attempt's row",
-    sentence="{victim} {detail} {keys} as its failed attempt {culprit} had left it, and kept it; "
-    "check that this is the row that it would have written.",
+    sentence="{victim} {detail} the work of its failed attempt {culprit}, and kept {keys}; check "
+    "that it would have written the same, and that it did not do that work again in another row.",
     captions=Captions("Failed, and stayed", "is kept by", "Its retry leaves it as it is"),
-    meaning="A retry looked at a row or a point that an earlier attempt at the same work had "
-    "changed, and neither changed it nor did the same to another. That is right for "
-    "`get_or_create`, and wrong if the retry had no use for the row. Events cannot tell the two "
-    "apart. The row counts as the retry's from then on.",
+    meaning="A retry found a row or a point that an earlier attempt at the same work had changed, "
+    "and left that attempt's rows as they were. That is right for `get_or_create` and for a job "
+    "that resumes, and wrong if the retry had no use for them. Events cannot tell the two apart. "
+    "The rows count as the retry's from then on.",
     remedy="If the application looks before it writes, mute this rule for those keys. If not, "
     "take the row out.",
-    blind_spot="A retry that makes two queries of a table, and only then repeats an insert, gets "
-    "this warning and no page. Retries that do not set `retry_of` get a `contaminated_read`.",
+    blind_spot="A retry that lists the rows and repeats an insert all the same gets this warning "
+    "and no page. Retries that do not set `retry_of` get a `contaminated_read`.",
 )
 
 
+class _Discovery(NamedTuple):
+    """The read or the write by which a retry came upon a failed attempt's row."""
+
+    row: Step
+    branch: int
+    at: int
+    event: Event
+
+
 @signals.EVENT["commit"].listen
-def _keep_at_the_end(space: Space, branch: Branch, commit: Event) -> None:
-    if branch.first.retry_of is not None and space.findings:
-        waiting = {n for each in space.subtree(branch) for n in space.waiters.get(each.id, ())}
-        _keep(space, branch, [space.findings[each] for each in sorted(waiting)], commit)
-
-
-@signals.EVENT["read"].listen
-def _keep_on_moving_on(space: Space, branch: Branch, read: Event) -> None:
-    """In a loop of `get_or_create`, an insert answers the last look, and not those before it."""
-    ends_a_query = read.digest == ABSENT or (read.key is None and read.since is not None)
-    if not ends_a_query or branch.id not in space.waiters or read.inspect:
+def _keep_what_was_found(space: Space, retry: Branch, commit: Event) -> None:
+    if retry.first.retry_of is None or retry.state != OPEN or not space.findings:
         return
-    lineage = map(space.branch, (branch.id, *branch.ancestors))
-    if retries := [each for each in lineage if each.first.retry_of is not None]:
-        now, waiting = space.head.moment, space.waiters[branch.id]
-        recent = [space.findings[n] for n in range(now - _RECENT_MOMENTS, now + 1) if n in waiting]
-        earlier = [each for each in recent if each.event and _is_earlier_query(each.event, read)]
-        for retry in retries:
-            _keep(space, retry, earlier, read)
+    held = (space.steps[space.keys[name].held] for name in keys_of(space, retry))
+    changed = {_table(each) for each in held if each.digest != each.event.before}
+    found = {
+        each.row.id: each
+        for each in _discoveries(space, retry)
+        # To recall a memory and then store another is to use it, and not to look for finished work.
+        if not (changed and SEARCHED_BY in (each.event.labels or {}))
+    }
+    if not found:
+        return
+    # A retry that goes on where it found work has resumed. Any other has repeated what it changed.
+    has_resumed = any(_table(each.row) in changed for each in found.values())
+    writers = (space.branch(each.row.branch) for each in found.values())
+    attempts = {each.id: each for writer in writers for each in retried(space, retry, writer)[1:]}
+    names = [each.row.key for each in found.values()]
+    names += [name for each in attempts.values() for name in keys_of(space, each)]
+    first = next(iter(found.values()))
+    for name in names:
+        row = space.steps[space.keys[name].held]
+        is_repeated = row.id not in found and _table(row) in changed and not has_resumed
+        if not is_repeated and _is_a_failed_attempts(space, retry, row):
+            _keep(space, retry, commit, row, found.get(row.id, first))
 
 
-def _is_earlier_query(first: Event, second: Event) -> bool:
-    return _table(first) == _table(second) and (first.since is None or first.since != second.since)
+def _discoveries(space: Space, retry: Branch) -> list[_Discovery]:
+    found = []
+    waiting = {n for each in space.subtree(retry) for n in space.waiters.get(each.id, ())}
+    for finding in map(space.findings.__getitem__, sorted(waiting)):
+        if finding.kind in ("read", "row read") and (read := finding.event):
+            row = space.steps[finding.step]
+            if space.keys[row.key].held == row.id and _depends_on(read, row):
+                found.append(_Discovery(row, finding.branch, finding.at, read))
+    for key in map(space.keys.__getitem__, keys_of(space, retry)):
+        write = min(writes_on(space, retry, key), key=lambda each: each.id, default=None)
+        under = space.steps.get(write.under) if write else None
+        if write and under and under.branch and _relies_on(space, write, under):
+            found.append(_Discovery(under, write.branch, write.id, write.event))
+    found = [each for each in found if space.branch(each.branch).state != LOST]
+    return [each for each in found if _is_a_failed_attempts(space, retry, each.row)]
 
 
-def _table(event: Event) -> str:
-    """A vector store's collection is a whole namespace."""
-    return (event.key or event.prefix or "").partition("/")[0] if event.exact else ""
+def _depends_on(read: Event, row: Step) -> bool:
+    """A filter depends on a row that it passed over only if the row may have matched before."""
+    is_filter, before = read.key is None and read.digest is not None, row.event.before
+    return not is_filter or not (before == ABSENT or looks_alike(read.digest, row.digest, before))
 
 
-def _work(write: Step) -> tuple[str, bool, bool]:
-    """The table, and whether it is an insert or a delete."""
-    return _table(write.event), write.event.before == ABSENT, write.digest == ABSENT
+def _relies_on(space: Space, write: Step, row: Step) -> bool:
+    """Whether a write adopts the row as it is, or updates one that its writer had inserted."""
+    if write.digest == row.digest:
+        return True
+    earlier = writes_on(space, space.branch(row.branch), space.keys[row.key])
+    is_update = write.event.partial and write.digest != ABSENT
+    return is_update and any(each.event.before == ABSENT for each in earlier)
 
 
-def _is_a_change_before(write: Step, cue: Event) -> bool:
-    """A read's `seq` is only an upper bound, so the process's own clock says which came first."""
-    event = write.event
-    is_later = cue.op == "read" and event.source == cue.source and (event.ts or 0) > (cue.ts or 0)
-    return write.digest != event.before and not is_later
-
-
-def _keep(space: Space, retry: Branch, findings: Iterable[Finding], cue: Event) -> None:
-    @cache
-    def done_by_the_retry() -> set[tuple[str, bool, bool]]:
-        writes = (last_rewrite(space, retry, space.keys[n], 0) for n in keys_of(space, retry))
-        return {_work(each) for each in writes if each and _is_a_change_before(each, cue)}
-
-    for finding in findings:
-        if (read := _sighting(space, retry, finding)) is None:
-            continue
-        saw = space.steps[finding.step]
-        if _work(saw) in done_by_the_retry():
-            continue
-        own = replace(read, op="write", branch=retry.first.branch, seq=cue.seq, expected=None)
-        own = replace(own, key=saw.key, prefix=None, before=saw.digest, digest=saw.digest)
-        on_write(space, retry, replace(own, discovered=saw.event.discovered))
-        kept = Finding(space.next_moment(), "kept", finding.branch, step=saw.id)
-        kept.moment, kept.at, kept.event = space.keys[saw.key].held, finding.at, read
-        file(space, kept)
-
-
-def _sighting(space: Space, retry: Branch, finding: Finding) -> Event | None:
-    """The read, if the retry may have seen in it a failed attempt's row that still stands."""
-    read = finding.event
-    if finding.kind not in ("read", "row read") or read is None or retry.state != OPEN:
-        return None
-    saw, reader = space.steps[finding.step], space.branch(finding.branch)
-    is_passed_over = read.key is None and read.digest is not None  # by a filter
-    if is_passed_over or reader.state == LOST or space.keys[saw.key].held != saw.id:
-        return None
-    if saw.kind != WRITE or saw.reported or saw.digest is None or not is_about_a_row(saw.event):
-        return None
-    chain = retried(space, reader, space.branch(saw.branch))
+def _is_a_failed_attempts(space: Space, retry: Branch, row: Step) -> bool:
+    if row.kind != WRITE or row.reported or row.digest is None or not is_about_a_row(row.event):
+        return False
+    chain = retried(space, retry, space.branch(row.branch))
     # An attempt that had finished was rewound, and did not fail.
-    return read if chain and chain[0].id == retry.id and chain[-1].commit is None else None
+    return bool(chain) and chain[0].id == retry.id and chain[-1].commit is None
+
+
+def _table(row: Step) -> str:
+    """A vector store's collection is a whole namespace."""
+    return row.key.partition("/")[0] if row.event.exact else ""
+
+
+def _keep(space: Space, retry: Branch, commit: Event, row: Step, found: _Discovery) -> None:
+    own = replace(found.event, op="write", branch=commit.branch, seq=commit.seq, key=row.key)
+    own = replace(own, before=row.digest, digest=row.digest, discovered=row.event.discovered)
+    on_write(space, retry, replace(own, prefix=None, expected=None, partial=False))
+    kept = Finding(space.next_moment(), "kept", found.branch, step=row.id)
+    kept.moment, kept.at, kept.event = space.keys[row.key].held, found.at, found.event
+    file(space, kept)
 
 
 @judges("kept")
 def _judge_keeping(inquiry: Inquiry, finding: Finding) -> Verdict | None:
-    space, read = inquiry.space, finding.event
-    assert read is not None
-    saw, write = space.steps[finding.step], space.steps[finding.moment]
-    retry_survives, writer_survives = map(inquiry.survives, (write.branch, saw.branch))
+    space, event = inquiry.space, finding.event
+    assert event is not None
+    row, write = space.steps[finding.step], space.steps[finding.moment]
+    retry_survives, writer_survives = map(inquiry.survives, (write.branch, row.branch))
     if retry_survives is False or writer_survives:
         return inquiry.dismiss()
     if None in (retry_survives, writer_survives):
         return None
-    if last_rewrite(space, space.branch(write.branch), space.keys[saw.key], write.id):
-        return None  # it went on to write the row, which the read's own finding judges
-    reader, writer = space.branch(finding.branch), space.branch(saw.branch)
+    finder, writer = space.branch(finding.branch), space.branch(row.branch)
 
     def prove(proof: Proof) -> None:
-        proof.value(saw)
-        proof.add(finding.at, read, reader)
-        for attempt in retried(space, reader, writer)[:LINKS_SHOWN]:
+        proof.value(row)
+        proof.add(finding.at, event, finder)
+        if (rewrite := space.steps.get(finding.at)) and rewrite.under in space.steps:
+            proof.step(space.steps[rewrite.under])
+        for attempt in retried(space, finder, writer)[:LINKS_SHOWN]:
             proof.cast(attempt)
-        proof.cause, proof.effect = saw.id, finding.at
+        proof.cause, proof.effect = row.id, finding.at
 
-    detail = "may have found" if read.key is None else "found"
-    return Verdict(KEPT_ROW, writer, saw.key, prove, reader, detail)
+    detail = "may have found" if event.key is None else "found"
+    return Verdict(KEPT_ROW, writer, row.key, prove, finder, detail)
+
+
+def gets_a_second_chance(inquiry: Inquiry, value: Step, moment: int) -> bool:
+    """Whether the loser's value, as it stood at that moment, has been taken over or yet may be."""
+    space, writer = inquiry.space, inquiry.space.branch(value.branch)
+    if not _may_wait(space, value):
+        return False
+    later = _steps_after(space, value, moment)
+    # What such a write keeps of the loser's, and whether it stands, is judged on its own.
+    if later and retried(space, space.branch(later[0].branch), writer):
+        return True
+    return cleanup_of(inquiry, value, moment) is not None or awaits_a_retry(inquiry, writer)
+
+
+def unless_kept(inquiry: Inquiry, finding: Finding, verdict: Verdict) -> Verdict | None:
+    """A read of a failed attempt's value does no harm if the retry keeps that very value."""
+    space, value = inquiry.space, inquiry.space.steps[finding.step]
+    if not _may_wait(space, value):
+        return verdict
+    for step in _steps_after(space, value, finding.moment):
+        if step.digest is None or step.digest != value.digest:
+            return verdict
+        is_a_retrys = retried(space, space.branch(step.branch), verdict.culprit)
+        if is_a_retrys and inquiry.survives(step.branch) is not False:
+            return None
+    if awaits_a_retry(inquiry, verdict.culprit):
+        return None
+    return if_overdue(space, value) or verdict
+
+
+def cleanup_of(inquiry: Inquiry, value: Step, moment: int) -> Step | None:
+    """A prompt write that put the rightful value back. It gets a `covered_write`."""
+    space = inquiry.space
+    abort = space.branch(space.branch(value.branch).lost_with).abort
+    if abort is None or not _may_wait(space, value):
+        return None
+    key, deadline = space.keys[value.key], (abort.ts or 0) + space.timing.effect_wait
+    for step in _steps_after(space, value, moment):
+        is_prompt = step.event.partial and (step.event.ts or 0) <= deadline
+        if is_prompt and inquiry.is_rightful(key, step.digest, moment):
+            return step
+    return None
+
+
+def _may_wait(space: Space, value: Step) -> bool:
+    """Only a framework's abort leaves room for a retry: for a row, or for any write of a task."""
+    writer = space.branch(value.branch)
+    abort = space.branch(writer.lost_with).abort
+    if abort is None or not abort.discovered or space.cautious:
+        return False
+    return is_about_a_row(value.event) or queued_attempt(space, writer) is not None
+
+
+def _steps_after(space: Space, value: Step, moment: int) -> list[Step]:
+    steps = space.keys[value.key].steps
+    place = bisect_right(steps, moment)
+    return [space.steps[each] for each in steps[place : place + LOOK_BACK]]

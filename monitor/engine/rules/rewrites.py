@@ -1,12 +1,12 @@
 """A retry read what its own failed attempt had written, and then wrote that key again."""
 
-from monitor.engine.rules.queued_retries import queued_attempt
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import LOST, Branch, Finding, Step
 from monitor.engine.state.versions import LOOK_BACK, below
 from monitor.engine.state.windows import keys_of, writes_on
 from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
+from monitor.model.event import RETRIED_BY
 
 LINKS_SHOWN = 4
 
@@ -25,6 +25,12 @@ UNPROVEN_RETRY = Unverified(
     "its retry starts.",
     blind_spot="Retries that do not set `retry_of`, whose read is a `contaminated_read`.",
 )
+
+
+def queued_attempt(space: Space, branch: Branch) -> Branch | None:
+    """The task queue's attempt that the branch is, or is a part of."""
+    root = space.branch(branch.ancestors[-1]) if branch.ancestors else branch
+    return root if RETRIED_BY in (root.first.labels or {}) else None
 
 
 def retried(space: Space, reader: Branch, writer: Branch) -> list[Branch]:

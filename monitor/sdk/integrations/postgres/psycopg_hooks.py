@@ -135,7 +135,7 @@ def _outcome(error: BaseException, status: int, in_pipeline: bool) -> "Outcome |
 @shielded
 def _mark(cursor: Any, query: Any) -> bytes:
     """Tells the session of a statement once, though `executemany` sends it many times."""
-    follower = cursor._conn._rollwatch
+    follower: _Follower | None = cursor._conn._rollwatch
     if follower is None or follower.is_marking:
         return b""
     if follower.converted is not None and follower.converted[0] == id(query):

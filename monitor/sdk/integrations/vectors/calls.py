@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 MOST_POINTS = 10_000
 
+_SEARCHES = ("query", "search", "recommend", "discover")  # how such methods' names begin
+
 Arguments = dict[str, Any]
 
 
@@ -48,7 +50,7 @@ def follow_reads(
         result = yield
         arguments = bind(*args, **kwargs).arguments
         if (collection := _collection(library.namespace(arguments))) is not None:
-            collection.read(hits(arguments, result))
+            collection.read(hits(arguments, result), name if name.startswith(_SEARCHES) else None)
 
 
 def follow_writes(

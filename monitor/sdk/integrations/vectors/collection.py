@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from functools import lru_cache
 
+from monitor.model.event import SEARCHED_BY
 from monitor.model.parts import join_parts
 from monitor.sdk.integrations.base import saw_write, the_watch
 from monitor.sdk.integrations.postgres.row_store import RowStore
@@ -21,10 +22,12 @@ def collection_named(name: str) -> "Collection":
 
 
 class Collection(RowStore):
-    def read(self, hits: Points) -> None:
-        branch = self.caller()
+    def read(self, hits: Points, search: str | None) -> None:
+        """`search` names the call, if it chose the points by their similarity."""
+        branch, labels = self.caller(), {SEARCHED_BY: search} if search else None
         for key, content in hits.items():
-            self.report(branch, "read", key=self.digests.key(key), digest=self._digest(content))
+            digest = self._digest(content)
+            self.report(branch, "read", key=self.digests.key(key), digest=digest, labels=labels)
 
     def write(
         self,
