@@ -5,11 +5,13 @@ import gc
 import os
 import platform
 import re
+import signal
 import sys
 import time
 from pathlib import Path
 
 from benchmarks import latency, scaling, throughput, workspace
+from benchmarks.builds import compiled_tree
 from benchmarks.report import print_row, start_table
 from benchmarks.workloads import WrongAlerts
 from monitor.errors import UserError
@@ -23,7 +25,7 @@ ROWS = {
     "sharing": throughput.sharing,
     "hook": workspace.hook,
 }
-EXTRA_ROWS = {"release": throughput.against_release}
+EXTRA_ROWS = {"rivals": throughput.against_rivals, "baseline": throughput.against_baseline}
 
 
 def hardware() -> str:
@@ -43,11 +45,14 @@ def main() -> int:
         "--events", type=int, default=300_000, help="in each short run (%(default)s)"
     )
     parser.add_argument("--rounds", type=int, default=2, help="of each short run (%(default)s)")
+    parser.add_argument("--tree", type=Path, help="measure this one, and compile nothing")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(known):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     if args.events < 1000 or args.rounds < 1:
         parser.error("it takes at least 1,000 events and one round")
+    os.environ["PYTHONPATH"] = str((args.tree or compiled_tree()).resolve())
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the topics are removed
     print(f"Measured on {hardware()}.")
     gc.disable()  # a pause to look through a workload would count as an alert's delay
     started, summary, failed = time.monotonic(), [], False

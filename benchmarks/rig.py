@@ -1,6 +1,7 @@
 """Topics, workers and CPU clocks on the servers that with-services started. Linux only."""
 
 import os
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,11 +22,12 @@ from monitor.transport.topics import connect_admin, ensure_topics, partition_for
 from monitor.worker.persist.redis_state import Position, key_prefix
 from tests.support import processes
 from tests.support.pipeline import Services, fresh_pipeline_env
-from tests.support.processes import ROLLWATCH
 from tests.support.waiting import wait_for
 
 SDK_WINDOW = 1000  # events: the SDK's 20 ms of lingering, in a fleet that makes 50,000 a second
 PATIENCE = 600.0
+DIES_WITH_US = ["setpriv", "--pdeathsig", "KILL"]  # even if the benchmark is killed
+ROLLWATCH = [sys.executable, "-P", "-m", "monitor"]  # that of PYTHONPATH, and not of this folder
 
 _TICK = 0.02  # as long as the SDK lingers
 
@@ -83,7 +85,8 @@ def cpu_seconds(worker: Worker) -> float:
 class Rig:
     """A pipeline at default settings, but for its names. Leaving it removes what it stored."""
 
-    def __init__(self, **variables: str) -> None:
+    def __init__(self, schema: Schema = EVENTS, **variables: str) -> None:
+        self.schema = schema
         given = load_settings()
         fresh = fresh_pipeline_env(Services(given.need_kafka(), given.need_redis()))
         self.env = {k: v for k, v in fresh.items() if k.endswith(("_TOPIC", "_GROUP"))} | variables
@@ -129,7 +132,8 @@ class Rig:
         share = self.settings.partitions // number
         with ExitStack() as stack:
             workers = [
-                stack.enter_context(Worker(self.env, command=command)) for _ in range(number)
+                stack.enter_context(Worker(self.env, command=[*DIES_WITH_US, *command]))
+                for _ in range(number)
             ]
             wait_for(
                 lambda: all(each.metric("rollwatch_partitions") == share for each in workers),
@@ -165,7 +169,7 @@ class Rig:
         for number in range(self.settings.partitions):
             names = (f"nudge-{n}" for n in count())
             name = next(n for n in names if partition_for(n, self.settings.partitions) == number)
-            ((key, value),) = one_a_record([Event(name, "read", key="k")])
+            ((key, value),) = one_a_record([Event(name, "read", key="k")], self.schema)
             self.producer.produce(
                 self.settings.events_topic,
                 value,

@@ -4,24 +4,22 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
 from statistics import fmean
 
 import msgspec
 
+from benchmarks.builds import BASELINE, baseline_tree
 from benchmarks.report import TIMES, Results, Target, print_row, start_table
-from benchmarks.rig import Record, Rig, as_the_sdk_batches, cpu_seconds, one_a_record
+from benchmarks.rig import ROLLWATCH, Record, Rig, as_the_sdk_batches, cpu_seconds, one_a_record
 from benchmarks.shapes import SHAPES, hot_key, open_branches
 from benchmarks.workloads import FLEETS, Workload, WrongAlerts, verdict_of
-from monitor.engine.partition.formats import TABLES
+from monitor.codec.avro import EVENTS_V2
 from monitor.model.alert import Alert
 from monitor.model.event import Event
-from monitor.worker.persist.redis_state import key_prefix
-from tests.support.processes import ROLLWATCH
 from tests.support.waiting import wait_for
 
 _CHECK = [*ROLLWATCH, "check", "--format", "json"]
@@ -32,7 +30,7 @@ started = time.process_time()
 monitor.cli.main.main()
 print(time.process_time() - started, file=sys.stderr)
 """
-_TAKEOVERS = 3  # in each round
+_TAKEOVERS = 2  # in each round
 _decode_alerts = msgspec.json.Decoder(Alert).decode_lines
 
 
@@ -86,7 +84,7 @@ def check(size: int, rounds: int) -> Results:
 
 def _judging_cpu(workload: Workload, path: str) -> float:
     """Of `check` without its start-up, which would flatter the ratio of a large run to a small."""
-    command = [sys.executable, "-c", _TIMED_CHECK, "check", "--format", "json", path]
+    command = [sys.executable, "-Pc", _TIMED_CHECK, "check", "--format", "json", path]
     output = subprocess.run(command, capture_output=True, check=True)
     workload.verify(_decode_alerts(output.stdout))
     return float(output.stderr.split()[-1])
@@ -126,43 +124,38 @@ def growth(size: int, rounds: int) -> Results:
 
 
 def takeover(size: int, rounds: int) -> Results:
-    branches = size // 3
-    title = f"Taking over a partition with {branches:,} open branches"
-    start_table(title, "rows", "size", "reading them", "taking over", "ratio")
-    with _left_open(branches) as (rig, full), _left_open(_TAKEOVERS * 3 * rounds) as (_, bare):
-        keys = [f"{key_prefix(rig.settings, 0)}table:{table}" for table in TABLES]
-        sizes = [len(k) + len(v) for key in keys for k, v in rig.redis.hgetall(key).items()]
-        reading = partial(_reading_time, rig, keys)
-        read, take, start_up = _in_turns(_TAKEOVERS * rounds, reading, full, bare)
-    take -= start_up
-    stored = f"{len(sizes):,}", f"{sum(sizes) / 2**20:.1f} MB"
-    print_row(*stored, f"{read:.2f} s", f"{take:.2f} s", TIMES.format(take / read))
-    yield Target("taking over, against reading the rows", 5, 2, TIMES).row([take / read])
+    branches, times = size // 3, _TAKEOVERS * rounds
+    title = f"CPU seconds to take over a partition with {branches:,} open branches"
+    start_table(title, BASELINE, "worker", "ratio")
+    theirs = partial(Rig, EVENTS_V2, PYTHONPATH=str(baseline_tree()))
+    with ExitStack() as stack:
+        # A takeover of only a few branches shows what starting a worker costs.
+        runs = [
+            stack.enter_context(_left_open(new_rig, number))
+            for new_rig in (theirs, Rig)
+            for number in (branches, 3 * times)
+        ]
+        old_full, old_bare, full, bare = _in_turns(times, *runs)
+    old, new = old_full - old_bare, full - bare
+    print_row(f"{old:.2f}", f"{new:.2f}", f"{new / old:.0%}")
+    yield Target(f"CPU of a takeover, against {BASELINE}", 1, 0.5, "{:.0%}").row([new / old])
 
 
 @contextmanager
-def _left_open(branches: int) -> Iterator[tuple[Rig, Callable[[], float]]]:
-    """A partition whose worker has gone, and the function that times a takeover of it."""
+def _left_open(new_rig: Callable[..., Rig], branches: int) -> Iterator[Callable[[], float]]:
+    """Leaves a partition whose worker has gone, and gives the function that times a takeover."""
     workload, runs = open_branches(branches), count()
-    with Rig(ROLLWATCH_PARTITIONS="1") as rig:
+    with new_rig(ROLLWATCH_PARTITIONS="1") as rig:
         with rig.workers() as workers:
-            rig.judge(workers, workload, as_the_sdk_batches(workload.events))
-        yield rig, lambda: _take_over(rig, workload, next(runs))
-
-
-def _reading_time(rig: Rig, keys: list[str]) -> float:
-    started = time.perf_counter()
-    tables = [rig.redis.hgetall(key) for key in keys]
-    took = time.perf_counter() - started
-    del tables  # freeing them is no part of reading
-    return took
+            rig.judge(workers, workload, as_the_sdk_batches(workload.events, rig.schema))
+        yield lambda: _take_over(rig, workload, next(runs))
 
 
 def _take_over(rig: Rig, workload: Workload, run: int) -> float:
     """A new worker's CPU, up to an alert that rests on what it had to load."""
     abort = Event("shared", "abort", str(run), "a", (workload.events[-1].seq or 0) + 1 + run)
     with rig.workers() as (worker,):
-        rig.load(one_a_record([abort]))
+        rig.load(one_a_record([abort], rig.schema))
         alerts = wait_for(rig.poll_alerts, "the first alert")
         spent = cpu_seconds(worker)
     if list(map(verdict_of, alerts)) != [("shared", "incomplete_undo", str(run), "a")]:

@@ -7,18 +7,18 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
+from benchmarks.builds import BASELINE, baseline_tree
 from benchmarks.faults import with_every_fault
-from benchmarks.peers import RELEASE, TIMED_WORKER, peer_command, released_source
+from benchmarks.peers import TIMED_WORKER, peer_command
 from benchmarks.report import TIMES, Results, Target, print_row, start_table
 from benchmarks.rig import Record, Rig, as_the_sdk_batches, one_a_record, produce_steadily
 from benchmarks.turn_taking import WARM_SHARE, Contestant, race
 from benchmarks.workloads import EVENTS_A_SECOND, NAMESPACES, Workload, fleet
-from monitor.codec.avro import EVENTS_V1
+from monitor.codec.avro import EVENTS_V2
 from monitor.local.servers import RedisServer, free_port
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 
-LONGER = 5  # than the other runs
 PACKINGS = {"one event a record": one_a_record, "SDK batches": as_the_sdk_batches}
 PEERS = {
     "floor": "floor",
@@ -29,10 +29,7 @@ PEERS = {
 UNORDERED = "worker, no `source`"
 _TIMES = TIMES.replace(".1f", ".2f")
 TARGETS = {
-    (RELEASE, "1,000 namespaces"): Target(
-        f"against the worker of {RELEASE}, 1,000 namespaces", 1.5, 2.5, _TIMES
-    ),
-    (RELEASE, "one hot namespace"): Target("the same, one hot namespace", 1.15, 2, _TIMES),
+    BASELINE: Target(f"against the worker of {BASELINE}", 1.2, 2.3, _TIMES),
     "Kafka Streams": Target("against Kafka Streams, one event a record", 0.35, 1, "{:.0%}"),
     "floor": Target("against the floor", 0.4, 0.7, "{:.0%}"),
     "stock Faust": Target("against stock Faust, one event a record", 5, 10, TIMES),
@@ -45,12 +42,17 @@ _AFTER_THE_BACKLOG = 5.0
 
 
 def throughput(size: int, _rounds: int) -> Results:
-    return _steady_state(size * LONGER, [*PEERS, RELEASE, UNORDERED], PACKINGS)
+    return _steady_state(size * 5, [*PEERS, BASELINE, UNORDERED], PACKINGS)
 
 
-def against_release(size: int, _rounds: int) -> Results:
-    """For tuning: `throughput` with one peer and one packing."""
-    return _steady_state(size * LONGER, [RELEASE], ["one event a record"])
+def against_rivals(size: int, _rounds: int) -> Results:
+    """`throughput` in a quarter of the time: shorter, and with only the closest peers."""
+    return _steady_state(size * 2, ["Quix Streams", "Kafka Streams", BASELINE], PACKINGS)
+
+
+def against_baseline(size: int, _rounds: int) -> Results:
+    """For tuning."""
+    return _steady_state(size * 2, [BASELINE], ["one event a record"])
 
 
 def _steady_state(size: int, peers: Sequence[str], packings: Collection[str]) -> Results:
@@ -64,8 +66,7 @@ def _steady_state(size: int, peers: Sequence[str], packings: Collection[str]) ->
             racing = [p for p in peers if pack is one_a_record or p not in _ONLY_ONE_A_RECORD]
             rates, redis_share = _rates(workload, pack, racing)
             for peer in racing:
-                target = TARGETS.get(peer) or TARGETS[peer, fleet_name]
-                ratios[target].append(rates["worker"] / rates[peer])
+                ratios[TARGETS[peer]].append(rates["worker"] / rates[peer])
             shown = {name: f"{round(rate, -2):,.0f}" for name, rate in rates.items()}
             cells = (shown.get(peer, "") for peer in peers)
             row = f"{fleet_name}, {packing}"
@@ -78,8 +79,8 @@ def _rates(
 ) -> tuple[dict[str, float], float]:
     events = workload.events
     backlogs = {"worker": pack(events)}
-    if RELEASE in peers:
-        backlogs[RELEASE] = pack(events, schema=EVENTS_V1)
+    if BASELINE in peers:
+        backlogs[BASELINE] = pack(events, schema=EVENTS_V2)
     if UNORDERED in peers:
         backlogs[UNORDERED] = pack(events, change=_without_source)
     span = len(events) / EVENTS_A_SECOND
@@ -97,8 +98,9 @@ def _rates(
                 "ROLLWATCH_WORKER_LISTEN": str(free_port()),
                 "ROLLWATCH_CANARY_INTERVAL": "0",  # they would lengthen the others' backlog
                 "ROLLWATCH_BRANCH_TIMEOUT": str(timeout),
-                "PYTHONPATH": str(released_source()) if name == RELEASE else "",
             }
+            if name == BASELINE:
+                env["PYTHONPATH"] = str(baseline_tree())
             command = [*TIMED_WORKER, "worker"]
             racer = Contestant(command, backlogs[name], len(events), env, redis.process.pid)
             racers[name] = stack.enter_context(racer)
@@ -110,8 +112,8 @@ def _rates(
         for name in rigs:
             racers[name].go_on()
         for name, rig in rigs.items():
-            # The release lacks some rules and forgets late faults, so it is held to the rest.
-            _verify(rig, workload.only_prompt_bugs() if name == RELEASE else workload)
+            # The baseline lacks some rules, so it is held to the fleet's own faults.
+            _verify(rig, workload.without_cases() if name == BASELINE else workload)
         rates = {name: racer.rate() for name, racer in racers.items()}
         return rates, racers["worker"].share_of_store()
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.rig import PATIENCE, Record, process_cpu
+from benchmarks.rig import DIES_WITH_US, PATIENCE, Record, process_cpu
 
 TURN = 10_000  # events
 WARM_SHARE = 0.6  # of the backlog, which is read before the measuring starts
@@ -35,7 +35,7 @@ class Contestant(ExitStack):
         self._log = folder / "log"
         turns = {"BENCHMARK_TURN": TURN * size // events, "BENCHMARK_BYTES": size}
         self._process = subprocess.Popen(
-            ["taskset", "-c", str(CORE), *command],
+            [*DIES_WITH_US, "taskset", "-c", str(CORE), *command],
             cwd=folder,
             env={**os.environ, **(env or {})} | {name: str(n) for name, n in turns.items()},
             stdin=subprocess.PIPE,

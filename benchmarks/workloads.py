@@ -58,9 +58,9 @@ class Workload:
     def expect(self, *verdict: str) -> None:
         self.expected[Verdict(*verdict)] = len(self.events) - 1
 
-    def only_prompt_bugs(self) -> "Workload":
+    def without_cases(self) -> "Workload":
         some = Workload()
-        some.expected = {v: at for v, at in self.expected.items() if v.rule != "residue_read"}
+        some.expected = self.expected
         some.is_complete = False
         return some
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from monitor.local.kafka_jars import cache_folder, maven_jars
 from monitor.settings import Settings
 
-RELEASE = "599e1ca"
 _HERE = Path(__file__).parent
 _TOP = _HERE.parents[1]
 TIMED_WORKER = [sys.executable, str(_HERE / "timed_worker.py")]
@@ -28,17 +27,6 @@ def peer_command(peer: str, settings: Settings) -> list[str]:
         start = [_interpreter(peer), _HERE / f"{peer}.py"]
     schema = _TOP / "schemas" / "events.avsc"
     return [*map(str, start), settings.need_kafka(), settings.events_topic, str(schema)]
-
-
-def released_source() -> Path:
-    """The tree of release 0.1.0, which runs in our own environment."""
-    home = cache_folder() / f"rollwatch-{RELEASE}"
-    if not (home / "complete").exists():
-        home.mkdir(parents=True, exist_ok=True)
-        tree = subprocess.check_output(["git", "archive", RELEASE], cwd=_TOP)
-        subprocess.run(["tar", "-x"], input=tree, cwd=home, check=True)
-        (home / "complete").touch()
-    return home
 
 
 def _interpreter(peer: str) -> Path:
