@@ -25,6 +25,7 @@ from tests.frameworks.tools import HERE, QUIET, frameworks_python
 
 MODES = ("bare", "rollwatch", "declared", "OpenTelemetry")
 ACKNOWLEDGEMENT = 0.005  # seconds, which is the real producer's `linger.ms`
+FORKS = 2
 TURN = 0.05  # seconds of the bare library
 
 
@@ -230,11 +231,24 @@ def take_turns(make, mode, pipe):
 
 
 def compare(name, rounds):
-    framework, forking = FRAMEWORKS[name], multiprocessing.get_context("fork")
-    make, pipes, children = framework(), {}, []
+    """A process is a little faster or slower than its twin, so each mode gets several in turn."""
+    framework = FRAMEWORKS[name]
+    make = framework()
     gc.freeze()
     skipped = {"declared": framework not in HAS_TOOLS, "OpenTelemetry": framework is tenacity}
-    for mode in (each for each in MODES if not skipped.get(each)):
+    modes = [each for each in MODES if not skipped.get(each)]
+    times = [each for _ in range(FORKS) for each in measure(make, modes, rounds)]
+    added = {mode: median(each[mode] - each["bare"] for each in times) for mode in modes}
+    cells = [f"{added[mode]:+,.0f}" if mode in added else "" for mode in MODES[1:]]
+    theirs = added.get("OpenTelemetry")
+    ratios = [f"{added[m] / theirs:.2f}" if theirs and m in added else "" for m in MODES[1:3]]
+    print_row(name, f"{median(each['bare'] for each in times):,.0f}", *cells, *ratios)
+
+
+def measure(make, modes, rounds):
+    """For each round, the microseconds of one run in each mode."""
+    forking, pipes, children = multiprocessing.get_context("fork"), {}, []
+    for mode in modes:
         pipes[mode], theirs = forking.Pipe()
         children.append(forking.Process(target=take_turns, args=(make, mode, theirs), daemon=True))
         children[-1].start()
@@ -250,17 +264,13 @@ def compare(name, rounds):
         pipe.send(0)
         child.join()
         assert child.exitcode == 0
-    added = {mode: median(each[mode] - each["bare"] for each in times) for mode in pipes}
-    cells = [f"{added[mode]:+,.0f}" if mode in added else "" for mode in MODES[1:]]
-    theirs = added.get("OpenTelemetry")
-    ratios = [f"{added[m] / theirs:.2f}" if theirs and m in added else "" for m in MODES[1:3]]
-    print_row(name, f"{median(each['bare'] for each in times):,.0f}", *cells, *ratios)
+    return times
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.frameworks")
     parser.add_argument("names", nargs="*", metavar="FRAMEWORK", help=", ".join(FRAMEWORKS))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.names) - set(FRAMEWORKS):

@@ -93,3 +93,20 @@ def test_a_forked_child_and_a_call_inside_an_effect_are_not_the_attempts(tmp_pat
     sent = [e for e in outcome.events if e.get("status") == "sent"]
     assert [e["run"].partition("-")[0] for e in sent] == ["call", "explicit"]
     assert sent[1]["key"] == "order 7"
+
+
+def test_the_summary_counts_what_a_standing_thread_writes_to_atomic_keys(tmp_path, services):
+    app = """
+    import os, redis
+    db, jobs, key = redis.from_url(os.environ["REDIS"]), queue.Queue(), f"queued:{os.getpid()}"
+    def serve():
+        while True:
+            db.set(jobs.get(), 1, ex=60)
+            jobs.task_done()
+    in_thread(serve)
+    with attempt("hands it over"):
+        jobs.put(key), jobs.join()
+    """
+    options = {"policy": '[[atomic]]\nkey = "queued:*"', "env": {"REDIS": services.redis}}
+    said = run_once(tmp_path, START + app, **options).said
+    assert "Outside any run: 1 write. Work that an attempt queues to a standing thread" in said

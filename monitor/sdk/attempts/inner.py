@@ -3,9 +3,9 @@
 Each falls with its caller. A failed one is aborted late, since its retry may yet clean up.
 """
 
+import os
 import time
 from collections.abc import Callable
-from secrets import token_hex
 
 from monitor.sdk.attempts.fates import add, keep
 from monitor.sdk.branches import Branch, Run
@@ -59,7 +59,7 @@ def declared_caller(core: Core) -> BranchState | None:
 
 
 def _run_of(core: Core, parent: Branch | None, stem: str) -> Run:
-    return parent.run if parent else Run.named(core, f"{stem}-{token_hex(6)}")
+    return parent.run if parent else Run.named(core, f"{stem}-{os.urandom(6).hex()}")
 
 
 class Tries:
@@ -70,7 +70,7 @@ class Tries:
         self._core, self._name = core, name[:200]
         self._labels = self.parent.labels if self.parent else (core.labels or {}) | labels or None
         self._run = _run_of(core, self.parent, self._name)
-        self._stem = f"{self._name}-{token_hex(4)}/" if self.parent else ""
+        self._stem = f"{self._name}-{os.urandom(4).hex()}/" if self.parent else ""
         self._count = 0
         self._latest: Try | None = None
         self._failed: list[Try] = []
@@ -124,7 +124,7 @@ class ToolCalls:
     ) -> ToolCall:
         parent, tool = enclosing(core), tool[:200]
         with core.lock:
-            run, name = _run_of(core, parent, tool), f"{tool}-{token_hex(4)}"
+            run, name = _run_of(core, parent, tool), f"{tool}-{os.urandom(4).hex()}"
             call = ToolCall(run, name, parent, None, parent.labels if parent else run.labels)
             call.tool, call.arguments, call.token = tool, arguments, token
             add(call, self._retried(call))

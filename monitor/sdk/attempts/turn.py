@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Hashable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from secrets import token_hex
 from typing import NamedTuple
 
 from monitor.sdk.attempts.attempt import Attempt, Call, Options, Task, settle
@@ -99,11 +98,11 @@ class Turn:
         core = self.branch.run.core
         above = declared_caller(core)
         outer = above if isinstance(above, Attempt) and above.parent is self.branch else None
-        task = task._replace(id=(outer and outer.task.id, task.id))
-        merged = _merged(*(tuple((each or {}).items()) for each in (self.branch.labels, labels)))
+        task = Task((outer and outer.task.id, task.id), *task[1:])
+        merged = _merged(tuple((self.branch.labels or {}).items()), tuple((labels or {}).items()))
         with core.lock:
             is_first = self._is_first_attempt(task)
-            name = task.first_attempt if is_first else f"{task.name[:200]}-{token_hex(4)}"
+            name = task.first_attempt if is_first else f"{task.name[:200]}-{os.urandom(4).hex()}"
             attempt = Attempt(self.branch, name, task, merged, self.call)
             attempt.enclosing, attempt.is_discovered = outer, self.options.discovered
             if self.options.undo:
@@ -159,6 +158,9 @@ class Turn:
         """Finds the attempts that this one replaces, and returns the one that it does again."""
         task = attempt.task
         before = self.tasks.setdefault(task.id, self.failed.pop(task.id, []))
+        if not (before or self.rewound):
+            before.append(attempt)
+            return None
         for each in before:
             # A retry may resume its inner steps, and then those that had finished stand.
             # They have lost only if they are run again, or if a handler takes over.

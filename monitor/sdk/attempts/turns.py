@@ -6,7 +6,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from functools import partial
-from secrets import token_hex
 from typing import Literal, cast
 
 from monitor.sdk.attempts.attempt import Attempt, Call, Options, settle
@@ -62,7 +61,9 @@ class Turns:
             run = outer.run if outer else self._run(thread.id if thread else None, stem)
             holder = None
             if name and thread:
-                outer = holder = _fork(options, run, outer, f"kept-{token_hex(4)}", None, labels)
+                outer = holder = _fork(
+                    options, run, outer, f"kept-{os.urandom(4).hex()}", None, labels
+                )
             turn = self._open(options, run, outer, name or _new_name(), retry_of, labels)
             if thread is not None:
                 turn.holder = holder
@@ -76,7 +77,7 @@ class Turns:
         """An attempt at what any process may do next. `work` names the run, in all of them."""
         name, tried = f"attempt-{number}", f"attempt-{number - 1}" if number > 1 else None
         if is_redelivery:
-            name, tried = f"{name}-again-{token_hex(4)}", "attempt-1"
+            name, tried = f"{name}-again-{os.urandom(4).hex()}", "attempt-1"
         with self.core.lock:
             return self._open(options, self._run(work), None, name, tried, labels)
 
@@ -137,7 +138,7 @@ class Turns:
         self._expire(float("inf"))
 
     def _run(self, name: str | None, stem: str = "") -> Run:
-        key = f"{stem}-{token_hex(6)}" if name is None else self.core.digests.key(name)[:250]
+        key = f"{stem}-{os.urandom(6).hex()}" if name is None else self.core.digests.key(name)[:250]
         return Run.named(self.core, key)
 
     def _open(
@@ -158,9 +159,12 @@ class Turns:
     def _losers(self, turn: Turn) -> list[Attempt]:
         with self.core.lock:
             self.running.pop(turn.branch, None)
+            losers = []
             for attempt in turn.attempts():
                 attempt.doomed |= attempt.is_open  # still running, with nobody left to hear it
-            return _doomed([turn, *self.resting(turn.thread)])
+                if attempt.doomed:
+                    losers.append(attempt)
+            return losers + _doomed(self.resting(turn.thread)) if turn.thread else losers
 
     def _settle_and_end(self, turn: Turn, losers: list[Attempt], ending: Ending) -> None:
         turn.tools.settle()
@@ -269,7 +273,7 @@ def _fork(
     labels: Labels,
 ) -> Branch:
     if name in run.undecided:
-        name = f"{name}-{token_hex(4)}"
+        name = f"{name}-{os.urandom(4).hex()}"
     merged = merge_labels(outer.labels if outer else run.labels, labels)
     branch = Branch(run, name, outer, None, merged)
     branch.is_discovered = options.discovered
@@ -278,4 +282,4 @@ def _fork(
 
 
 def _new_name() -> str:
-    return f"turn-{token_hex(4)}"
+    return f"turn-{os.urandom(4).hex()}"

@@ -6,9 +6,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import Self
 
-from monitor.sdk.instrument.process import current_branch, show_on_the_sources_page, the_watch
+from monitor.sdk.instrument import process
 from monitor.sdk.instrument.seen import Undeclared, seen
-from monitor.sdk.instrument.shield import shielded
+from monitor.sdk.instrument.shield import note_fault, shielded
 
 UNREADABLE = object()
 """Arguments that cannot be looked at without using them up, such as a stream."""
@@ -46,7 +46,7 @@ class _Undeclared(Call):
     """A call with no answer is worth listing in any branch, since a client may send it again."""
 
     def __init__(self, what: Undeclared) -> None:
-        self._what, self._branch = what, current_branch()
+        self._what, self._branch = what, process.current_branch()
         if self._branch is not None:
             seen.touch(self._branch, what)
 
@@ -67,24 +67,18 @@ def start_call(
 
     The summary leaves out a call that `is_harmless`, as a GET is, but the policy can declare it.
     """
-    return _start(call, arguments, idempotency_key, is_declared, is_harmless) or UNREPORTED
-
-
-@shielded
-def _start(
-    call: str,
-    arguments: Callable[[], object],
-    once: Callable[[], object],
-    is_declared: bool,
-    is_harmless: bool,
-) -> Call | None:
-    show_on_the_sources_page()
-    declaration = _later("declared").declaration_of(call)
-    if declaration is None and not is_declared:
-        return None if is_harmless else _Undeclared(("effect", call, ""))
-    the_watch()  # first, since it imports the SDK under a lock
-    effect: Call | None = _later("deeds").begin_effect(call, declaration, arguments(), once())
-    return effect
+    try:
+        if process.watch is None:
+            process.show_on_the_sources_page()
+        declaration = _later("declared").declaration_of(call)
+        if declaration is None and not is_declared:
+            return UNREPORTED if is_harmless else _Undeclared(("effect", call, ""))
+        process.the_watch()  # first, since it imports the SDK under a lock
+        effect = _later("deeds").begin_effect(call, declaration, arguments(), idempotency_key())
+        return effect or UNREPORTED
+    except Exception as error:
+        note_fault(start_call, error)
+        return UNREPORTED
 
 
 @cache

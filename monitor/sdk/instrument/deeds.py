@@ -4,7 +4,6 @@ import os
 import time
 from collections import OrderedDict, deque
 from collections.abc import Mapping
-from contextlib import nullcontext
 from secrets import token_hex
 from typing import Any, NamedTuple
 
@@ -37,29 +36,26 @@ class _Unanswered(NamedTuple):
 
 
 class _Memory:
-    """Of one process. The core's lock covers it."""
+    """What this process remembers of its calls. The core's lock covers it."""
 
     def __init__(self) -> None:
-        self.process = os.getpid()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self.has_called = False
         self.unanswered: OrderedDict[str, _Unanswered] = OrderedDict()  # by deed
         self.refundable: OrderedDict[str, deque[tuple[str, Effect]]] = OrderedDict()  # by run
 
-    @classmethod
-    def of(cls, core: Core) -> "_Memory":
-        memory: _Memory | None = core.companions.get(cls)
-        if memory is None or memory.process != os.getpid():
-            memory = core.companions[cls] = cls()
-        return memory
 
-    def close(self) -> None:
-        self.refundable.clear()
+_memory = _Memory()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_memory.start_afresh)
 
 
 def begin_effect(
     call: str, declaration: DeclaredCall | None, arguments: Any, idempotency_key: object
 ) -> Call | None:
-    if enclosing_effect() is not None or _only_prepares(call, arguments):
+    if enclosing_effect() is not None or (call in NEEDS_TRUE and _only_prepares(call, arguments)):
         return None
     watch = the_watch()
     core, branch = watch._core, watch.current
@@ -69,36 +65,37 @@ def begin_effect(
         _cover_tool(branch)
     if declaration and declaration.compensates and branch is not None:
         with core.lock:
-            made = _Memory.of(core).refundable.get(branch.run.name, ())
+            made = _memory.refundable.get(branch.run.name, ())
             for paid, effect in reversed(made):
                 if effect.state in ("sent", "done") and takes_back(declaration, paid):
                     return _Compensation(effect)
     arguments = UNKNOWN if arguments is UNREADABLE else arguments
-    identity = _identity(arguments, declaration.fields if declaration else ())
-    of_all = watch.digest(arguments)
+    which = of_all = core.digests.of(arguments)
+    if declaration and declaration.fields:
+        which = core.digests.of(_identity(arguments, declaration.fields))
     # With no digest, nothing tells it from another deed, so it must not pass for a repeat.
-    which = (of_all if identity is arguments else watch.digest(identity)) or idempotency_key
-    deed = f"{call_pattern(call)}#{(watch.digest(f'{call} {which or token_hex(16)}') or '')[:16]}"
+    name = core.digests.of(f"{call} {which or idempotency_key or token_hex(16)}") or ""
+    deed = f"{call_pattern(call)}#{name[:16]}"
     effect = watch.effect(deed, of_all or UNKNOWN, idempotency_key)
     return _Effect(core, call, deed, effect, branch)
 
 
-def _cover_tool(branch: Branch) -> None:
-    tool = next((each.tool for each in branch.lineage() if isinstance(each, ToolCall)), None)
-    if tool is not None and len(seen.covered) < MAX_UNDECLARED:
-        seen.covered.add(call_pattern(f"tool {tool}"))
+def _cover_tool(branch: Branch | None) -> None:
+    """The summary need not offer the tool that makes a declared request."""
+    while branch is not None and not isinstance(branch, ToolCall):
+        branch = branch.parent
+    if branch is not None and len(seen.covered) < MAX_UNDECLARED:
+        seen.covered.add(call_pattern(f"tool {branch.tool}"))
 
 
 def _only_prepares(call: str, arguments: Any) -> bool:
-    if (needed := NEEDS_TRUE.get(call)) is None or not isinstance(arguments, Mapping):
-        return False
-    return str(arguments.get(needed)).lower() != "true"
+    return isinstance(arguments, Mapping) and str(arguments.get(NEEDS_TRUE[call])).lower() != "true"
 
 
 def _identity(arguments: object, fields: tuple[str, ...]) -> object:
     """If a field is missing, the others could make two deeds look like one, so all count."""
     try:
-        return [_field(arguments, name) for name in fields] if fields else arguments
+        return [_field(arguments, name) for name in fields]
     except LookupError:
         return arguments
 
@@ -134,22 +131,26 @@ class _Effect(Call):
         self, core: Core, call: str, deed: str, effect: Effect, branch: Branch | None
     ) -> None:
         self._core, self._deed, self._effect = core, deed, effect
-        with core.lock:
-            memory = _Memory.of(core)
-            self._own = None if branch else baggage.child_of_caller(core) or self._fork(memory)
-            if branch is not None and can_be_taken_back(call):
-                made = memory.refundable.pop(branch.run.name, deque(maxlen=_MOST_OF_A_RUN))
-                made.append((call, effect))
-                _remember(memory.refundable, branch.run.name, made)
-            # Until Kafka has heard of this process, a death in the call would leave no trace.
-            is_first, memory.has_called = not memory.has_called, True
-        with self._own or nullcontext():
-            effect.begin(guard=False, wait=is_first and not is_on_a_loop())
+        self._own: Branch | None = None
+        # Until Kafka has heard of this process, a death in the call would leave no trace.
+        wait, _memory.has_called = not (_memory.has_called or is_on_a_loop()), True
+        if branch is None:
+            with core.lock:
+                self._own = baggage.child_of_caller(core) or self._fork()
+            with self._own:
+                effect.begin(guard=False, wait=wait)
+        else:
+            if can_be_taken_back(call):
+                with core.lock:
+                    made = _memory.refundable.pop(branch.run.name, deque(maxlen=_MOST_OF_A_RUN))
+                    made.append((call, effect))
+                    _remember(_memory.refundable, branch.run.name, made)
+            effect.begin(guard=False, wait=wait)
         if core.reporter.stream is not None:
             core.reporter.stream.hurry(0)
 
-    def _fork(self, memory: _Memory) -> Branch:
-        earlier = memory.unanswered.pop(self._deed, None)
+    def _fork(self) -> Branch:
+        earlier = _memory.unanswered.pop(self._deed, None)
         if earlier is None or time.monotonic() - earlier.time > RETRY_WINDOW:
             seen.runs[LONE_CALLS] += 1
             branch = Run(self._core, f"call-{token_hex(6)}").branch("attempt-1")
@@ -179,7 +180,7 @@ class _Effect(Call):
         if own.parent_name is None and (self._effect.state == "sent" or own.retry_of):
             with self._core.lock:
                 earlier = _Unanswered(own.run, own.name, time.monotonic())
-                _remember(_Memory.of(self._core).unanswered, self._deed, earlier)
+                _remember(_memory.unanswered, self._deed, earlier)
 
 
 def _remember(latest: OrderedDict[str, Any], name: str, value: object) -> None:

@@ -92,7 +92,7 @@ class _Announcer:
     def note(self, event: Event) -> None:
         seen.events += 1
         if event.branch is None:
-            seen.writes_outside_runs += event.op == "write"
+            seen.writes_outside_runs += event.op == "write" and event.status in (None, "sent")
         elif event.op == "abort" or (event.namespace == EFFECTS and event.retry_of):
             self._due = time.monotonic() + self._core.settings.timing.effect_wait
             if self._alarm is None or not self._alarm.is_alive():

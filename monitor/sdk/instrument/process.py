@@ -79,7 +79,7 @@ def settings() -> "Settings":
 
 def current_branch() -> "Branch | None":
     """Does not make the `Watch`, so a process that has no runs never pays for one."""
-    return None if watch is None else watch.current
+    return None if watch is None else watch._core.caller()  # type: ignore[return-value]
 
 
 def the_watch() -> "Watch":

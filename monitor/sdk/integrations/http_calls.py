@@ -1,13 +1,14 @@
 """What every HTTP client's integration shares. It is told of each request that goes on the wire."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl, unquote
+
+from msgspec import json
 
 from monitor.sdk.instrument.calls import UNREADABLE
 from monitor.sdk.integrations.base import Call, Observation, current_branch, settings, start_call
@@ -18,6 +19,7 @@ _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _MODELS = re.compile(
     r"(?:/completions|/responses|/embeddings|^/v1/messages|[gG]enerateContent|/converse)$"
 )
+_BOUNDARY = re.compile(r'boundary="?([^";]+)')
 _IDEMPOTENCY_HEADERS = ("idempotency-key", "x-idempotency-key", "paypal-request-id")
 _TURNED_AWAY = (301, 307, 308, 501)
 
@@ -41,8 +43,11 @@ def await_reply(
 ) -> Observation:
     """`carrier` is the headers, if they are to carry the branch. `status` names the attribute."""
     try:
-        with nullcontext() if carrier is None else carrying_branch(carrier):
+        if carrier is None:
             response = yield
+        else:
+            with carrying_branch(carrier):
+                response = yield
     except never_sent:
         call.failed()
     except BaseException:
@@ -62,7 +67,7 @@ def end_request(call: Call, status: int) -> None:
 
 
 def wants_baggage(host: str, port: int | None) -> bool:
-    return current_branch() is not None and _is_own_service(host, port)
+    return _is_own_service(host, port) and current_branch() is not None
 
 
 @contextmanager
@@ -103,12 +108,10 @@ def _address(host: str, port: int | None) -> str:
 
 
 def _header(headers: Headers, *names: str) -> str | None:
-    """urllib3 takes a plain dict, whose names may be in any case. Other clients know better."""
-    if type(headers) is dict:
-        headers = {_text(name).lower(): value for name, value in headers.items()}
-    for name in names:
-        if (value := headers.get(name)) is not None:
-            return _text(value)
+    """One pass is quicker than to ask for each name, and urllib3's plain dict needs it anyway."""
+    for name in headers:
+        if (name if type(name) is str else _text(name)).lower() in names:
+            return None if (value := headers[name]) is None else _text(value)
     return None
 
 
@@ -118,9 +121,12 @@ def _text(value: object) -> str:
 
 def _arguments(query: str, content_type: str, body: object) -> object:
     """The fields of the query and the body by name, whatever their order or spacing."""
-    if not isinstance(body, bytes | bytearray | str | None):
+    if isinstance(body, str):
+        data = body.encode(errors="surrogatepass")
+    elif body is None or isinstance(body, (bytes, bytearray)):
+        data = bytes(body or b"")
+    else:
         return UNREADABLE
-    data = body.encode(errors="surrogatepass") if isinstance(body, str) else bytes(body or b"")
     parsed = _parse(content_type, data)
     fields = parsed if isinstance(parsed, dict) else {"": parsed}
     return {**(asked := _form(query)), **fields, "?": asked} if query else fields
@@ -129,10 +135,10 @@ def _arguments(query: str, content_type: str, body: object) -> object:
 def _parse(content_type: str, data: bytes) -> object:
     if "x-www-form-urlencoded" in content_type.lower():
         return _form(data.decode("latin-1"))
-    if boundary := re.search(r'boundary="?([^";]+)', content_type):  # random, for each request
+    if boundary := _BOUNDARY.search(content_type):  # it is random, for each request
         return data.replace(boundary[1].encode(), b"")
     try:
-        return json.loads(data)
+        return json.decode(data)
     except (ValueError, RecursionError):
         return data
 

@@ -62,11 +62,11 @@ class Scope:
 
     def enter(self) -> None:
         if self.branch is not None:
-            self.branch.__enter__()
+            self.branch.run.core.enter(self.branch)
 
     def leave(self) -> None:
         if self.branch is not None:
-            self.branch.__exit__()
+            self.branch.run.core.leave(self.branch)
 
     def saw(self, item: Any) -> None:
         """The block is a stream, which has yielded this."""

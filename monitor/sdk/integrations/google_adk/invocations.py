@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 NAME, STATE = "google-adk", "adk-state"
 
 _starting: "ContextVar[_Invocation | None]" = ContextVar("rollwatch_adk", default=None)
-_private_names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_namespaces: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 _behind_buffers: WeakSet[Any] = WeakSet()
 
 
@@ -37,14 +37,17 @@ def attach(module: ModuleType) -> None:
     @around(module.BaseSessionService, "_commit_event_to_session")
     def appended(service: Any, session: Any, event: Any) -> Observation:
         yield
+        actions = event.actions
+        if not (actions.state_delta or actions.rewind_before_invocation_id):
+            return
         if service in _behind_buffers or is_replayed():
             return
         if hasattr(service, "_delegate"):  # a buffer, which appends the event there later
             _behind_buffers.add(service._delegate)
-        if event.actions.rewind_before_invocation_id:
-            _rewind(service, session, event.actions.rewind_before_invocation_id)
+        if actions.rewind_before_invocation_id:
+            _rewind(service, session, actions.rewind_before_invocation_id)
         elif is_watching():
-            for key, value in event.actions.state_delta.items():
+            for key, value in actions.state_delta.items():
                 name, value = _folder(session, key) + key, ABSENT if value is None else value
                 report(_namespace(service), "write", name, value, STATE)
 
@@ -89,8 +92,8 @@ class _Invocation(Scope):
         if self._turn is None:
             return
         # Most callers stop reading at the answer.
-        is_answered = self._last is not None and self._last.is_final_response()
-        has_finished = error is None or (isinstance(error, GeneratorExit) and is_answered)
+        has_left = isinstance(error, GeneratorExit) and self._last is not None
+        has_finished = error is None or (has_left and self._last.is_final_response())
         is_aborted = self._abort_signal is not None and self._abort_signal.is_set()
         turns().end(self._turn, "finished" if has_finished and not is_aborted else "failed")
 
@@ -128,9 +131,10 @@ def _thread(service: Any, session: Any) -> "Thread":
 def _namespace(service: Any) -> str:
     if hasattr(service, "_delegate"):
         return _namespace(service._delegate)
-    if not any(each.__name__ == "InMemorySessionService" for each in type(service).__mro__):
-        return STATE
-    return _private_names.setdefault(service, f"{STATE}-{token_hex(6)}")
+    if (name := _namespaces.get(service)) is None:
+        is_private = any(e.__name__ == "InMemorySessionService" for e in type(service).__mro__)
+        name = _namespaces.setdefault(service, f"{STATE}-{token_hex(6)}" if is_private else STATE)
+    return name
 
 
 def _folder(session: Any, key: str) -> str:
