@@ -173,7 +173,14 @@ import sys
 names = {{name.partition(".")[0] for name in sys.modules}} - set(sys.stdlib_module_names)
 print(*(name for name in names if name[0] != "_"))
 """
-    own = {"monitor", "sitecustomize", "msgspec", "typing_extensions", "zstandard"}
+    own = {
+        "monitor",
+        "sitecustomize",
+        "msgspec",
+        "mypy_extensions",
+        "typing_extensions",
+        "zstandard",
+    }
     outcome = run_once(tmp_path, app)
     assert "contaminated_read" in outcome.said and set(outcome.stdout.split()) <= own
 
