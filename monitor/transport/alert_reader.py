@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Self
 
 from confluent_kafka import (
-    OFFSET_BEGINNING,
     Consumer,
     KafkaError,
     KafkaException,
@@ -66,7 +65,9 @@ class TopicReader:
         self._probed_at = time.monotonic()
 
     def _start(self, number: int, from_start: bool) -> TopicPartition:
-        position = TopicPartition(self._topic, number, OFFSET_BEGINNING)
+        # Asked for the beginning before it knows the leader, the client sleeps for half a second.
+        # If offset 0 has expired, it goes to the earliest that has not.
+        position = TopicPartition(self._topic, number, 0)
         if from_start:
             return position
         _, end = self._consumer.get_watermark_offsets(position, self._settings.connect_timeout)

@@ -22,6 +22,8 @@ def client_config(settings: Settings, tunable: Config, required: Config) -> Conf
     defaults = {
         "client.id": "rollwatch",
         "socket.keepalive.enable": True,
+        # A new client waits half of this before it connects to the broker that it needs.
+        "reconnect.backoff.ms": 20,
         "reconnect.backoff.max.ms": 2000,
         # librdkafka would write each failed attempt to stderr. `error_cb` hears of them instead.
         "log_level": 7 if "debug" in settings.kafka_options else 0,
