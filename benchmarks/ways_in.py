@@ -49,6 +49,7 @@ from monitor.engine.history import judge
 from monitor.incidents.alerts import publish_alerts
 from monitor.settings import load_settings
 alerts = list(judge(EventFiles(print).read(sys.argv[1:]), time.time()))
+alerts.sort(key=lambda alert: alert.evidence[-1].seq)
 publish_alerts(load_settings(), alerts)
 print(alerts[len(alerts) // 2].incident)
 """
@@ -102,7 +103,8 @@ class Bench:
     def __init__(self, folder: Path, size: int) -> None:
         self.folder, self.size = folder, size
         self.trees = baseline_tree(), TOP
-        self.env = dict(os.environ)
+        # Both trees start from bytecode, as an installed one does.
+        self.env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder)}
         self._files: dict[str, tuple[Path, int]] = {}
 
     def file(self, name: str) -> tuple[Path, int]:
@@ -221,6 +223,7 @@ def incidents(bench: Bench) -> None:
         with bench.fresh_topics():
             bench.run(tree, "send", path)
             one = bench.run(tree, "-c", RAISE_ALERTS, path).output
+            bench.run(tree, "incidents", "--help")
             for words in (f"ack {one} --by me", "--no-trace", ""):
                 cost = bench.run(tree, "incidents", *words.split())
                 command = f"incidents {words}".replace(one, "ID").strip()

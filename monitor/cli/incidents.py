@@ -5,14 +5,22 @@ import getpass
 import sys
 import time
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from monitor.cli.terminal import say
-from monitor.cli.trace import MAX_EVENTS, ReadingProgress, add_format_option, looked, prepare_stdout
+from monitor.cli.trace import (
+    MAX_EVENTS,
+    ReadingProgress,
+    add_format_option,
+    looked,
+    positive,
+    prepare_stdout,
+)
 from monitor.codec.jsonl import to_json
 from monitor.errors import UserError
 from monitor.incidents.accept import acceptances
-from monitor.incidents.alerts import alerts_of, stored_alerts
+from monitor.incidents.alerts import AlertRecord, alerts_of, decoded, records_by_incident
 from monitor.incidents.discard import discards
 from monitor.incidents.log import KafkaIncidentLog
 from monitor.incidents.plan import Plan, gravity_of, make_plan
@@ -20,6 +28,7 @@ from monitor.incidents.plan_json import batch_to_dict, incident_to_dict
 from monitor.incidents.state import (
     VERBS,
     Change,
+    State,
     check_words,
     gravity,
     is_proven,
@@ -39,6 +48,7 @@ from monitor.trace.kafka import Tracer
 from monitor.trace.result import Trace
 from monitor.transport.producer import EventProducer
 
+_MOST_SHOWN = 100  # as text, unless more are asked for
 _MAX_TRACED = 5000  # of a list, the latest
 _MAX_LIST_EVENTS = 200_000  # of each namespace, so that a list takes seconds
 
@@ -49,6 +59,12 @@ class _Incident(NamedTuple):
     plan: Plan
 
 
+class _Found(NamedTuple):
+    incidents: list[_Incident]  # newest first
+    past_limit: int
+    left_out: int  # for their state
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("verb", nargs="?", choices=VERBS, help="with none, it lists them")
     parser.add_argument("incident", nargs="?", metavar="ID", type=str.strip)
@@ -57,6 +73,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--yes", action="store_true", help="with --matching: do not ask first")
     parser.add_argument("--all", action="store_true", help="list the resolved ones too")
+    parser.add_argument(
+        "--limit",
+        metavar="N",
+        type=positive,
+        help=f"list only the latest N (default: {_MOST_SHOWN} as text, and all as JSON)",
+    )
     parser.add_argument("--note", metavar="TEXT", default="", help="what was done, or is being")
     parser.add_argument("--by", metavar="NAME", help="who says so (default: your login)")
     parser.add_argument(
@@ -87,8 +109,7 @@ def run(args: argparse.Namespace) -> int:
     settings = load_settings(args)
     prepare_stdout(args.format)
     _check_usage(args)
-    with KafkaIncidentLog(settings) as log:
-        log.wait_until_read()
+    with KafkaIncidentLog(settings) as log:  # which is read while the alerts are
         try:
             if args.verb is None:
                 _list(args, settings, log)
@@ -109,34 +130,54 @@ def _check_usage(args: argparse.Namespace) -> None:
         raise UserError("--matching is for the list, ack and resolve, in place of an ID")
     if (args.accept or args.accept_all) and (args.verb != "resolve" or args.no_trace or is_batch):
         raise UserError("only resolve can accept a leftover, and not with --no-trace or --matching")
+    if args.limit and args.verb:
+        raise UserError("--limit is for the list")
     if args.discarded and (args.verb != "resolve" or args.no_trace or is_batch):
         raise UserError("--discarded is for resolve, and not with --no-trace or --matching")
 
 
 def _list(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -> None:
-    incidents, hidden = _find(args, settings, log, () if args.all else ("resolved",))
-    for incident in reversed(incidents):
+    limit = args.limit or (_MOST_SHOWN if args.format == "text" else None)
+    found = _find(args, settings, log, () if args.all else ("resolved",), limit)
+    for incident in reversed(found.incidents):
         _show(incident, log, args.format)
-    more = f" --all also lists {hidden:,} resolved." if hidden else ""
-    say(f"{counted(len(incidents), 'incident').capitalize()}.{more}")
+    summary = counted(len(found.incidents) + found.past_limit, "incident").capitalize()
+    if found.past_limit:
+        summary += f", of which these are the latest {len(found.incidents):,}; --limit lists more"
+    say(summary + (f". --all also lists {found.left_out:,} resolved." if found.left_out else "."))
 
 
 def _find(
-    args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog, left_out: tuple[str, ...]
-) -> tuple[list[_Incident], int]:
-    """The incidents that match, newest first; and how many were left out for their state."""
-    wanted = Filter(text="" if args.matching is None else check_matching(args.matching))
-    store = _store_of(stored_alerts(settings))
-    everything = store.newest_first()
-    names = dict.fromkeys(alert.incident for alert in wanted.among(everything)(everything))
-    found = {
-        name: stored
-        for name in names
-        if standing(log.changes(name), stored := store.incident(name)[0]).state not in left_out
-    }
-    traces = {} if args.no_trace else _traces(settings, found, _MAX_LIST_EVENTS)
+    args: argparse.Namespace,
+    settings: Settings,
+    log: KafkaIncidentLog,
+    left_out: tuple[State, ...],
+    limit: int | None = None,
+) -> _Found:
+    wanted = None if args.matching is None else Filter(text=check_matching(args.matching))
+    records = records_by_incident(settings)
+    log.wait_until_read()
+    names = list(records)
+    if wanted is not None:
+        store = _store_of(decoded(chain.from_iterable(records.values())))
+        everything = store.newest_first()
+        matches = {alert.incident for alert in wanted.among(everything)(everything)}
+        names = [name for name in names if name in matches]
+    kept = [name for name in names if _state(log.changes(name), records[name]) not in left_out]
+    if wanted is None:
+        store = _store_of(decoded(chain.from_iterable(map(records.__getitem__, kept[:limit]))))
+    readable = [stored for name in kept[:limit] if (stored := store.incident(name)[0])]
+    readable.sort(key=lambda stored: stored[-1].detected_at, reverse=True)
+    found = {stored[0].incident: stored for stored in readable}
+    traces = {} if args.no_trace else _traces(settings, found)
     incidents = [_Incident(n, each, make_plan(each, traces.get(n))) for n, each in found.items()]
-    return incidents, len(names) - len(found)
+    return _Found(incidents, len(kept) - len(kept[:limit]), len(names) - len(kept))
+
+
+def _state(changes: list[Change], records: list[AlertRecord]) -> State:
+    """Only an alert that the last change does not name can overturn it, so few need decoding."""
+    has_news = changes and not {record.id for record in records} <= {*changes[-1].alert_ids}
+    return standing(changes, decoded(records) if has_news else ()).state
 
 
 def _store_of(alerts: Iterable[Alert]) -> AlertStore:
@@ -148,12 +189,14 @@ def _store_of(alerts: Iterable[Alert]) -> AlertStore:
 
 
 def _traces(
-    settings: Settings, incidents: dict[str, list[StoredAlert]], max_events: int
+    settings: Settings, incidents: dict[str, list[StoredAlert]], is_for_checklist: bool = False
 ) -> dict[str, Trace]:
+    """A row only counts what is left to do, so it needs less than a checklist does."""
+    max_events = MAX_EVENTS if is_for_checklist else _MAX_LIST_EVENTS
     proven = [each for each in incidents.items() if any(map(is_proven, each[1]))][:_MAX_TRACED]
     whole = {name: [each.alert for each in stored] for name, stored in proven}
     try:
-        tracer = Tracer(settings, max_events, MAX_EVENTS)
+        tracer = Tracer(settings, max_events, MAX_EVENTS, finds_good_values=is_for_checklist)
         return tracer.update(whole, ReadingProgress()) if proven else {}
     except UserError as error:
         say(f"Cannot tell what is still unrepaired: {printable(str(error))}")
@@ -162,7 +205,7 @@ def _traces(
 
 def _change_all(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -> int:
     by, state = _author(args), VERBS[args.verb]
-    incidents, _ = _find(args, settings, log, ("resolved", state))
+    incidents = _find(args, settings, log, ("resolved", state)).incidents
     plans = [each.plan for each in incidents]
     count = counted(len(plans), "incident")
     if plans:
@@ -191,14 +234,15 @@ def _ask(question: str) -> bool:
 
 def _change_one(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -> None:
     by, alerts = _author(args), alerts_of(settings, args.incident)
+    log.wait_until_read()
     stored, _ = _store_of(alerts).incident(args.incident)
     accepted: list[tuple[str, str]] = []
     trace = None
     if args.accept or args.accept_all or args.discarded:
         trace, accepted = _vouch(args, settings, alerts, by)
     elif not args.no_trace:
-        max_events = MAX_EVENTS if args.verb == "resolve" else _MAX_LIST_EVENTS
-        trace = _traces(settings, {args.incident: stored}, max_events).get(args.incident)
+        traces = _traces(settings, {args.incident: stored}, is_for_checklist=args.verb == "resolve")
+        trace = traces.get(args.incident)
     incident = _Incident(args.incident, stored, make_plan(alerts, trace))
     if trace and args.verb == "resolve":
         say(checklist(incident.plan) + looked(trace))

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-events",
         metavar="N",
-        type=_positive,
+        type=positive,
         default=MAX_EVENTS,
         help=f"from Kafka, keep at most so many in memory (default: {MAX_EVENTS:,})",
     )
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, "kafka", "events_topic", "alerts_topic", "connect_timeout", "policy")
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     try:
         return positive_integer(text)
     except ValueError as error:

@@ -31,6 +31,7 @@ _MARKER = b"\xc3\x01"
 _HEADER_SIZE = 10
 _YEAR_9999 = 253_370_764_800
 _CORRUPT = "the record is cut short or corrupt"
+_DECODING_ERRORS = ValueError, LookupError, EOFError, OverflowError
 _T = TypeVar("_T")
 
 
@@ -48,6 +49,14 @@ class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):
     value: bytes | None = None
     size: int = 0  # of the original value; encoding fills it in
     failed_at: float  # epoch seconds
+
+
+class AlertHead(msgspec.Struct, frozen=True, gc=False):
+    """The fields with which every version of an alert begins."""
+
+    id: str
+    incident: str
+    event_class: str
 
 
 class Schema:
@@ -69,6 +78,8 @@ EVENTS, EVENTS_V2, EVENTS_V1 = Schema("events"), Schema("v2/events"), Schema("v1
 ALERT, ALERT_V2, ALERT_V1 = Schema("alert"), Schema("v2/alert"), Schema("v1/alert")
 DEAD_LETTER = Schema("dead_letter")
 
+_ALERT_HEADERS = {each.header for each in (ALERT, ALERT_V2, ALERT_V1)}
+_ALERT_HEAD = parse_schema(ALERT.document | {"fields": ALERT.document["fields"][:3]})
 _EVENT_SCHEMAS = {each.header: each for each in (EVENTS, EVENTS_V2, EVENTS_V1)}
 _read_natively = build_native_reader({h: each.document for h, each in _EVENT_SCHEMAS.items()})
 _OPS: dict[str, Any] = {f"rollwatch.{op.title()}": op for op in ALL_FIELDS}
@@ -150,6 +161,17 @@ def decode_alert(data: bytes | None) -> Alert:
     return _with_retry(alert) if data and data.startswith(ALERT_V1.header) else alert
 
 
+def peek_at_alert(data: bytes | None) -> AlertHead:
+    """Far quicker than `decode_alert`, which may yet refuse the rest. Raises BadRecord."""
+    if not data or data[:_HEADER_SIZE] not in _ALERT_HEADERS:
+        raise _refusal(data)
+    try:
+        head: Any = schemaless_reader(io.BytesIO(data[_HEADER_SIZE:]), _ALERT_HEAD)
+    except _DECODING_ERRORS:
+        raise BadRecord(_CORRUPT) from None
+    return AlertHead(**head)
+
+
 def _with_retry(alert: Alert) -> Alert:
     """Version 1 had only `retry_safe`, and set it even where a retry meets the same bad value."""
     if not alert.retry_safe:
@@ -192,7 +214,7 @@ def _read_body(data: bytes, schema: Schema, with_names: bool = False) -> Any:
     body = io.BytesIO(data[_HEADER_SIZE:])
     try:
         value = schemaless_reader(body, schema.parsed, return_record_name=with_names)
-    except (ValueError, LookupError, EOFError, OverflowError):
+    except _DECODING_ERRORS:
         raise BadRecord(_CORRUPT) from None
     if body.read(1):
         raise BadRecord(_CORRUPT)

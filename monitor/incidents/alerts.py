@@ -1,31 +1,65 @@
 """The alerts that Kafka holds now, for a command that runs once; and adding to them."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from operator import attrgetter
 
-from monitor.codec.avro import encode_alert
+from msgspec import Struct
+
+from monitor.codec.avro import BadRecord, decode_alert, encode_alert, peek_at_alert
 from monitor.errors import UserError
 from monitor.incidents.writing import write_records
 from monitor.model.alert import Alert
 from monitor.model.text import quoted
 from monitor.settings import Settings
-from monitor.transport.alert_reader import AlertReader
+from monitor.transport.alert_reader import TopicReader
 
 
-def stored_alerts(settings: Settings) -> Iterator[Alert]:
-    """Each once, and no hazards, which are no incidents. Raises UserError."""
-    seen = set()
-    with AlertReader(settings, from_start=True) as reader:
+class AlertRecord(Struct, frozen=True, gc=False):
+    """An alert that is still encoded, since decoding them all would take seconds."""
+
+    id: str
+    incident: str
+    appended_at: int  # in milliseconds
+    value: bytes
+
+
+def alert_records(settings: Settings) -> Iterator[AlertRecord]:
+    """No hazards, which are no incidents. Raises UserError."""
+    with TopicReader(settings, settings.alerts_topic, from_start=True) as reader:
         while not reader.caught_up:
-            for alert in reader.poll(0.1):
-                if alert.event_class != "hazard" and alert.id not in seen:
-                    seen.add(alert.id)
-                    yield alert
+            for message in reader.records(0.1):
+                try:
+                    head = peek_at_alert(value := message.value() or b"")
+                except BadRecord:
+                    continue
+                if head.event_class != "hazard":
+                    yield AlertRecord(head.id, head.incident, message.timestamp()[1], value)
             if problem := reader.problem:
                 raise UserError(problem)
 
 
+def records_by_incident(settings: Settings) -> dict[str, list[AlertRecord]]:
+    """The incident with the latest record comes first. Raises UserError."""
+    found: dict[str, list[AlertRecord]] = {}
+    for record in sorted(alert_records(settings), key=attrgetter("appended_at")):
+        (own := found.pop(record.incident, [])).append(record)
+        found[record.incident] = own
+    return dict(reversed(found.items()))
+
+
+def decoded(records: Iterable[AlertRecord]) -> Iterator[Alert]:
+    """Each alert once, and none that is corrupt."""
+    seen = set()
+    for record in records:
+        if record.id not in seen:
+            with suppress(BadRecord):
+                yield decode_alert(record.value)
+                seen.add(record.id)
+
+
 def alerts_of(settings: Settings, incident: str) -> list[Alert]:
-    alerts = [alert for alert in stored_alerts(settings) if alert.incident == incident]
+    alerts = list(decoded(each for each in alert_records(settings) if each.incident == incident))
     if not alerts:
         raise UserError(f"{settings.alerts_topic} has no alert of an incident {quoted(incident)}")
     return alerts

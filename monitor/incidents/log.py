@@ -20,6 +20,7 @@ from monitor.transport.alert_reader import TopicReader
 log = logging.getLogger(__name__)
 
 CHANGE_KEY = b"incident"
+_POLL_SECONDS = 0.03  # a command waits this long for the thread to end
 _RETRY_PAUSE = 2.0
 _YEAR_9999 = 253370764800
 
@@ -93,7 +94,7 @@ class KafkaIncidentLog(IncidentLog):
         self.wait_until_read()
         settings = self._settings
         records = [(CHANGE_KEY, msgspec.json.encode(change)) for change in changes]
-        write_records(settings, settings.page_log_topic, records)
+        write_records(settings, settings.page_log_topic, records, may_repeat=True)
         with self._news:  # they are read in the order in which they were written
             self._news.wait_for(
                 lambda: all(map(self._has, changes[-1:])), 3 * settings.connect_timeout
@@ -112,7 +113,7 @@ class KafkaIncidentLog(IncidentLog):
         # What was known stays on show until the topic has been read anew.
         fresh = IncidentLog()
         while not self._stop.is_set():
-            for change in filter(None, map(change_in, reader.records(0.1))):
+            for change in filter(None, map(change_in, reader.records(_POLL_SECONDS))):
                 fresh._take(change)
             if reader.caught_up:
                 self._changes = fresh._changes

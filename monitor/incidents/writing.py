@@ -9,13 +9,21 @@ from monitor.settings import Settings
 from monitor.transport.clients import kafka_client, kafka_reason, producer_config
 
 _PER_FLUSH = 10_000  # well within the client's queue
+# An idempotent producer often sleeps for half a second before it asks the broker for its id.
+_AT_LEAST_ONCE = {"enable.idempotence": False, "acks": "all", "max.in.flight": 1}
 
 
-def write_records(settings: Settings, topic: str, records: Sequence[tuple[bytes, bytes]]) -> None:
-    """Keys and values, in order, to partition 0. Blocks until Kafka has them; raises UserError."""
+def write_records(
+    settings: Settings, topic: str, records: Sequence[tuple[bytes, bytes]], may_repeat: bool = False
+) -> None:
+    """Keys and values, in order, to partition 0. Blocks until Kafka has them; raises UserError.
+
+    `may_repeat` says that all readers drop a record which a retry has written twice.
+    """
     errors: list[KafkaError | None] = []
     timeout = max(round(3000 * settings.connect_timeout), 100)
-    config = producer_config(settings, {"message.timeout.ms": timeout})
+    required = {"message.timeout.ms": timeout, **(_AT_LEAST_ONCE if may_repeat else {})}
+    config = producer_config(settings, required)
     producer = kafka_client(Producer, settings, config)
     try:
         for start in range(0, len(records), _PER_FLUSH):

@@ -38,8 +38,15 @@ class Tracer:
     `max_events` of a namespace in memory, and `max_total` of all, which is by default the same.
     """
 
-    def __init__(self, settings: Settings, max_events: int, max_total: int | None = None) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        max_events: int,
+        max_total: int | None = None,
+        finds_good_values: bool = True,
+    ) -> None:
+        """Saying what to put back in a key takes a search of every incident in its namespace."""
+        self._settings, self._finds_good_values = settings, finds_good_values
         self._max_events, self._max_total = max_events, max_total or max_events
         self._start("")
 
@@ -75,7 +82,7 @@ class Tracer:
                 if any([self._look_further_back(log, scene, *each) for each in incidents.items()]):  # noqa: C419
                     continue
                 results = self._traces(scene, incidents, now)
-                if not self._reach_further(log, results):
+                if not self._reach_further(log, incidents, results):
                     return results
 
     def _since(self, incident: str, alerts: Sequence[Alert]) -> float:
@@ -114,7 +121,10 @@ class Tracer:
                     followed.flow = judge_flows(followed.events, now, timing, policy).get(name)
                 if followed.flow is not None:
                     flows[name] = followed.flow
-            self._scene = self._followed.version, Scene(flows, policy, now, starts_midway=True)
+            scene = Scene(
+                flows, policy, now, starts_midway=True, finds_good_values=self._finds_good_values
+            )
+            self._scene = self._followed.version, scene
         return self._scene[1]
 
     def _look_further_back(
@@ -157,7 +167,9 @@ class Tracer:
         earliest = min(followed.earliest for followed in own.values())
         result.looked_from = since if since > 0 else min(earliest, time.time())
 
-    def _reach_further(self, log: EventLog, results: dict[str, Trace]) -> bool:
+    def _reach_further(
+        self, log: EventLog, incidents: Incidents, results: dict[str, Trace]
+    ) -> bool:
         """Notes the namespaces that harmed runs touched. Returns whether any is new."""
         periods: dict[str, Period] = {}
         for result in results.values():
@@ -167,10 +179,9 @@ class Tracer:
         is_new = False
         for incident, result in results.items():
             names = {name for each in result.branches for name in self._touched.get(each.run, ())}
-            reached = self._reached.setdefault(incident, set())
-            if not names <= reached:
+            if not names <= self._namespaces(incident, incidents[incident]):
                 is_new = True
-                reached |= names
+                self._reached.setdefault(incident, set()).update(names)
                 del self._results[incident]
         return is_new
 

@@ -88,6 +88,7 @@ class Scene:
         policy: Policy | None,
         now: float,
         starts_midway: bool = False,
+        finds_good_values: bool = True,
     ) -> None:
         self.flows = flows
         self.incidents: dict[str, list[Alert]] = {}  # as these events show them, but for hazards
@@ -97,6 +98,7 @@ class Scene:
                     self.incidents.setdefault(alert.incident, []).append(alert)
         self.events = sum(flow.events for flow in flows.values())
         self._policy, self._now, self._starts_midway = policy or Policy(), now, starts_midway
+        self._finds_good_values = finds_good_values
         self._damage: dict[str, dict[str, list[Value]]] = {}
         self._doubts: dict[str, tuple[int, set[str | None]]] = {}
 
@@ -147,10 +149,10 @@ class Scene:
         ids = frozenset(alert.id for alert in alerts)
         result = Trace(incident=incident, alert_ids=ids, events=self.events)
         search = self._search(result, alerts, max_items)
-        if self.incidents.keys() == {incident}:
+        if self._finds_good_values and self.incidents.keys() == {incident}:
             alone = GoodValues(search)
             advise(search, lambda: alone)
-        else:
+        elif self._finds_good_values:
             advise(search, lambda: self._good_values)
         result.missing += self._gaps(search, alerts)
         return result

@@ -6,6 +6,7 @@ import tracemalloc
 from itertools import product
 
 import fastavro
+import msgspec
 import pytest
 from avro.io import BinaryEncoder, DatumWriter
 from avro.schema import parse
@@ -26,6 +27,7 @@ from monitor.codec.validate import (
 from monitor.model.event import Event
 from tests.codec.samples import (
     ALERT,
+    ALERT_V1,
     DEAD_LETTER,
     EVENTS,
     KEY,
@@ -138,6 +140,15 @@ def test_refusals_name_the_reason(record, reason):
 def test_an_alert_with_no_date_is_refused(moment):
     with pytest.raises(BadRecord, match="detected_at"):
         avro.decode_alert(avro.encode_alert(replace(ALERT, detected_at=moment)))
+
+
+@pytest.mark.parametrize("schema", [avro.ALERT, avro.ALERT_V2, avro.ALERT_V1])
+def test_every_version_of_an_alert_can_be_peeked_at(schema):
+    record = schema.write(msgspec.to_builtins(ALERT_V1))
+    assert avro.peek_at_alert(record) == avro.AlertHead(ALERT.id, ALERT.incident, ALERT.event_class)
+    for bad in (None, record[:30], encode_events([WRITE])):
+        with pytest.raises(BadRecord):
+            avro.peek_at_alert(bad)
 
 
 DECODERS = [

@@ -3,10 +3,15 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from monitor.cli.main import main
+from monitor.codec.avro import encode_alert
+from monitor.incidents.alerts import publish_alerts
+from monitor.incidents.writing import write_records
 from monitor.transport.producer import EventProducer
-from tests.engine.histories import case, history
+from monitor.transport.topics import ensure_topics
+from tests.engine.histories import alerts_of, case, history
 from tests.server.support import SPREAD
 from tests.support.pipeline import settings_from
 from tests.support.processes import Worker
@@ -53,6 +58,30 @@ def test_from_open_to_resolved_and_open_again(pipeline_env, rollwatch):
         producer.publish(history(later, "prices", 50))
         [row] = worker.wait_until(lambda: listed(3), "it was reopened")
         assert (row["state"], row["reopened"]) == ("open", True)
+
+
+def test_a_long_list_shows_the_latest_and_counts_the_rest(pipeline_env, rollwatch, capsys):
+    settings, [alert] = settings_from(pipeline_env), alerts_of(case("pruned-file"))
+    ensure_topics(settings)
+    alerts = [replace(alert, id=f"a{n}", incident=f"i{n}", detected_at=n + 1.0) for n in range(103)]
+    publish_alerts(settings, [*alerts, alerts[-1]])
+    cut_short = encode_alert(replace(alert, id="cut", incident="i102"))[:-9]
+    write_records(settings, settings.alerts_topic, [(b"", cut_short), (b"", b"not an alert")])
+    for incident in ("i0", "i101"):
+        rollwatch("incidents", "resolve", incident, "--no-trace", "--by", "me")
+    publish_alerts(settings, [replace(alerts[0], id="news", detected_at=200.0)])
+
+    assert len(rollwatch("incidents", "--no-trace")) == 102
+    rows = rollwatch("incidents", "--no-trace", "--limit", "3")
+    found = [(row["incident"], row["alerts"], row["reopened"]) for row in rows]
+    assert found == [("i100", 1, False), ("i102", 1, False), ("i0", 2, True)]
+    assert main(["incidents", "--no-trace"]) == 0
+    out, err = capsys.readouterr()
+    assert out.count("the last at") == 100
+    assert err == (
+        "102 incidents, of which these are the latest 100; --limit lists more. "
+        "--all also lists 1 resolved.\n"
+    )
 
 
 def test_saying_that_a_branch_was_discarded_repairs_and_raises_nothing(pipeline_env, rollwatch):
