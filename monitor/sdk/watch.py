@@ -25,7 +25,7 @@ from monitor.sdk.core import Core, merge_labels
 from monitor.sdk.effects import NAMESPACE, Effect
 from monitor.sdk.guard.checks import remember_grounds
 from monitor.sdk.instrument import baggage
-from monitor.sdk.instrument.contests import Contests
+from monitor.sdk.instrument.hedging import Hedging
 from monitor.sdk.report.digests import UNKNOWN, Digests
 from monitor.sdk.report.reporter import Recording
 from monitor.sdk.report.secret import digest_secret
@@ -42,7 +42,7 @@ Client = TypeVar("Client")
 AnyAdapter = TypeVar("AnyAdapter", bound=Adapter)
 
 
-class Watch(Contests):
+class Watch(Hedging):
     """Reports what branches do to shared state, and refuses acts that would damage it.
 
     The guard knows only what went through this object. Make one for a process, and share it.
