@@ -16,8 +16,8 @@ from tests.support.waiting import PATIENCE
 ROOT = Path(__file__).parents[2]
 LAUNCHER = [sys.executable, "-P", "-m", "monitor"]  # not a `monitor` in the application's folder
 PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-MARK = "rollwatch:"
-_OURS = re.compile(rf"(?m)^{MARK} Paste.*\n(?:  .*\n)*|^{MARK}.*\n")
+PREFIX = "rollwatch:"
+_OURS = re.compile(rf"(?m)^{PREFIX} Paste.*\n(?:  .*\n)*|^{PREFIX}.*\n")
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Outcome:
     code: int
     stdout: str
     stderr: str  # the application's own
-    said: str  # our lines on stderr, without their mark
+    said: str  # our lines on stderr, without their prefix
     record: Path
     config: Path
     world: object = None
@@ -77,7 +77,7 @@ def run_once(folder, application, *arguments, policy="", env=None, watched=True,
         text=True,
         timeout=2 * PATIENCE,
     )
-    said = re.sub(rf"(?m)^{MARK} ?", "", "".join(_OURS.findall(done.stderr)))
+    said = re.sub(rf"(?m)^{PREFIX} ?", "", "".join(_OURS.findall(done.stderr)))
     own_lines = _OURS.sub("", done.stderr)
     assert faults or not ("events are missing" in said or "is not watched" in said), said
     return Outcome(done.returncode, done.stdout, own_lines, said, record, config)

@@ -1,8 +1,8 @@
 """Attempts, retries and waiting, for every framework: CONTRIBUTING.md."""
 
 from monitor.sdk.attempts.attempt import PATIENCE, Attempt, Options, Task
-from monitor.sdk.attempts.fates import Abandoned
 from monitor.sdk.attempts.inner import ToolCall, ToolCalls, Tries, Try, declared_caller
+from monitor.sdk.attempts.lifecycle import Abandoned
 from monitor.sdk.attempts.turn import Thread, Turn
 from monitor.sdk.attempts.turns import Ending, Turns
 

@@ -40,16 +40,16 @@ class Task(NamedTuple):
     name: str
     checkpoint: str = ""  # where the thread stood; these must sort in the order of time
     handles_error: bool = False  # this execution is the error handler, and no retry
-    token: str = ""  # if every process can tell the task by it
+    shared_id: str = ""  # if every process can tell the task by it
 
     @property
     def first_attempt(self) -> str:
         """The name by which another process links to the task, or rewinds it."""
-        return f"{self.name[:200]}-{self.token}"
+        return f"{self.name[:200]}-{self.shared_id}"
 
 
 @dataclass
-class Call:
+class Invocation:
     """One call of an agent, with the agents that it calls."""
 
     options: Options
@@ -60,12 +60,17 @@ class Attempt(Branch):
     """Unless it is undone, its abort waits for the turn's end: a retry may yet clean up."""
 
     def __init__(
-        self, turn: Branch, name: str, task: Task, labels: dict[str, str] | None, call: Call
+        self,
+        turn: Branch,
+        name: str,
+        task: Task,
+        labels: dict[str, str] | None,
+        invocation: Invocation,
     ) -> None:
         super().__init__(turn.run, name, turn, labels=labels)
         self.task = task
-        self.call = call
-        call.attempts[self.id] = self
+        self.invocation = invocation
+        invocation.attempts[self.id] = self
         self.doomed = False  # it failed, or the thread was rewound past it
         self.enclosing: Attempt | None = None  # the attempt that this one is a step of
         self.inner: list[Attempt] = []
@@ -76,7 +81,7 @@ class Attempt(Branch):
 
     def work(self) -> str | None:
         task = self.task
-        if task.token:
+        if task.shared_id:
             return None if task.first_attempt in (self.name, self.retry_of) else task.first_attempt
         digest = task.checkpoint and self.run.core.digests.of((task.checkpoint, task.id))
         return f"task-{digest[:16]}" if digest else None
@@ -102,7 +107,7 @@ class Attempt(Branch):
             return
         self.standing = self._standing
         # Past the deadline it passes: should the writer then fail, there will be an alert.
-        for pause in chain(pauses(self.call.options.wait), [0.0]):
+        for pause in chain(pauses(self.invocation.options.wait), [0.0]):
             with core.lock:
                 objection, awaited = self._standing()
                 if objection.is_final:
@@ -112,15 +117,15 @@ class Attempt(Branch):
                     return
             yield pause
 
-    def minds(self, other: BranchName) -> bool:
+    def is_guarded_against(self, other: BranchName) -> bool:
         """Whether the guard waits or refuses on that one's account: only if a retry can mend it.
 
         A retry cannot mend what another call did, what the task's own attempts left, or what
         was left by a task that had finished before this attempt began.
         """
-        if self.call.options.strict:
+        if self.invocation.options.strict:
             return True
-        attempt = self.call.attempts.get(other)
+        attempt = self.invocation.attempts.get(other)
         if attempt is None or attempt in self.earlier:
             return False
         return attempt.superseded_at is None or attempt.superseded_at > self.number
@@ -129,13 +134,15 @@ class Attempt(Branch):
         core, doomed, running = self.run.core, [], {}
         for channel in self.counts:
             for name in core.engine.undecided_sources(channel.name, self.id):
-                source = core.find(name) if self.minds(name) else None
+                source = core.find(name) if self.is_guarded_against(name) else None
                 if isinstance(source, Attempt) and source.doomed:
                     doomed.append((channel, name))
                 elif source is not None and source.is_open and not self._runs_inside(source):
                     running[channel, name] = source
         draft = checks.Draft(core).losing(doomed)
-        objection = checks.against_commit(draft, [self], list(running), minds=self.minds)
+        objection = checks.against_commit(
+            draft, [self], list(running), minds=self.is_guarded_against
+        )
         if objection.is_final:
             return Standing(objection, ())
         culprits = set(map(culprit_of, objection.alerts))
@@ -147,7 +154,9 @@ class Attempt(Branch):
         return other in self.lineage() or (outer is not None and outer._runs_inside(other))
 
 
-def settle(losers: Sequence[Attempt], undo: UndoScope | None, may_retry: bool = False) -> None:
+def abort_attempts(
+    losers: Sequence[Attempt], undo: UndoScope | None, may_retry: bool = False
+) -> None:
     """Abort them, after taking out what `undo` covers. It may block.
 
     If a retry may follow, an attempt whose merge was kept stays open until its turn ends. The

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable
 
-from monitor.sdk.attempts.fates import add, keep
+from monitor.sdk.attempts.lifecycle import commit_attempt, register
 from monitor.sdk.branches import Branch, Run
 from monitor.sdk.core import Core
 from monitor.sdk.guard.outcomes import abort
@@ -18,11 +18,11 @@ MAX_FAILED = 1000  # that wait for their aborts, in one turn or one loop
 MAX_SILENT = 1000  # finished children that a branch keeps, if they sent no event
 
 
-class Inner(Branch):
+class InnerAttempt(Branch):
     is_discovered = True
 
     def succeed(self) -> None:
-        keep(self)
+        commit_attempt(self)
         parent = self.parent
         if parent and len(parent.children) > MAX_SILENT and not (self.counts or self.children):
             with self.run.core.lock:
@@ -31,7 +31,7 @@ class Inner(Branch):
                     del parent.children[self], self.run.undecided[self.name]
 
 
-class Try(Inner):
+class Try(InnerAttempt):
     """One pass of a retrying library's loop."""
 
     @property
@@ -53,7 +53,7 @@ def enclosing(core: Core) -> Branch | None:
 def declared_caller(core: Core) -> BranchState | None:
     """The caller, as it would be if no integration had put tools and tries inside it."""
     caller = declared = core.caller()
-    while isinstance(declared, Inner):
+    while isinstance(declared, InnerAttempt):
         declared = declared.parent
     return caller if declared is None or declared.is_discovered else declared
 
@@ -82,7 +82,7 @@ class Tries:
         name = f"{self._stem}attempt-{self._count}"
         attempt = Try(self._run, name, self.parent, None, self._labels)
         with self._core.lock:
-            add(attempt, self._latest)
+            register(attempt, self._latest)
         self._latest = attempt
         return attempt
 
@@ -93,21 +93,21 @@ class Tries:
         if len(self._failed) > MAX_FAILED:
             abort(self._core, [self._failed.pop(0)])
 
-    def settle(self) -> None:
+    def abort_failed(self) -> None:
         """No retry is to come."""
         if self._failed:
             failed, self._failed = self._failed, []
             abort(self._core, failed)
 
 
-class ToolCall(Inner):
+class ToolCall(InnerAttempt):
     tool: str
     arguments: Callable[[], object]
-    token = ""  # if a resumption in any process can tell the call by it
+    call_id = ""  # if a resumption in any process can tell the call by it
 
     def work(self) -> str | None:
         """Timelines show it after "a retry of", though most calls have no earlier one."""
-        digest = self.token and self.run.core.digests.of(self.token)
+        digest = self.call_id and self.run.core.digests.of(self.call_id)
         return f"any earlier {self.tool} call with id {digest[:16]}" if digest else None
 
 
@@ -120,14 +120,14 @@ class ToolCalls:
         self._is_over = False
 
     def start(
-        self, core: Core, tool: str, arguments: Callable[[], object], token: str = ""
+        self, core: Core, tool: str, arguments: Callable[[], object], call_id: str = ""
     ) -> ToolCall:
         parent, tool = enclosing(core), tool[:200]
         with core.lock:
             run, name = _run_of(core, parent, tool), f"{tool}-{os.urandom(4).hex()}"
             call = ToolCall(run, name, parent, None, parent.labels if parent else run.labels)
-            call.tool, call.arguments, call.token = tool, arguments, token
-            add(call, self._retried(call))
+            call.tool, call.arguments, call.call_id = tool, arguments, call_id
+            register(call, self._retried(call))
             return call
 
     def succeed(self, call: ToolCall) -> None:
@@ -144,7 +144,7 @@ class ToolCalls:
         del call.arguments
         abort(core, [call])
 
-    def settle(self) -> None:
+    def abort_failed(self) -> None:
         """No retry is to come."""
         self._is_over, failed, self._failed = True, self._failed, []
         self._unretried.clear()

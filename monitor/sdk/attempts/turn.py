@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from monitor.sdk.attempts.attempt import Attempt, Call, Options, Task, settle
-from monitor.sdk.attempts.fates import Abandoned, add, keep
+from monitor.sdk.attempts.attempt import Attempt, Invocation, Options, Task, abort_attempts
 from monitor.sdk.attempts.inner import ToolCalls, declared_caller
+from monitor.sdk.attempts.lifecycle import Abandoned, commit_attempt, register
 from monitor.sdk.branches import Branch
 from monitor.sdk.claims import Claims
 from monitor.sdk.core import merge_labels
@@ -45,7 +45,7 @@ class Turn:
 
     options: Options
     branch: Branch
-    call: Call
+    invocation: Invocation
     thread: Thread | None
     rewound: list[Attempt]  # what the thread went back past, with its writes still there
     failed: dict[Hashable, list[Attempt]]  # shared by all turns, since a later one may resume
@@ -53,20 +53,22 @@ class Turn:
     process: int = field(default_factory=os.getpid)
     abandoned: list[Abandoned] = field(default_factory=list)  # as `rewound`, but in other processes
     tools: ToolCalls = field(default_factory=ToolCalls)
-    holder: Branch | None = None  # a parent that stays open, so that `branch` can commit and fall
-    token: str = ""  # the framework's own id for it
+    open_parent: Branch | None = (
+        None  # a parent that stays open, so that `branch` can commit and fall
+    )
+    framework_id: str = ""  # the framework's own id for it
     resumes: bool = False  # it goes on from where an earlier turn paused or failed
     may_resume: bool = False  # it may do so, for all that this process can tell
     can_resume: bool = False  # if it fails, a later turn can go on from there
     is_cut_short: bool = False  # it failed, and nothing has resumed it yet
     abort_labels: dict[str, str] | None = None  # for its abort, if it fails
     _first_checkpoint: str | None = None
-    _tokens: set[str] = field(default_factory=set)
+    _shared_ids: set[str] = field(default_factory=set)
     _replaced: set[str] = field(default_factory=set)  # of the abandoned
 
     @property
     def outermost(self) -> Branch:
-        return self.holder or self.branch
+        return self.open_parent or self.branch
 
     @contextmanager
     def attempt(
@@ -76,10 +78,10 @@ class Turn:
         attempt = self.start(task, labels)
         try:
             with self._running(attempt, pauses):
-                settle(self._to_undo(attempt.earlier), self.options.undo, may_retry=True)
+                abort_attempts(self._to_undo(attempt.earlier), self.options.undo, may_retry=True)
                 yield attempt
         finally:
-            settle(self._to_undo([attempt]), self.options.undo, may_retry=True)
+            abort_attempts(self._to_undo([attempt]), self.options.undo, may_retry=True)
 
     @asynccontextmanager
     async def aattempt(
@@ -103,22 +105,22 @@ class Turn:
         with core.lock:
             is_first = self._is_first_attempt(task)
             name = task.first_attempt if is_first else f"{task.name[:200]}-{os.urandom(4).hex()}"
-            attempt = Attempt(self.branch, name, task, merged, self.call)
+            attempt = Attempt(self.branch, name, task, merged, self.invocation)
             attempt.enclosing, attempt.is_discovered = outer, self.options.discovered
             if self.options.undo:
                 attempt.claims = Claims()
             if outer is not None:
                 outer.inner.append(attempt)
             tried = self._link_to_earlier(attempt) or self._replace_abandoned(task)
-            if tried is None and task.token and not is_first:
+            if tried is None and task.shared_id and not is_first:
                 tried = task.first_attempt
-            add(attempt, tried)
+            register(attempt, tried)
             return attempt
 
     def succeed(self, attempt: Attempt) -> None:
         """Also at a pause: the writes stay, and the resumption may be another process's."""
         if not attempt.doomed:
-            keep(attempt)
+            commit_attempt(attempt)
             for each in attempt.earlier:
                 each.superseded_at = next_number()
 
@@ -140,9 +142,9 @@ class Turn:
         """Of the step that a turn resumes, another process may have run any task already."""
         if self._first_checkpoint is None:
             self._first_checkpoint = task.checkpoint
-        if not task.token or task.token in self._tokens:
+        if not task.shared_id or task.shared_id in self._shared_ids:
             return False
-        self._tokens.add(task.token)
+        self._shared_ids.add(task.shared_id)
         is_resumed = (self.resumes or self.may_resume) and task.checkpoint == self._first_checkpoint
         return not is_resumed and task.first_attempt not in self.branch.run.undecided
 
@@ -196,4 +198,4 @@ class Turn:
 
     async def _undo_aside(self, attempts: list[Attempt]) -> None:
         if losers := self._to_undo(attempts):
-            await aside(partial(settle, losers, self.options.undo, may_retry=True))
+            await aside(partial(abort_attempts, losers, self.options.undo, may_retry=True))

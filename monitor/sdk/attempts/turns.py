@@ -8,9 +8,9 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Literal, cast
 
-from monitor.sdk.attempts.attempt import Attempt, Call, Options, settle
-from monitor.sdk.attempts.fates import Abandoned, abort_elsewhere, add, keep
+from monitor.sdk.attempts.attempt import Attempt, Invocation, Options, abort_attempts
 from monitor.sdk.attempts.inner import enclosing
+from monitor.sdk.attempts.lifecycle import Abandoned, abort_elsewhere, commit_attempt, register
 from monitor.sdk.attempts.turn import Labels, Thread, Turn
 from monitor.sdk.branches import Branch, Run
 from monitor.sdk.core import Core, merge_labels
@@ -59,14 +59,14 @@ class Turns:
         outer = enclosing(self.core)
         with self.core.lock:
             run = outer.run if outer else self._run(thread.id if thread else None, stem)
-            holder = None
+            open_parent = None
             if name and thread:
-                outer = holder = _fork(
+                outer = open_parent = _fork(
                     options, run, outer, f"kept-{os.urandom(4).hex()}", None, labels
                 )
             turn = self._open(options, run, outer, name or _new_name(), retry_of, labels)
             if thread is not None:
-                turn.holder = holder
+                turn.open_parent = open_parent
                 turn.thread, turn.rewound = thread, _doomed(self._resting.get(thread, []))
                 turn.abandoned = self._abandoned.pop(thread, [])
             return turn
@@ -92,14 +92,14 @@ class Turns:
 
         Unless it has finished, the effects of those are lost too, or wait for a resumption.
         """
-        self._settle_and_end(turn, self._losers(turn), ending)
+        self._abort_losers_and_end(turn, self._losers(turn), ending)
 
     async def aend(self, turn: Turn, ending: Ending = "finished") -> None:
         losers = self._losers(turn)
         if any(turn.options.undo or each.writes_under_way for each in losers):
-            await aside(partial(self._settle_and_end, turn, losers, ending))
+            await aside(partial(self._abort_losers_and_end, turn, losers, ending))
         else:
-            self._settle_and_end(turn, losers, ending)
+            self._abort_losers_and_end(turn, losers, ending)
 
     def rewind(
         self, options: Options, thread: Thread, checkpoint: str, abandoned: Sequence[Abandoned] = ()
@@ -109,13 +109,13 @@ class Turns:
         `abandoned` is all of that which the thread's history knows, in any process.
         """
         if (losers := self._doom_from(thread, checkpoint, abandoned)) and options.undo:
-            settle(losers, options.undo)
+            abort_attempts(losers, options.undo)
 
     async def arewind(
         self, options: Options, thread: Thread, checkpoint: str, abandoned: Sequence[Abandoned] = ()
     ) -> None:
         if (losers := self._doom_from(thread, checkpoint, abandoned)) and options.undo:
-            await aside(partial(settle, losers, options.undo))
+            await aside(partial(abort_attempts, losers, options.undo))
 
     def resting(self, thread: Thread | None) -> list[Turn]:
         """Its finished turns that can still be rewound."""
@@ -151,8 +151,10 @@ class Turns:
         labels: Labels,
     ) -> Turn:
         branch = _fork(options, run, outer, name, retry_of, labels)
-        call = outer.call if isinstance(outer, Attempt) and not outer.is_discovered else None
-        turn = Turn(options, branch, call or Call(options), None, [], self._failed)
+        invocation = (
+            outer.invocation if isinstance(outer, Attempt) and not outer.is_discovered else None
+        )
+        turn = Turn(options, branch, invocation or Invocation(options), None, [], self._failed)
         self.running[branch] = turn
         return turn
 
@@ -166,9 +168,9 @@ class Turns:
                     losers.append(attempt)
             return losers + _doomed(self.resting(turn.thread)) if turn.thread else losers
 
-    def _settle_and_end(self, turn: Turn, losers: list[Attempt], ending: Ending) -> None:
-        turn.tools.settle()
-        settle(losers, turn.options.undo)
+    def _abort_losers_and_end(self, turn: Turn, losers: list[Attempt], ending: Ending) -> None:
+        turn.tools.abort_failed()
+        abort_attempts(losers, turn.options.undo)
         if turn.thread is not None:
             if turn.abandoned:
                 self.abort_abandoned(turn.options, turn.thread, turn.abandoned)
@@ -181,8 +183,8 @@ class Turns:
         elif turn.is_cut_short and turn.options.discovered and not turn.can_resume:
             abort(self.core, [turn.branch], labels=turn.abort_labels)
         if self._can_rest(turn):
-            if turn.holder is not None:
-                keep(turn.branch)
+            if turn.open_parent is not None:
+                commit_attempt(turn.branch)
             with self.core.lock:
                 turn.outermost.is_resting = True
                 self._rewindable[turn] = time.monotonic() + turn.options.rewind_window
@@ -213,9 +215,9 @@ class Turns:
     def _make_final(self, turn: Turn) -> None:
         if turn.is_cut_short:
             turn.outermost.effects_fate = "interrupted"
-        keep(turn.branch)
-        if turn.holder is not None:
-            keep(turn.holder)
+        commit_attempt(turn.branch)
+        if turn.open_parent is not None:
+            commit_attempt(turn.open_parent)
 
     def _doom_from(
         self, thread: Thread, checkpoint: str, abandoned: Sequence[Abandoned]
@@ -225,7 +227,9 @@ class Turns:
             for attempt in (each for turn in turns for each in turn.attempts()):
                 if attempt.task.checkpoint >= checkpoint:
                     attempt.doomed, attempt.effects_fate = True, "rejected"
-            ours = {a.task.first_attempt for turn in turns for a in turn.call.attempts.values()}
+            ours = {
+                a.task.first_attempt for turn in turns for a in turn.invocation.attempts.values()
+            }
             self._abandoned[thread] = [each for each in abandoned if each.branch not in ours]
             if len(self._abandoned) > MAX_REWINDABLE:
                 del self._abandoned[next(iter(self._abandoned))]
@@ -242,7 +246,7 @@ class Turns:
                 if not self._resting[turn.thread]:
                     del self._resting[turn.thread]
             if turn.process == os.getpid():  # else it is the parent's, from before a fork
-                settle(_doomed([turn]), None)
+                abort_attempts(_doomed([turn]), None)
                 self._make_final(turn)
 
     def _set_alarm(self, when: float | None) -> None:
@@ -277,7 +281,7 @@ def _fork(
     merged = merge_labels(outer.labels if outer else run.labels, labels)
     branch = Branch(run, name, outer, None, merged)
     branch.is_discovered = options.discovered
-    add(branch, retry_of)
+    register(branch, retry_of)
     return branch
 
 

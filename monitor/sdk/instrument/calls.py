@@ -70,11 +70,13 @@ def start_call(
     try:
         if process.watch is None:
             process.show_on_the_sources_page()
-        declaration = _later("declared").declaration_of(call)
+        declaration = _import_late("declared").declaration_of(call)
         if declaration is None and not is_declared:
             return UNREPORTED if is_harmless else _Undeclared(("effect", call, ""))
         process.the_watch()  # first, since it imports the SDK under a lock
-        effect = _later("deeds").begin_effect(call, declaration, arguments(), idempotency_key())
+        effect = _import_late("deeds").begin_effect(
+            call, declaration, arguments(), idempotency_key()
+        )
         return effect or UNREPORTED
     except Exception as error:
         note_fault(start_call, error)
@@ -82,6 +84,6 @@ def start_call(
 
 
 @cache
-def _later(name: str) -> ModuleType:
+def _import_late(name: str) -> ModuleType:
     """These import the settings and the SDK, which would slow the application's start."""
     return import_module(f"{__package__}.{name}")

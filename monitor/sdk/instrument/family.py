@@ -89,7 +89,7 @@ def _write(text: str) -> None:
 family: Family | None = None
 
 
-def found_or_join() -> Family:
+def this_family() -> Family:
     global family
     family = family or Family()
     return family

@@ -51,7 +51,7 @@ def start() -> None:
     if _is_started:
         return
     _is_started = True
-    family.found_or_join()
+    family.this_family()
     family.watch_children(os.environ)
     atexit.register(_end)
     if hasattr(os, "register_at_fork"):
@@ -160,7 +160,7 @@ def _end() -> None:
     if _has_ended:
         return
     _has_ended = True
-    ours = family.found_or_join()
+    ours = family.this_family()
     if watch is not None and (seen.events or ours.is_first):
         shielded(watch.close)()
     if not ours.is_first:

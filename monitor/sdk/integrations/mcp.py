@@ -10,7 +10,7 @@ from monitor.sdk.instrument.calls import UNREPORTED
 from monitor.sdk.integrations import Integration
 from monitor.sdk.integrations.base import Call, Observation, around, start_call
 
-Nature = Literal["effect", "harmless", "unsaid"]
+ToolKind = Literal["effect", "harmless", "unsaid"]
 
 _MOST_TOOLS = 10_000
 _NOT_RUN = (-32600, -32601, -32602)  # JSON-RPC: a bad request, method or parameter
@@ -18,7 +18,7 @@ _NOT_RUN = (-32600, -32601, -32602)  # JSON-RPC: a bad request, method or parame
 
 def attach(sessions: Any) -> None:
     servers: WeakKeyDictionary[object, str] = WeakKeyDictionary()
-    natures: dict[str, Nature] = {}  # by call, since a later session may never list the tools
+    kinds: dict[str, ToolKind] = {}  # by call, since a later session may never list the tools
 
     def call_of(session: object, tool: str) -> str:
         server = getattr(getattr(session, "server_info", None), "name", None)
@@ -31,26 +31,26 @@ def attach(sessions: Any) -> None:
     @around(sessions.ClientSession, "list_tools")
     def list_tools(session: object, *_: object, **__: object) -> Observation:
         listed = yield
-        if len(natures) > _MOST_TOOLS:
-            natures.clear()
+        if len(kinds) > _MOST_TOOLS:
+            kinds.clear()
         for tool in listed.tools:
-            natures[call_of(session, tool.name)] = _nature(tool.annotations)
+            kinds[call_of(session, tool.name)] = _kind(tool.annotations)
 
     @around(sessions.ClientSession, "call_tool")
     def call_tool(
         session: object, name: str, arguments: object = None, *_: object, **__: object
     ) -> Observation:
         def start() -> Call:
-            nature = natures.get(target)
+            kind = kinds.get(target)
             return start_call(
                 target,
                 lambda: arguments or {},
-                is_declared=nature == "effect",
-                is_harmless=nature in ("harmless", None),
+                is_declared=kind == "effect",
+                is_harmless=kind in ("harmless", None),
             )
 
         target = call_of(session, name)
-        was_listed, call = target in natures, start()
+        was_listed, call = target in kinds, start()
         try:
             result = yield
         except BaseException as error:
@@ -68,7 +68,7 @@ def attach(sessions: Any) -> None:
             call.done()
 
 
-def _nature(hints: object) -> Nature:
+def _kind(hints: object) -> ToolKind:
     is_idempotent = _field(hints, "idempotent_hint", "idempotentHint")
     if is_idempotent or _field(hints, "read_only_hint", "readOnlyHint"):
         return "harmless"

@@ -32,14 +32,14 @@ class _Loop:
         if self.task is None and asyncio and asyncio._get_running_loop():
             self.task = asyncio.current_task()
             if self.task is not None:
-                self.task.add_done_callback(self.settle)
+                self.task.add_done_callback(self.finish)
 
     @shielded
-    def settle(self, _: object = None) -> None:
+    def finish(self, _: object = None) -> None:
         if self.task is not None:
-            self.task.remove_done_callback(self.settle)
+            self.task.remove_done_callback(self.finish)
             self.task = None
-        self.tries.settle()
+        self.tries.abort_failed()
 
 
 _loops: WeakKeyDictionary[Any, _Loop] = WeakKeyDictionary()
@@ -55,7 +55,7 @@ def attach(module: ModuleType) -> None:
                 if retry_state.fn is not None:  # else the application's `with` begins it
                     _begin(retry_state)
             elif loop := _loops.get(retry_state):
-                loop.sleeps() if isinstance(action, module.DoSleep) else loop.settle()
+                loop.sleeps() if isinstance(action, module.DoSleep) else loop.finish()
 
     for retrying in (module.BaseRetrying, module.AsyncRetrying):
         if "iter" in vars(retrying):
@@ -96,7 +96,7 @@ def _end(state: Any, has_failed: bool) -> None:
             loop.tries.fail(attempt)
         else:
             attempt.succeed()
-            loop.settle()
+            loop.finish()
 
 
 INTEGRATION = Integration(

@@ -38,10 +38,10 @@ def task_of(config: RunnableConfig) -> Task:
     # That of the outermost graph. These ids grow with time.
     checkpoint = next(iter(given["checkpoint_map"].values()))
     place = checkpoint, metadata["langgraph_step"], path
-    return Task(place, node, checkpoint, handles_error, _token(given[CONFIG_KEY_TASK_ID]))
+    return Task(place, node, checkpoint, handles_error, _shared_id(given[CONFIG_KEY_TASK_ID]))
 
 
-def _token(task_id: str) -> str:
+def _shared_id(task_id: str) -> str:
     return task_id[-12:]
 
 
@@ -129,7 +129,7 @@ class GraphCall:
             if isinstance(self._saver, InMemorySaver):
                 age = math.inf  # no other process keeps these open
             for task in (each for each in snapshot.tasks if each.name != START):
-                first = Task(task.id, task.name, token=_token(task.id)).first_attempt
+                first = Task(task.id, task.name, shared_id=_shared_id(task.id)).first_attempt
                 abandoned.append(Abandoned(task.name[:200], first, age))
                 if isinstance(task.state, dict):
                     subgraphs.append(self._place(task.state["configurable"]))

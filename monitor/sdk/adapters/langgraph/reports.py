@@ -115,7 +115,9 @@ class Reports(VersionedAdapter):
         doomed = [each for each in self.channel.open if isinstance(each, Attempt) and each.doomed]
         fields = {"key": name, "digest": digest}
         alerts = checks.against_undo(self.core, self.channel, (failed, "undo", fields), doomed)
-        if alerts := [each for each in erasures(alerts) if handler.minds(victim_of(each))]:
+        if alerts := [
+            each for each in erasures(alerts) if handler.is_guarded_against(victim_of(each))
+        ]:
             raise refusal(f"Refused a put by {handler.name!r}.", alerts)
 
     def write(self, branch: BranchState | None, name: str, old: Kept, new: Kept) -> None:

@@ -54,8 +54,8 @@ def _watch() -> None:
             renamed = module_from_spec(spec)
             spec.loader.exec_module(renamed)
             package = renamed.load_renamed()
-        namesakes = import_module(package + ".sdk.instrument.namesakes")
-        namesakes.start_beside(_likely_folders(), preloaded)
+        shadowing = import_module(package + ".sdk.instrument.shadowing")
+        shadowing.start_beside(_likely_folders(), preloaded)
     except Exception as error:
         if "_ROLLWATCH_FAMILY" not in os.environ:  # a parent may be reading a child's stderr
             os.write(2, ("rollwatch: this process is not watched: " + str(error) + "\n").encode())

@@ -164,7 +164,7 @@ class ToolScope(Scope):
             self._call.done()
         (self._calls.fail if has_failed else self._calls.succeed)(self._attempt)
         if self._turn is None:
-            self._calls.settle()
+            self._calls.abort_failed()
 
 
 _tools: "dict[Branch | None, ToolScope]" = {}

@@ -14,15 +14,15 @@ def is_watching() -> bool:
 
 
 def report(
-    namespace: str, op: Literal["read", "write", "undo"], key: str, value: object, family: str = ""
+    namespace: str, op: Literal["read", "write", "undo"], key: str, value: object, stem: str = ""
 ) -> None:
-    """`family` is what the name of a store that is private to the process starts with."""
+    """`stem` is what the name of a store that is private to the process starts with."""
     core, branch = the_watch()._core, current_branch()
     if branch is not None and branch.state == "survived":
         branch = None  # a task that it left running
     key, digest = core.digests.key(key), "" if value is ABSENT else core.digests.of(value)
     if op == "write":
         core.emit(core.channel(namespace), branch, op, key=key, digest=digest, discovered=True)
-        saw_write(namespace, key, f"{family}*" if family else None)
+        saw_write(namespace, key, f"{stem}*" if stem else None)
     elif branch is not None:
         core.emit(core.channel(namespace), branch, op, key=key, digest=digest)

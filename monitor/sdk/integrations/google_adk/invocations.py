@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 NAME, STATE = "google-adk", "adk-state"
 
-_starting: "ContextVar[_Invocation | None]" = ContextVar("rollwatch_adk", default=None)
+_starting: "ContextVar[_InvocationScope | None]" = ContextVar("rollwatch_adk", default=None)
 _namespaces: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 _behind_buffers: WeakSet[Any] = WeakSet()
 
@@ -25,7 +25,7 @@ _behind_buffers: WeakSet[Any] = WeakSet()
 def attach(module: ModuleType) -> None:
     @around_stream(module.Runner, "run_async")
     def run_async(runner: Any, **given: Any) -> Scope | None:
-        return None if is_replayed() else _Invocation(given.get("abort_signal"))
+        return None if is_replayed() else _InvocationScope(given.get("abort_signal"))
 
     @around(module.Runner, "_new_invocation_context")
     def new_context(runner: Any, *_: Any, **__: Any) -> Observation:
@@ -52,7 +52,7 @@ def attach(module: ModuleType) -> None:
                 report(_namespace(service), "write", name, value, STATE)
 
 
-class _Invocation(Scope):
+class _InvocationScope(Scope):
     """Its turn begins once the runner has given it an id."""
 
     def __init__(self, abort_signal: Any) -> None:
@@ -62,17 +62,21 @@ class _Invocation(Scope):
 
     def begin(self, runner: Any, context: Any) -> None:
         saw_run(NAME)
-        token, events = context.invocation_id, context.session.events
-        resumes = any(each.invocation_id == token for each in reversed(events))
+        invocation_id, events = context.invocation_id, context.session.events
+        resumes = any(each.invocation_id == invocation_id for each in reversed(events))
         rewound = events[-1].actions.rewind_before_invocation_id if events else None
         self._turn = turn = turns().begin(
             options(can_rewind=True),
             _thread(runner.session_service, context.session),
             labels=trace_labels(),
-            name=None if resumes else _turn_name(token),
+            name=None if resumes else _turn_name(invocation_id),
             retry_of=rewound and _turn_name(rewound),
         )
-        turn.token, turn.resumes, turn.can_resume = token, resumes, context.is_resumable
+        turn.framework_id, turn.resumes, turn.can_resume = (
+            invocation_id,
+            resumes,
+            context.is_resumable,
+        )
         self.branch = turn.branch
         super().enter()
 
@@ -104,17 +108,17 @@ def _rewind(service: Any, session: Any, first: str) -> None:
     start = next(place for place, each in enumerate(events) if each.invocation_id == first)
     times = {each.invocation_id: each.timestamp for each in events[start:]}
     channel, prefix = core.channel(thread.namespace), core.digests.prefix(_folder(session, ""))
-    losers = [each for each in turns().resting(thread) if each.token in times]
+    losers = [each for each in turns().resting(thread) if each.framework_id in times]
     for turn in reversed(losers):
         if channel in turn.branch.counts and not turn.branch.decided:
             core.emit(channel, turn.branch, "undo", prefix=prefix)
         turns().reject(turn)
     if thread.namespace == STATE:  # other processes share the service
         for turn in losers:
-            times.pop(turn.token, None)
+            times.pop(turn.framework_id, None)
         elsewhere = [
-            attempts().Abandoned("", _turn_name(token), time.time() - at, prefix)
-            for token, at in times.items()
+            attempts().Abandoned("", _turn_name(invocation_id), time.time() - at, prefix)
+            for invocation_id, at in times.items()
         ]
         turns().abort_abandoned(options(can_rewind=True), thread, elsewhere)
 

@@ -16,7 +16,7 @@ def attach(module: ModuleType) -> None:
         # An agent goes on from its last event, so its tool calls stand even if it fails.
         is_agent = hasattr(node, "sub_agents")
         if turn and not (is_agent and node.retry_config is None):
-            token = blake2b(f"{ctx.invocation_id} {ctx.node_path}".encode(), digest_size=6)
-            task = attempts().Task(token.digest(), node.name, token=token.hexdigest())
+            digest = blake2b(f"{ctx.invocation_id} {ctx.node_path}".encode(), digest_size=6)
+            task = attempts().Task(digest.digest(), node.name, shared_id=digest.hexdigest())
             with TaskScope(turn, task):
                 yield

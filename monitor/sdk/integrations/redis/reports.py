@@ -14,8 +14,8 @@ from monitor.sdk.adapters.redis.commands import Words
 from monitor.sdk.branches import Branch
 from monitor.sdk.instrument.backlog import StoreBacklog
 from monitor.sdk.instrument.seen import seen
-from monitor.sdk.integrations.redis.acts import PRESENT, Act, acts_of
 from monitor.sdk.integrations.redis.names import BYTES, key_text
+from monitor.sdk.integrations.redis.operations import PRESENT, Operation, operations_of
 from monitor.sdk.report.digests import ABSENT, UNKNOWN, NoValue
 from monitor.sdk.watch import Watch
 
@@ -26,7 +26,7 @@ _MOST_KEYS = 2000
 class _Change(Struct, eq=False, gc=False):
     """What one branch has done to one cell."""
 
-    is_blind: bool  # nothing showed what it wrote over
+    old_value_is_unknown: bool  # nothing showed what it wrote over
     sum: int | None = 0  # of its increments; None once it has written in another way
     digest: str | None = None
 
@@ -62,9 +62,11 @@ class _Key(Struct):
         """Note a change of a cell that this branch, or another, has changed before."""
         changes = self.cells[part]
         if (covered := self.latest(part)) and covered is not self.own(part, branch):
-            covered.is_blind = False  # a delete by its branch would now take out another's write
+            covered.old_value_is_unknown = (
+                False  # a delete by its branch would now take out another's write
+            )
         if (earlier := changes.pop(branch, None)) is not None:
-            change.is_blind = earlier.is_blind
+            change.old_value_is_unknown = earlier.old_value_is_unknown
         for writer in list(islice(changes, 2)):
             if writer.state == "survived" or len(changes) >= MOST_PARTS:
                 del changes[writer]
@@ -89,24 +91,24 @@ class Database:
         with self._core.lock:
             for words, reply in zip(sent, replies or [UNKNOWN] * len(sent), strict=True):
                 if not isinstance(reply, Exception):
-                    for act in acts_of(words, reply):
-                        self._report(branch, act)
+                    for operation in operations_of(words, reply):
+                        self._report(branch, operation)
 
-    def _report(self, branch: Branch | None, act: Act) -> None:
+    def _report(self, branch: Branch | None, operation: Operation) -> None:
         # A retry that finds its change made has taken that over from the attempt that failed.
-        if act.is_idle and not _is_retry(branch):
+        if operation.changed_nothing and not _is_retry(branch):
             return
-        key = self._digests.key(key_text(act.key))
+        key = self._digests.key(key_text(operation.key))
         if branch is None and not self._is_atomic(key):
             return
-        if act.kind == "read":
-            return self._read(branch, act, key)
-        if act.kind == "list":
-            return self._list(branch, act, key, self._keys.get(key))
+        if operation.kind == "read":
+            return self._read(branch, operation, key)
+        if operation.kind == "list":
+            return self._list(branch, operation, key, self._keys.get(key))
         if branch is not None and not self._is_atomic(key):
             # The address in a namespace's name differs from one deployment to the next.
             seen.touch(branch, ("atomic", "redis/*", key))
-        _CHANGES[act.kind](self, branch, act, key, self._known(key))
+        _CHANGES[operation.kind](self, branch, operation, key, self._known(key))
 
     def _known(self, key: str) -> _Key:
         if (known := self._keys.get(key)) is None:
@@ -119,19 +121,24 @@ class Database:
                 known.prune()
         return known
 
-    def _read(self, branch: Branch | None, act: Act, key: str) -> None:
+    def _read(self, branch: Branch | None, operation: Operation, key: str) -> None:
         self._emit(
-            branch, "read", key=_cell(key, self._part(act.part)), digest=self._digest(act.value)
+            branch,
+            "read",
+            key=_cell(key, self._part(operation.part)),
+            digest=self._digest(operation.value),
         )
 
-    def _list(self, branch: Branch | None, act: Act, key: str, known: _Key | None) -> None:
+    def _list(
+        self, branch: Branch | None, operation: Operation, key: str, known: _Key | None
+    ) -> None:
         """Of an undeclared key, only the cells that this process has a doubt about are reported."""
         is_atomic = self._is_atomic(key)
         if known is not None:
             known.prune()
         if not (is_atomic or (known and known.cells)):
             return
-        for shown, value in islice(act.value, MOST_PARTS):
+        for shown, value in islice(operation.value, MOST_PARTS):
             part = self._part(shown) or ""
             if value is None:  # an element of a list, which has no name but what it holds
                 for entry in known.entries.get(part, ()) if known else ():
@@ -140,14 +147,14 @@ class Database:
             elif is_atomic or (known and part in known.cells):
                 self._emit(branch, "read", key=_cell(key, part), digest=self._digest(value))
 
-    def _write(self, branch: Branch | None, act: Act, key: str, known: _Key) -> None:
-        self._put(branch, key, known, self._part(act.part), act.value, act.before)
+    def _write(self, branch: Branch | None, operation: Operation, key: str, known: _Key) -> None:
+        self._put(branch, key, known, self._part(operation.part), operation.value, operation.before)
 
-    def _add(self, branch: Branch | None, act: Act, key: str, known: _Key) -> None:
-        part = self._part(act.part)
-        digest, before = self._digest(act.value), self._digest(act.before)
+    def _add(self, branch: Branch | None, operation: Operation, key: str, known: _Key) -> None:
+        part = self._part(operation.part)
+        digest, before = self._digest(operation.value), self._digest(operation.before)
         own = known.cells.get(part, {}).get(branch) if branch else None
-        if branch and own and own.sum is not None and own.sum + act.amount == 0:
+        if branch and own and own.sum is not None and own.sum + operation.amount == 0:
             del known.cells[part][branch]
             self._emit(
                 branch, "undo", key=_cell(key, part), digest=digest, before=before, partial=True
@@ -156,35 +163,43 @@ class Database:
         # Others seldom use the sum that they are told, but a retry counts its work twice.
         if not own and _is_retry(branch):
             self._emit(branch, "read", key=_cell(key, part), digest=before)
-        total = act.amount if own is None else None if own.sum is None else own.sum + act.amount
-        self._put(branch, key, known, part, act.value, act.before, total)
+        total = (
+            operation.amount
+            if own is None
+            else None
+            if own.sum is None
+            else own.sum + operation.amount
+        )
+        self._put(branch, key, known, part, operation.value, operation.before, total)
 
-    def _push(self, branch: Branch | None, act: Act, key: str, known: _Key) -> None:
-        entries = known.entries.setdefault(element := self._part(act.part) or "", [])
+    def _push(self, branch: Branch | None, operation: Operation, key: str, known: _Key) -> None:
+        entries = known.entries.setdefault(element := self._part(operation.part) or "", [])
         taken = (e for e in entries if (own := known.own(e, branch)) and own.digest == NOTHING)
         if (entry := next(taken, None)) is None:  # else it puts back what it took
             entry = self._new_entry(element)
         self._put(branch, key, known, entry, PRESENT, ABSENT, entries=entries)
 
-    def _pop(self, branch: Branch | None, act: Act, key: str, known: _Key) -> None:
-        entries = known.entries.setdefault(element := self._part(act.part) or "", [])
+    def _pop(self, branch: Branch | None, operation: Operation, key: str, known: _Key) -> None:
+        entries = known.entries.setdefault(element := self._part(operation.part) or "", [])
         there = [each for each in entries if (last := known.latest(each)) and last.digest]
         entry = next((e for e in there if known.own(e, branch)), there[0] if there else None)
         entry = entry or self._new_entry(element)
         self._put(branch, key, known, entry, ABSENT, PRESENT, entries=entries)
 
-    def _delete(self, branch: Branch | None, act: Act, key: str, known: _Key) -> None:
+    def _delete(self, branch: Branch | None, operation: Operation, key: str, known: _Key) -> None:
         """Nothing says what else a collection held, so a branch that filled it has only tidied."""
         known.prune()
         parts = [part for part in known.cells if part is not None]
         is_its_own = any(known.own(part, branch) for part in parts)
         for part in parts:
             if (last := known.latest(part)) and last.digest != NOTHING:
-                self._put(branch, key, known, part, act.value, UNKNOWN)
+                self._put(branch, key, known, part, operation.value, UNKNOWN)
         if not is_its_own:
-            self._put(branch, key, known, None, act.value, UNKNOWN)
+            self._put(branch, key, known, None, operation.value, UNKNOWN)
 
-    def _touch(self, branch: Branch | None, act: Act, key: str, known: _Key) -> None:
+    def _change_unknown(
+        self, branch: Branch | None, operation: Operation, key: str, known: _Key
+    ) -> None:
         """It may have changed anything in the key, or have put back what the branch changed."""
         for part in [part for part in known.cells if known.own(part, branch)] or [None]:
             self._put(branch, key, known, part, UNKNOWN, UNKNOWN)
@@ -207,8 +222,8 @@ class Database:
                 self._put(branch, key, known, None, UNKNOWN, UNKNOWN)
         digest, old = self._digest(value), None if before is UNKNOWN else self._digest(before)
         own = known.own(part, branch) if value is ABSENT else None
-        if own is not None and own.is_blind and own.digest:
-            own.is_blind = False
+        if own is not None and own.old_value_is_unknown and own.digest:
+            own.old_value_is_unknown = False
             self._emit(branch, "undo", key=_cell(key, part), digest=digest, before=old)
         else:
             self._emit(
@@ -239,13 +254,13 @@ class Database:
         return NOTHING if data == b"0" else self._digests.of(data)
 
 
-_CHANGES: dict[str, Callable[[Database, Branch | None, Act, str, _Key], None]] = {
+_CHANGES: dict[str, Callable[[Database, Branch | None, Operation, str, _Key], None]] = {
     "write": Database._write,
     "add": Database._add,
     "push": Database._push,
     "pop": Database._pop,
     "delete": Database._delete,
-    "touch": Database._touch,
+    "unknown": Database._change_unknown,
 }
 
 

@@ -17,8 +17,8 @@ _LOADED_LATE = (".outlets", ".deeds", "...present.terminal", "importlib.metadata
 def start_beside(folders: Iterable[str], preloaded: set[str]) -> None:
     """`folders` may join the path. `preloaded` are the modules that Python had without us."""
     ahead = sys.path[: sys.path.index(_STANDARD)] if _STANDARD in sys.path else []
-    namesakes = {name for folder in {*folders, *ahead} for name in _namesakes_in(folder)}
-    if namesakes := namesakes - preloaded:
+    shadowed = {name for folder in {*folders, *ahead} for name in _shadowed_in(folder)}
+    if shadowed := shadowed - preloaded:
         path = list(sys.path)
         sys.path[:] = [*path[len(ahead) :], *ahead]
         try:
@@ -27,11 +27,11 @@ def start_beside(folders: Iterable[str], preloaded: set[str]) -> None:
                 import_module(name, __package__)
         finally:
             sys.path[:] = path
-            sys.meta_path.insert(0, _SetAside(namesakes))
+            sys.meta_path.insert(0, _SetAside(shadowed))
     import_module(".process", __package__).start()
 
 
-def _namesakes_in(folder: str) -> list[str]:
+def _shadowed_in(folder: str) -> list[str]:
     try:
         names = {entry.removesuffix(".py") for entry in os.listdir(folder or ".")}
     except OSError:

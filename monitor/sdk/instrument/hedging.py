@@ -22,7 +22,7 @@ Candidate = Callable[[], Any] | Awaitable[Any]
 Score = Callable[[Any], Any]
 
 
-class Contests:
+class Hedging:
     """A part of `Watch`. Each candidate is a function with no arguments, or an awaitable.
 
     One that raises loses. If all do, the first error is raised.
@@ -37,17 +37,17 @@ class Contests:
         """
         if any(map(_is_async, listed := _listed(candidates))):
             return self.abest_of(listed, score=score)
-        branches, endings = _fork(self._core, "best_of", len(listed)), []
+        branches, futures = _fork(self._core, "best_of", len(listed)), []
         try:
             for branch, candidate in zip(branches, listed, strict=True):
-                endings.append(ending := Future[Any]())
-                _run(branch, candidate, ending, Exception)
-            best = _best(endings, score)
+                futures.append(future := Future[Any]())
+                _run(branch, candidate, future, Exception)
+            best = _best(futures, score)
         except BaseException:
             _give_up(branches)
             raise
         _decide(branches[best], branches)
-        return endings[best].result()
+        return futures[best].result()
 
     async def abest_of(self, *candidates: Candidate | Iterable[Candidate], score: Score) -> Any:
         """As `best_of`, but they run together."""
@@ -70,15 +70,15 @@ class Contests:
         if any(map(_is_async, listed := _listed(candidates))):
             return self.arace(listed)
         branches = _fork(self._core, "race", len(listed))
-        endings, first = [Future[Any]() for _ in listed], Future[int | None]()
+        futures, first = [Future[Any]() for _ in listed], Future[int | None]()
 
         def run(number: int) -> None:
-            _run(branches[number], listed[number], endings[number], BaseException)
+            _run(branches[number], listed[number], futures[number], BaseException)
             with self._core.lock:
-                has_won = endings[number].exception() is None and not first.done()
+                has_won = futures[number].exception() is None and not first.done()
                 if has_won:
                     first.set_result(number)
-                elif not first.done() and all(e.done() and e.exception() for e in endings):
+                elif not first.done() and all(e.done() and e.exception() for e in futures):
                     first.set_result(None)
             if not has_won:
                 _give_up([branches[number]])
@@ -95,7 +95,7 @@ class Contests:
             raise
         if winner is not None:
             _decide(branches[winner], [])
-        return endings[winner or 0].result()
+        return futures[winner or 0].result()
 
     async def arace(self, *candidates: Candidate | Iterable[Candidate]) -> Any:
         """As `race`, but in tasks. The losers are cancelled, and have ended when it returns."""
@@ -136,16 +136,16 @@ def _fork(core: Core, kind: str, count: int) -> list[Branch]:
     return branches
 
 
-def _run(branch: Branch, candidate: Any, ending: Future[Any], losing: type[BaseException]) -> None:
+def _run(branch: Branch, candidate: Any, future: Future[Any], losing: type[BaseException]) -> None:
     try:
         with branch:
             result = candidate()
         if iscoroutine(result):
             result.close()
             raise TypeError("a candidate returned a coroutine: await abest_of or arace instead")
-        ending.set_result(result)
+        future.set_result(result)
     except losing as error:
-        ending.set_exception(error)
+        future.set_exception(error)
 
 
 def _start_tasks(
@@ -160,14 +160,14 @@ def _start_tasks(
     return branches, list(map(asyncio.create_task, map(run, branches, candidates)))
 
 
-def _has_result(ending: Future[Any] | asyncio.Task[Any]) -> bool:
-    return ending.done() and not ending.cancelled() and ending.exception() is None
+def _has_result(future: Future[Any] | asyncio.Task[Any]) -> bool:
+    return future.done() and not future.cancelled() and future.exception() is None
 
 
-def _best(endings: Sequence[Future[Any] | asyncio.Task[Any]], score: Score) -> int:
-    if not (finished := [number for number, each in enumerate(endings) if _has_result(each)]):
-        endings[0].result()
-    return max(finished, key=lambda number: score(endings[number].result()))
+def _best(futures: Sequence[Future[Any] | asyncio.Task[Any]], score: Score) -> int:
+    if not (finished := [number for number, each in enumerate(futures) if _has_result(each)]):
+        futures[0].result()
+    return max(finished, key=lambda number: score(futures[number].result()))
 
 
 async def _stop(tasks: list[asyncio.Task[Any]], decide: Callable[[], object]) -> None:

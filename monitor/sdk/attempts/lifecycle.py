@@ -17,7 +17,7 @@ class Abandoned(NamedTuple):
     undone: str | None = None  # the prefix of the keys that the rewind has put back
 
 
-def add(attempt: Branch, tried: Branch | str | None) -> None:
+def register(attempt: Branch, tried: Branch | str | None) -> None:
     """`tried` is the attempt that it does again, or only its name. It needs the core's lock."""
     core = attempt.run.core
     attempt.retry_of = tried.name if isinstance(tried, Branch) else tried
@@ -27,7 +27,7 @@ def add(attempt: Branch, tried: Branch | str | None) -> None:
         core.join(channel, attempt)
 
 
-def keep(branch: Branch) -> None:
+def commit_attempt(branch: Branch) -> None:
     """Commit it, unless it has ended. Most attempts touch nothing, so nobody need hear of it."""
     core = branch.run.core
     with core.lock:
