@@ -132,7 +132,9 @@ def _judge_row_read(inquiry: Inquiry, finding: Finding) -> Verdict | None:
             return inquiry.dismiss()
         if unproven_retry := rewrite_verdict(space, finding, chain, rewrite):
             return unproven_retry
-    is_proven = not finding.stale and _shows_its_change(space, read, saw, rightful)
+    # A write of a branch with a gap may only have undone one that was not reported.
+    is_sure = not finding.stale and not space.has_gap(writer)
+    is_proven = is_sure and _shows_its_change(space, read, saw, rightful)
     is_left = finding.after_abort and held_at(space, space.keys[saw.key], finding.at).id == saw.id
     rule = RESIDUE_READ if is_left else CONTAMINATED_READ
     cleanup = cleanup_of(inquiry, saw, finding.moment) if finding.after_abort else None

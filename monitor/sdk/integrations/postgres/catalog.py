@@ -11,10 +11,21 @@ NAMESPACE = (
 """The same through any address, pooler or replica, and another for a restored dump."""
 
 # It needs no privilege and cannot fail. Its answer is a notice, which every driver hands over.
-DESCRIBE = f"""DO $$ BEGIN
+DESCRIBE = f"""DO $$ DECLARE replayed timestamptz; BEGIN
 IF to_regnamespace('rollwatch') IS NULL THEN RETURN; END IF;
+IF pg_is_in_recovery() THEN
+  replayed := clock_timestamp();
+  BEGIN
+    IF (pg_last_wal_replay_lsn() >= pg_last_wal_receive_lsn()
+        AND EXISTS (SELECT FROM pg_stat_wal_receiver)) IS NOT TRUE THEN
+      replayed := coalesce(pg_last_xact_replay_timestamp(), pg_postmaster_start_time());
+    END IF;
+  EXCEPTION WHEN OTHERS THEN -- a hosted server may lack these functions
+  END;
+END IF;
 RAISE INFO USING ERRCODE = 'RW001', MESSAGE = json_build_object(
-  'kind', 'time', 'time', (date_part('epoch', clock_timestamp()) * 1e6)::bigint);
+  'kind', 'time', 'time', (date_part('epoch', clock_timestamp()) * 1e6)::bigint,
+  'replayed', (date_part('epoch', replayed) * 1e6)::bigint);
 RAISE INFO USING ERRCODE = 'RW001', MESSAGE = (
   WITH RECURSIVE watched AS (
     SELECT tgrelid AS relation, convert_from(rtrim(tgargs, '\\x00'::bytea),
@@ -71,6 +82,7 @@ class Table(Struct, eq=False):
 class Notice(Struct):
     kind: Literal["rows", "withheld", "kept", "catalog", "time", "refusal"]
     time: int = 0  # microseconds on the server's clock
+    replayed: int | None = None  # how far a replica has come; now, if it has all that was sent
     number: int = 0  # among those of its transaction that came from inside a function
     table: Choice = Choice("", (), ())
     old: list[dict[str, Raw]] = []

@@ -5,8 +5,12 @@ from typing import Any
 from monitor.model.event import Op
 from monitor.sdk.integrations.postgres.clock import ServerClock, now
 from monitor.sdk.integrations.postgres.row_store import RowStore
+from monitor.sdk.integrations.postgres.transaction import Transaction
 from monitor.sdk.integrations.postgres.values import Changes
 from monitor.sdk.tree import BranchState
+
+_MOST_PREPARED = 1000
+_LEFT_PREPARED = "this process did not see how its prepared transaction ended"
 
 
 class Database(RowStore):
@@ -14,11 +18,18 @@ class Database(RowStore):
         super().__init__(name)
         self.clock = clock  # of the server that was used last
         self._latest = 0
+        self._prepared: dict[str, Transaction] = {}  # by name, since any connection may end one
 
     def stamp(self, branch: BranchState | None, op: Op, fields: dict[str, Any]) -> None:
         """An outcome goes after all that this process has reported."""
         if "seq" not in fields:
             super().stamp(branch, op, fields)
+            if op in ("commit", "abort") and any(
+                branch in writer.lineage()
+                for each in self._prepared.values()
+                for writer in each.writers()
+            ):
+                fields["gap"] = _LEFT_PREPARED
             self._latest = fields["seq"] = max(self.clock.earliest(now()), self._latest + 1)
 
     def read(
@@ -47,6 +58,24 @@ class Database(RowStore):
         """Forks go before the act that brings them and any that can follow, the eldest first."""
         for member in reversed(list(branch.lineage())):
             self.core.join(self.channel, member, seq=seq)
+
+    def hold_prepared(self, name: str, transaction: Transaction) -> None:
+        """Its rows wait for the second phase. A branch that ends before that is unverified."""
+        with self.lock:
+            writers = transaction.writers()
+            for branch in writers:
+                self.core.join(self.channel, branch)
+            if any(each.decided for each in writers):
+                transaction.give_up(self, _LEFT_PREPARED)
+                return
+            if name in self._prepared or len(self._prepared) == _MOST_PREPARED:
+                ended = name if name in self._prepared else next(iter(self._prepared))
+                self._prepared.pop(ended).give_up(self, _LEFT_PREPARED)
+            self._prepared[name] = transaction
+
+    def take_prepared(self, name: str) -> Transaction | None:
+        with self.lock:
+            return self._prepared.pop(name, None)
 
     def doubt_all(self, reason: str) -> None:
         with self.lock:

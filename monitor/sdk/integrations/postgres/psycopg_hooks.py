@@ -263,4 +263,5 @@ def _marked_command(connection: Any, command: Any) -> str | None:
     if follower is None or text.startswith(("DEALLOCATE", "FETCH", "MOVE", "CLOSE")):
         return None
     sent = follower.session.send(text)
-    return text + sent.statement.mark if sent and text == "COMMIT" else None
+    runs_deferred = text == "COMMIT" or text.startswith("PREPARE TRANSACTION")
+    return text + sent.statement.mark if sent and runs_deferred else None

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 from monitor.model.text import printable
 from monitor.sdk.instrument.seen import seen
 from monitor.sdk.integrations.base import the_watch
-from monitor.sdk.integrations.postgres.clock import ServerClock
+from monitor.sdk.integrations.postgres.clock import ServerClock, now
 
 if TYPE_CHECKING:
     from monitor.sdk.integrations.postgres.catalog import Notice
     from monitor.sdk.integrations.postgres.database import Database
     from monitor.sdk.integrations.postgres.statements import Analyser
 
-REFRESH = 30_000_000  # microseconds until the watched tables are asked for again
+_REFRESH = 30_000_000  # microseconds until the watched tables are asked for again
+_REPLICAS_REFRESH = 1_000_000  # the answer also bounds how old a replica's rows may be
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +31,11 @@ class Server:
         self._database = database
         self.clock = ServerClock()
         self.watched: Watched | None = None
+        self.replayed: int | None = None  # a replica has all that was committed up to this time
         self.due = 0
+
+    def postpone(self) -> None:
+        self.due = now() + (_REFRESH if self.replayed is None else _REPLICAS_REFRESH)
 
     def update(self, watched: Watched | None) -> None:
         """The summary names the tables, since a database with none chosen would only look clean."""

@@ -63,6 +63,7 @@ class Session:
         self._is_open = False
         self._began = 0
         self._pins_snapshot = False
+        self._replayed: int | None = None  # how far a replica had come when the transaction began
         self._asked = 0
         self._answer: servers.Watched | None = None
 
@@ -80,7 +81,7 @@ class Session:
 
     @shielded
     def described(self, is_answered: bool) -> None:
-        self._server.due = now() + servers.REFRESH
+        self._server.postpone()
         if is_answered:
             self._server.update(self._answer)
 
@@ -97,6 +98,8 @@ class Session:
         if watched is None:
             return None
         self._watched = watched
+        if not (self._is_open or self._sent):
+            self._replayed = self._server.replayed
         sent = Sent(
             watched.analyser.analyse(sql, percents), parameters, watched.database.caller(), now()
         )
@@ -121,6 +124,7 @@ class Session:
             say_once(f"a database is not watched: its catalog gave SQLSTATE {notice.sqlstate}.")
         elif notice.kind == "time":
             self._learn(self._asked, notice.time, received)
+            server.replayed = notice.replayed
         elif self._sent and self._watched is not None:
             self._learn(self._sent[0].time, notice.time, received)
             self._told.append(told := Told(notice, {}))
@@ -196,16 +200,20 @@ class Session:
     def _control(self, watched: servers.Watched, step: Step, time: int) -> None:
         transaction = self._transaction
         if step.verb == "savepoint":
-            transaction.savepoint(step.savepoint)
+            transaction.savepoint(step.name)
         elif step.verb == "release":
-            transaction.release(step.savepoint)
+            transaction.release(step.name)
         elif step.verb == "back to":
-            transaction.roll_back_to(step.savepoint)
+            transaction.roll_back_to(step.name)
         elif step.verb == "commit":
             self._commit(watched, self._server.clock.earliest(time))
+        elif step.verb in ("commit prepared", "rollback prepared"):
+            prepared = watched.database.take_prepared(step.name)
+            if prepared is not None and step.verb == "commit prepared":
+                prepared.report(watched.database, self._server.clock.earliest(time))
         elif step.verb != "begin":
-            if step.verb == "prepare":
-                transaction.give_up(watched.database, "it used a two-phase commit")
+            if step.verb == "prepare" and transaction.entries and not transaction.has_failed:
+                watched.database.hold_prepared(step.name, transaction)
             self._transaction = Transaction()
 
     def _commit(self, watched: servers.Watched, not_before: int) -> None:
@@ -279,6 +287,8 @@ class Session:
                 continue
             if reads:
                 since = clock.earliest(self._began if self._pins_snapshot else sent.time)
+                if self._replayed is not None:  # a replica may show the rows as they were then
+                    since = min(since, self._replayed)
                 database.read(sent.branch, since, clock.latest(now()), reads)
 
 

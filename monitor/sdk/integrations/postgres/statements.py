@@ -24,12 +24,15 @@ _OUTER_JOINS = {"left", "right", "full"}
 _JOINING = {*_OUTER_JOINS, "inner", "outer", "cross", "on", "using"}
 _SIMPLE_CASTS = {"integer", "int", "bigint", "smallint", "uuid", "text", "varchar", "date"}
 
-Verb = Literal["work", "begin", "commit", "rollback", "savepoint", "release", "back to", "prepare"]
+Verb = Literal[
+    "work", "begin", "commit", "rollback", "savepoint", "release", "back to",
+    "prepare", "commit prepared", "rollback prepared",
+]  # fmt: skip
 
 
 class Step(NamedTuple):
     verb: Verb
-    savepoint: str = ""
+    name: str = ""  # of a savepoint, or of a prepared transaction
 
 
 WORK = Step("work")
@@ -240,15 +243,17 @@ def _step_of(tokens: Tokens) -> Step:
     verb, name = tokens[0], name_of(tokens[-1]) or ""
     if verb in ("begin", "start"):
         return Step("begin")
-    if verb in ("commit", "end") and tokens[1:2] != ["prepared"]:
+    if verb in ("commit", "rollback") and tokens[1:2] == ["prepared"]:
+        return Step("commit prepared" if verb == "commit" else "rollback prepared", tokens[-1])
+    if verb in ("commit", "end"):
         return Step("commit")
-    if verb in ("rollback", "abort") and tokens[1:2] != ["prepared"]:
+    if verb in ("rollback", "abort"):
         return Step("back to", name) if "to" in tokens else Step("rollback")
     if verb == "savepoint":
         return Step("savepoint", name)
     if verb == "release":
         return Step("release", name)
-    return Step("prepare") if tokens[:2] == ["prepare", "transaction"] else WORK
+    return Step("prepare", tokens[-1]) if tokens[:2] == ["prepare", "transaction"] else WORK
 
 
 def _clauses(tokens: Tokens) -> dict[str, tuple[int, int]]:

@@ -118,6 +118,9 @@ class Transaction:
                     each.branch, {key: (each.old, each.new)}, max(each.time, not_before)
                 )
 
+    def writers(self) -> "set[BranchState]":
+        return {each.branch for each in self.entries if each.branch is not None}
+
     def give_up(self, database: "Database", reason: str) -> None:
         for entry in self.entries:
             database.doubt(entry.branch, reason)
