@@ -66,6 +66,7 @@ _MOST_FORETOLD: Final = 1000
 _SAMPLE_EVERY: Final = 31  # a prime, so that it does not fall in step with the runs
 _LABEL_BYTES: Final = 70  # besides the text
 _CACHE_SHARE: Final = 0.6  # of the memory, where the store is in it too
+_TOMBSTONES_SHARE: Final = 0.25  # the guard's memory is mostly for its open branches
 _SHRUNK_TO: Final = 0.85
 _WEIGH_EVERY: Final = 256  # moments
 _NEEDS_THE_FORGOTTEN: Final = "an event refers to history for which the monitor had no room"
@@ -376,6 +377,7 @@ class Engine(Registry):
         if self.weight <= max_bytes:
             return []
         goal = max_bytes * _SHRUNK_TO
+        self.tombstones.room = goal * _TOMBSTONES_SHARE
         steps = make_room(self, goal * _CACHE_SHARE, goal * (1 - _CACHE_SHARE), now)
         return [alert for alerts in steps for alert in alerts]
 

@@ -38,6 +38,8 @@ _FORESIGHT: Final = 2000.0  # events a second that may be looked at ahead of the
 _MOST_FORESIGHT: Final = 10_000.0
 _REST_EVERY: Final = 2.0
 _HELD_SHARE: Final = 0.5
+_TOMBSTONES_SHARE: Final = 0.75
+_SLACK_SHARE: Final = 0.2
 _TOO_OLD: Final = "events came that are too old to be put in order, or to be told from repeats"
 _TOO_SLOW: Final = "its events took more than their share of the monitor's time"
 
@@ -194,10 +196,13 @@ class Partition:
             if buffer := reorderer.buffers.get(name):
                 self._force(buffer, self.now if buffer.next_due <= self.now else inf, self.now)
                 yield
+        engine.tombstones.room = min(memory, store) * _TOMBSTONES_SHARE
+        # Held events leave within seconds, so a burst of them must not cost an open branch.
+        slack = min(reorderer.weight, memory * _SLACK_SHARE)
         memory = max(memory - self.weight + engine.weight, memory / 4)
         store = max(store - self.stored + engine.stored, store / 4)
         try:
-            for alerts in make_room(engine, memory, store, self.now):
+            for alerts in make_room(engine, memory, store, self.now, slack):
                 self._alerts += alerts
                 yield
         except Exception as error:
