@@ -1,4 +1,10 @@
-"""deploy/local/with-services python -m benchmarks.bounded_state [SHAPE ...] [--branches N]
+"""python -m benchmarks.bounded_state [--scale 1/64]
+
+Runs 20,000 events a second for two `retention`s at the default budgets, on simulated time and at
+a fraction of the scale. It fails on any alert about a healthy run, and on any fault that is not
+proven. `tests/store/steady_fleet.py` has the fleet. `--scale 1` is the full scale.
+
+deploy/local/with-services python -m benchmarks.bounded_state --worker [--branches N]
 
 Streams branches through a real worker, and shows whether its memory, Redis's memory and the size
 of a save level off. Nothing is old enough to expire, so the two budgets alone must do it.
@@ -9,6 +15,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -18,6 +25,7 @@ from benchmarks.report import print_row, start_table
 from benchmarks.rig import PATIENCE, Rig, Worker, as_the_sdk_batches
 from benchmarks.workloads import Workload, WrongAlerts
 from monitor.model.event import ABSENT
+from tests.store import steady_fleet
 from tests.support.waiting import wait_for
 
 MAX_WORKER_MB = 500
@@ -136,14 +144,40 @@ def measure(shape: str, branches: int, variables: dict[str, str]) -> bool:
     return is_bounded
 
 
+def measure_steady_state(shapes: list[str], scale: Fraction) -> bool:
+    peaks = ("peak of memory_budget", "peak of redis_budget", "of it, tombstones")
+    start_table(f"at {scale} of the scale", "events", "proven", "other alerts", *peaks, "CPU, s")
+    is_right = True
+    for shape in shapes:
+        started = time.process_time()
+        outcome = steady_fleet.run_fleet(shape, float(scale))
+        print_row(
+            shape,
+            f"{outcome.events:,}",
+            f"{outcome.planted - outcome.unproven.total()} of {outcome.planted}",
+            f"{len(outcome.unexpected)}",
+            *(f"{each:.0%}" for each in (outcome.memory, outcome.stored, outcome.tombstones)),
+            f"{time.process_time() - started:.0f}",
+        )
+        is_right &= not (outcome.unproven or outcome.unexpected)
+    return is_right
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bounded_state")
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of {', '.join(SHAPES)}")
+    names = ", ".join(map(repr, steady_fleet.SHAPES))
+    parser.add_argument(
+        "shapes", nargs="*", metavar="SHAPE", help=f"of {names}; or with --worker, {list(SHAPES)}"
+    )
+    parser.add_argument("--scale", type=Fraction, default=Fraction(1, 64), help="(%(default)s)")
+    parser.add_argument("--worker", action="store_true", help="measure a real worker and Redis")
     parser.add_argument("--branches", type=int, default=1_000_000, help="in each (%(default)s)")
     parser.add_argument("--budget", help="of memory and of Redis, such as 16MB, for a short run")
     args = parser.parse_args()
-    if unknown := set(args.shapes) - set(SHAPES):
+    if unknown := set(args.shapes).difference(SHAPES if args.worker else steady_fleet.SHAPES):
         parser.error(f"no such shape: {', '.join(sorted(unknown))}")
+    if not args.worker:
+        return int(not measure_steady_state(args.shapes or list(steady_fleet.SHAPES), args.scale))
     variables = dict.fromkeys(_BUDGETS, args.budget) if args.budget else {}
     failed = False
     for shape in args.shapes or SHAPES:

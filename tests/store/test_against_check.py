@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from monitor.engine.engine import Engine
+from monitor.engine.forgetting.early import evict_settled
 from tests.engine.driving import EAGER, Driver, EagerDriver
 from tests.engine.executions import Execution
 from tests.engine.histories import EXPECTED, NOW, alerts_of, case, damage, history
@@ -115,6 +116,21 @@ def test_under_any_budget_a_verdict_is_that_of_check_or_there_is_a_gap():
         assert found == expected or gaps or ids(driver.alerts, "*"), seed
         exact += found == expected
     assert 0.1 * len(SEEDS) < exact < 0.9 * len(SEEDS)
+
+
+def test_what_is_evicted_with_tombstones_gives_the_verdicts_of_check_or_a_gap():
+    exact = 0
+    for seed in SEEDS:
+        rng, engine = random.Random(seed), Engine(Driver(**PATIENT).timing, tuning=EAGER)
+        engine.room, events, alerts = 2**30, random_history(seed), []
+        for event in events:
+            alerts += engine.feed(event, NOW)
+            if rng.random() < 0.04:
+                evict_settled(engine, engine.spaces["ns"], lambda ns: len(ns.archive.segments), 0)
+        found, expected = ids(alerts + engine.tick(NOW + 1500)), live_ids(events)
+        assert found == expected or any(rule == "evidence_gap" for rule, _ in found), seed
+        exact += found == expected
+    assert exact > 0.15 * len(SEEDS)
 
 
 def test_a_quiet_namespace_gives_exactly_what_check_gives():

@@ -1,10 +1,11 @@
 """Chooses the namespaces to evict from when room runs out. `early.py` chooses what to evict.
 
 Memory is freed by unloading namespaces, which loses nothing. History is evicted only to fit the
-store, or from a namespace that is too large and too busy to be loaded again and again.
+store, or from a namespace that would have to be loaded again and again.
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from typing import Final
 
 from monitor.engine.apply.sight import report_gap
@@ -17,13 +18,14 @@ from monitor.engine.store.resident import Resident
 from monitor.engine.verdicts.alerting import publish
 from monitor.model.alert import Alert
 
-_BUSY_SHARE: Final = 0.9  # of the memory, for those too large to be loaded again and again
+_IDLE_SHARE: Final = 0.1  # of the memory, which busy namespaces leave to the others
 _DEAR_TO_LOAD: Final = 1 / 16
+_ACTIVE_WITHIN: Final = 5.0  # seconds
 _GOAL_SHARE: Final = 0.85  # of a namespace's limit, so that it need not be evicted from again soon
+_FORCED_ABOVE: Final = 0.97
+_FORCED_GOAL_SHARE: Final = 0.9
 _BYTES_AT_A_TIME: Final = 4 * 2**20
 _DIRECTORY_SHARE: Final = 1 / 3
-_TOMBSTONES_SHARE: Final = 0.72
-_LOCAL_TOMBSTONES_SHARE: Final = 0.4  # the guard's memory is mostly for its open branches
 _PRECIOUS_SHARE: Final = 1 / 4  # of the store: what one may keep at the cost of the others' past
 _NO_TOMBSTONE: Final = "whole namespaces had to be forgotten, with no room left to note which"
 
@@ -38,13 +40,14 @@ def fair_limit(sizes: Iterable[int], budget: float) -> float:
     return budget / max(len(remaining), 1)
 
 
-def make_room(engine: Registry, memory: float, store: float, now: float) -> _Steps:
-    """Gets within both limits, a namespace at a time. Any other call can come in between."""
+def make_room(
+    engine: Registry, memory: float, store: float, now: float, slack: float = 0.0
+) -> _Steps:
+    """Gets within both limits, a namespace at a time. Any other call can come in between.
+
+    Rather than evict more than settled history, it goes over `memory` by up to `slack`.
+    """
     tombstones, least = engine.tombstones, engine.tuning.least_stored
-    if engine.store.is_local:
-        tombstones.room = memory * _LOCAL_TOMBSTONES_SHARE
-    else:
-        tombstones.room = min(memory, store) * _TOMBSTONES_SHARE
     tombstones.expire(now)
     if engine.stored > store:
         limit, free = _store_limit(engine, store)
@@ -61,21 +64,22 @@ def make_room(engine: Registry, memory: float, store: float, now: float) -> _Ste
         yield from _trim(engine, store, _store_limit(engine, store)[0], True, now)
     yield from _remove_the_idlest(engine, store, most, True, now)
     if engine.cached > memory:
-        yield from _empty_the_cache(engine, memory, now)
+        yield from _empty_the_cache(engine, memory, slack, now)
 
 
 def fit_in_memory(engine: Registry, space: Resident, limit: float, now: float) -> list[Alert]:
-    return _evict(engine, space, Resident.weigh, limit * _GOAL_SHARE, True, now)
+    return _evict(engine, space, Resident.weigh, limit, True, now)
 
 
 def _evict(
-    engine: Registry, space: Resident, measure: Measure, goal: float, is_forced: bool, now: float
+    engine: Registry, space: Resident, measure: Measure, limit: float, is_forced: bool, now: float
 ) -> list[Alert]:
     """Only if it `is_forced` does it evict what an open branch, a leftover or a deed needs."""
     engine.busy, alerts = space.name, []
     engine.touch(space, max(now, space.now))
-    if not evict_settled(engine, space, measure, goal) and is_forced:
-        alerts = evict_the_rest(engine, space, measure, goal)
+    is_done = evict_settled(engine, space, measure, limit * _GOAL_SHARE)
+    if is_forced and not is_done and measure(space) > limit * _FORCED_ABOVE:
+        alerts = evict_the_rest(engine, space, measure, limit * _FORCED_GOAL_SHARE)
     engine.busy = None
     return alerts
 
@@ -84,32 +88,54 @@ def _evict_gradually(
     engine: Registry, space: Resident, measure: Measure, limit: float, is_forced: bool, now: float
 ) -> _Steps:
     """Many segments go a few at a time, so that the worker never pauses for long."""
-    goal = limit * _GOAL_SHARE
-    step = measure(space) - _BYTES_AT_A_TIME
-    while step > goal and space.archive.size > _BYTES_AT_A_TIME:
+    step = (measure(space) - _BYTES_AT_A_TIME) / _GOAL_SHARE
+    while step > limit and space.archive.size > _BYTES_AT_A_TIME:
         yield _evict(engine, space, measure, step, False, now)
         if engine.spaces.get(space.name) is not space:
             return
-        step -= _BYTES_AT_A_TIME
-    yield _evict(engine, space, measure, goal, is_forced, now)
+        step -= _BYTES_AT_A_TIME / _GOAL_SHARE
+    yield _evict(engine, space, measure, limit, is_forced, now)
 
 
-def _empty_the_cache(engine: Registry, memory: float, now: float) -> _Steps:
-    spaces = sorted(engine.spaces.values(), key=lambda space: space.head.heard)
-    least = engine.tuning.least_memory
-    large = max(memory * _DEAR_TO_LOAD, least)
-    busy = [s for s in spaces if s.weight > large and s.head.heard > now - IDLE_AFTER]
-    for _ in range(2):  # the tombstones that the first round leaves take memory too
-        free = memory - engine.cached + sum(space.weight for space in spaces)
-        limit = max(fair_limit((space.weight for space in busy), free * _BUSY_SHARE), least)
-        for space in busy:
-            if space.weight > limit and engine.spaces.get(space.name) is space:
-                yield from _evict_gradually(engine, space, Resident.weigh, limit, True, now)
-    for name in [space.name for space in spaces if space.weight <= large or space not in busy]:
+def _empty_the_cache(engine: Registry, memory: float, slack: float, now: float) -> _Steps:
+    """Unloads the idlest. From those that would be loaded again and again, it evicts instead."""
+    tuning, spaces = engine.tuning, sorted(engine.spaces.values(), key=lambda s: s.head.heard)
+    large = max(memory * _DEAR_TO_LOAD, tuning.least_memory)
+
+    def is_dear(space: Resident) -> bool:
+        return space.weight > large and space.head.heard > now - IDLE_AFTER
+
+    def is_active(space: Resident) -> bool:
+        return is_dear(space) or (space.was_reloaded and space.head.heard > now - _ACTIVE_WITHIN)
+
+    for limit, is_forced in ((memory, False), (memory + slack, True)):
+        dear = list(filter(is_dear, spaces))
+        yield from _share_memory(engine, dear, limit, tuning.least_memory, is_forced, now)
+    yield from _unload(engine, filterfalse(is_active, spaces), memory)
+    if engine.cached > memory:
+        active = list(filter(is_active, spaces))
+        yield from _share_memory(engine, active, memory, tuning.least_stored, False, now)
+        yield from _unload(engine, filterfalse(is_dear, active), memory)
+
+
+def _share_memory(
+    engine: Registry, spaces: list[Resident], memory: float, least: int, is_forced: bool, now: float
+) -> _Steps:
+    """Evicts from these until they would fit, if most of the others were unloaded."""
+    weights = [space.weight for space in spaces if engine.spaces.get(space.name) is space]
+    free = memory - engine.cached + (loaded := sum(each.weight for each in engine.spaces.values()))
+    limit = max(fair_limit(weights, free - min(loaded - sum(weights), free * _IDLE_SHARE)), least)
+    for space in spaces:
+        if space.weight > limit and engine.spaces.get(space.name) is space:
+            yield from _evict_gradually(engine, space, Resident.weigh, limit, is_forced, now)
+
+
+def _unload(engine: Registry, spaces: Iterable[Resident], memory: float) -> _Steps:
+    for space in spaces:
         if engine.cached <= memory:
             return
-        if name in engine.spaces:
-            engine.unload(engine.spaces[name])
+        if engine.spaces.get(space.name) is space:
+            engine.unload(space)
             yield []
 
 

@@ -2,9 +2,11 @@
 
 | subject | value |
 |---|---|
-| A run | The name of a branch, the name of one that an alert condemned, or the key of a deed |
+| A run | The name of a branch, or `_ANY` |
+| A run's deeds | The key of one |
+| A run's condemned branches | The name of one |
 | A key | A value that it held by right. The last is the one that it was left with. |
-| A key, spelt backwards | A loser's value, or `_UNCHECKED` |
+| A key, spelt backwards | A loser's value, or `_ANY` if any value but its last may show a fault |
 | A key or a directory | The moment of its last change, if an open branch may go back over that |
 | A namespace | Its counters and its holes, if it went whole |
 
@@ -22,9 +24,9 @@ from typing import Final
 from monitor.engine import signals
 from monitor.engine.partition.dedup import NO_SEQ
 from monitor.engine.state import holes
-from monitor.engine.state.rows import ORIGINAL, ROLLBACK, WRITE, WRONG, Branch, Hole, Step
+from monitor.engine.state.rows import ORIGINAL, ROLLBACK, WRONG, Branch, Hole, Step
 from monitor.engine.state.stamps import raced
-from monitor.engine.state.versions import candidates, learn, original
+from monitor.engine.state.versions import candidates, learn, open_key, original
 from monitor.engine.store.marks import checksum, subject
 from monitor.engine.store.resident import Resident
 from monitor.model.event import ABSENT, Event
@@ -34,7 +36,7 @@ _UNCHANGED_SHARE: Final = 0.2
 _MOMENTS_SHARE: Final = 0.88
 _VALUES_SHARE: Final = 0.95  # and the rest is kept for whole namespaces
 
-_UNCHECKED: Final = b"Any?"  # in place of a checksum: any value but the last may show a fault
+_ANY: Final = b"Any?"  # in place of a checksum
 _MOMENTS: Final = 2**31  # they wrap around, and the other bit says that the change was a loser's
 _PART_OF_A_PATH: Final = re.compile(r"[^/:]*[/:]")
 _LIFE: Final = Layout("<II")  # until when it has tombstones, in seconds; its number of events
@@ -56,12 +58,20 @@ def leave(space: Resident, signatures: bytes, hole: Hole, lifetime: float) -> No
 
 
 def of_branches(space: Resident, branches: list[Branch]) -> bytes:
+    """A run that goes whole, and that reported every fork, needs only one tombstone."""
     firsts = [each.first for each in branches]
     about = {run: subject(space.name, "run", run) for run in {each.run for each in firsts}}
-    found = [about[each.run] + checksum(each.branch) for each in firsts]
+    by_name = {each.first.run for each in branches if not _has_all_its_forks(each)}
+    by_name.update(filter(space.runs.__contains__, about))
+    found = [about[each.run] + checksum(each.branch) for each in firsts if each.run in by_name]
+    found += [about[run] + _ANY for run in about if run not in by_name]
     for first in (each.first for each in branches if each.condemned_by):
         found += (subject(space.name, "condemned", first.run), checksum(first.branch))
     return b"".join(found)
+
+
+def _has_all_its_forks(branch: Branch) -> bool:
+    return branch.first.op == "fork" and (branch.first.parent is None or bool(branch.ancestors))
 
 
 def of_deeds(space: Resident, calls: Iterable[Event]) -> bytes:
@@ -84,7 +94,8 @@ def _lacks_branch(space: Resident, kind: str, run: str | None, name: str | None)
 
 
 def _has(space: Resident, kind: str, run: str | None, name: str | None) -> bool:
-    return checksum(name) in space.tombstones.values(subject(space.name, kind, run))
+    values = space.tombstones.values(subject(space.name, kind, run))
+    return _ANY in values or checksum(name) in values
 
 
 def of_values(
@@ -93,32 +104,30 @@ def of_values(
     """`chains` has each key's steps, and `moved` the keys that an open branch may go back over.
 
     When room is short, a key that no survivor changed leaves only its losers' values, since the
-    next event says what it holds.
+    next write says in `before` what it holds.
     """
     found: list[bytes] = []
-    is_roomy = space.tombstones.has_room(0, _UNCHANGED_SHARE)
+    keeps_all = space.notes.omits_before or space.tombstones.has_room(0, _UNCHANGED_SHARE)
     for name, steps in chains.items():
-        if len(steps) == 1 and not is_roomy:
+        if len(steps) == 1 and not keeps_all:
             continue
         about, holds = subject(space.name, "key", name), steps[-1].holds
         last = next(step for step in reversed(steps) if step.id == holds).digest
-        needs_last, is_unchecked = is_roomy, False
+        needs_last, is_unchecked = keeps_all, False
         for step in steps:
             if step.kind == ROLLBACK:
                 is_unchecked = is_unchecked or step.event.digest is None
                 continue
             is_unchecked = is_unchecked or bool(step.erasers)
-            if step.kind == WRITE and step.event.before is None:
-                needs_last = True  # this producer will not say what the key holds
             if _is_a_losers(step, survivors):
                 if step.digest != last:
                     found += (about[::-1], checksum(step.digest))
                 continue
             needs_last = needs_last or step.kind != ORIGINAL
-            if step.digest != last and (is_roomy or (name in moved and step.digest != ABSENT)):
+            if step.digest != last and (keeps_all or (name in moved and step.digest != ABSENT)):
                 found += (about, checksum(step.digest))
         if is_unchecked:
-            found += (about[::-1], _UNCHECKED)
+            found += (about[::-1], _ANY)
         if needs_last or is_unchecked:
             found += (about, checksum(last))
     return b"".join(found)
@@ -128,6 +137,16 @@ def _is_a_losers(value: Step, survivors: set[int]) -> bool:
     """A writer that is not among the survivors at hand is taken for a loser."""
     is_theirs = value.branch != 0 and value.branch not in survivors
     return is_theirs or value.retracted_by != 0 or value.kind == WRONG
+
+
+def recognise_rewrite(space: Resident, write: Event) -> None:
+    """A write that does not say what it found may have put back what the key held already."""
+    name = write.key or ""
+    space.notes.omits_before = True
+    if name not in space.keys and write.digest is not None:
+        last = space.tombstones.values(subject(space.name, "key", name))[-1:]
+        if last == [checksum(write.digest)]:
+            open_key(space, name, write, write.digest)
 
 
 def needs_evicted_value(
@@ -149,7 +168,7 @@ def needs_evicted_value(
     if shown in losers or (shown in rightful and not is_pinned):
         return True
     if is_first_look and not is_pinned and rightful:
-        return _UNCHECKED in losers or space.was_restored(name)
+        return _ANY in losers or space.was_restored(name)
     return is_stray and bool(rightful)
 
 

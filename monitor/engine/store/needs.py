@@ -91,6 +91,8 @@ def need_of(space: Resident, event: Event) -> dict[str, int] | None:
     wanted = _need_of_keys(space, event, is_evicted)
     if is_evicted and not wanted and (event.snapshot or event.op == "restore"):
         _check_checkpoint(space, event)
+    elif is_evicted and event.op == "write" and event.before is None and not event.irreversible:
+        tombstones.recognise_rewrite(space, event)
     return wanted
 
 

@@ -62,6 +62,7 @@ class Notes(Struct, array_like=True, gc=False):
     dropped_said_at: float | None = None  # when an alert last told of its `dropped` hole
     whole_size: int = 0  # of the changelog, when it was last started again
     goes_back: bool = False  # a branch has gone back over an archiving, for many keys
+    omits_before: bool = False  # since its first eviction, a write has come with no `before`
 
 
 class ChangelogRow(Struct, array_like=True):
