@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from io import BytesIO
 from operator import attrgetter, call
+from struct import Struct
 from typing import Any, Final
 
 from fastavro import schemaless_writer
@@ -17,6 +18,7 @@ from monitor.model.event import Event
 
 _Encode = Callable[[Any], bytes]
 
+_DOUBLE: Final = Struct("<d")
 _NEVER_RECUR: Final = ("seq", "since", "acked", "position", "ts")
 _MOST_REMEMBERED: Final = 8192  # values of each type
 _LONGEST_REMEMBERED: Final = 160  # bytes
@@ -29,9 +31,16 @@ def _encoder(avro_type: Any) -> _Encode:
     if isinstance(avro_type, list):
         null, tag, avro_type = _long(0), _long(1), avro_type[1]
 
-    def encode(value: object) -> bytes:
+    def encode(value: Any) -> bytes:
         if value is None and null is not None:
             return null
+        # Every event has a new time, and most have a new key and digest. Avro stores these as
+        # they are, which takes a fifth of the time that a call of fastavro does.
+        if avro_type == "string":
+            data: bytes = value.encode()
+            return tag + _long(len(data)) + data
+        if avro_type == "double":
+            return tag + _DOUBLE.pack(value)
         out = BytesIO()
         schemaless_writer(out, avro_type, value)
         return tag + out.getvalue()
