@@ -7,6 +7,7 @@ import pytest
 
 from monitor.errors import UserError
 from monitor.sdk.instrument.patterns import call_pattern, key_pattern
+from monitor.sdk.instrument.seen import UndeclaredCall, UndeclaredKey
 from monitor.sdk.instrument.summary import policy_lines
 from monitor.settings import load_settings
 
@@ -65,7 +66,7 @@ def test_a_table_that_could_never_match_is_refused(tmp_path, text, message):
 )
 def test_the_pattern_offered_for_a_key_covers_it(tmp_path, key, pattern):
     assert key_pattern(key) == pattern
-    pasted = "\n".join(policy_lines(("atomic", "redis/*", pattern)))
+    pasted = "\n".join(policy_lines(UndeclaredKey("redis/*", pattern)))
     assert policy(tmp_path, pasted).is_atomic("redis/host:6379/0", key)
 
 
@@ -74,6 +75,6 @@ def test_the_pattern_offered_for_a_key_covers_it(tmp_path, key, pattern):
     ["POST h:81/v2/ann@example.com/a_b/42", "POST [::1]:81/pay", 'tool say "[é]"\\', "PUT h/"],
 )
 def test_the_pattern_offered_for_a_call_matches_it(tmp_path, call):
-    pasted = "\n".join(policy_lines(("effect", call_pattern(call), "")))
+    pasted = "\n".join(policy_lines(UndeclaredCall(call_pattern(call))))
     assert fnmatchcase(call, policy(tmp_path, pasted).effects[0].call)
     assert "ann" not in tomllib.loads(pasted)["effect"][0]["call"]

@@ -57,7 +57,7 @@ class Invocation:
 
 
 class Attempt(Branch):
-    """Unless it is undone, its abort waits for the turn's end: a retry may yet clean up."""
+    """One execution of a task. A failed one is aborted when its turn ends, or it is undone."""
 
     def __init__(
         self,

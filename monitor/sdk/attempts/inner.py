@@ -1,6 +1,6 @@
 """The attempts that an integration discovers inside whatever is running: tools, and tries.
 
-Each falls with its caller. A failed one is aborted late, since its retry may yet clean up.
+Each is lost if its caller is. A failed one is aborted late, since its retry may yet clean up.
 """
 
 import os
@@ -36,7 +36,7 @@ class Try(InnerAttempt):
 
     @property
     def is_service(self) -> bool:
-        """What it does over hours is not one piece of work, and a restart repeats none of it."""
+        """Whether it has run for so long that it is a service, whose restart is no retry."""
         return self.parent is None and time.time() - self.born > LONGEST_TRY
 
 
@@ -94,7 +94,7 @@ class Tries:
             abort(self._core, [self._failed.pop(0)])
 
     def abort_failed(self) -> None:
-        """No retry is to come."""
+        """Abort the failed attempts, now that no retry is to come."""
         if self._failed:
             failed, self._failed = self._failed, []
             abort(self._core, failed)
@@ -106,13 +106,13 @@ class ToolCall(InnerAttempt):
     call_id = ""  # if a resumption in any process can tell the call by it
 
     def work(self) -> str | None:
-        """Timelines show it after "a retry of", though most calls have no earlier one."""
+        """The name by which a resumption links to it. Timelines show it after "a retry of"."""
         digest = self.call_id and self.run.core.digests.of(self.call_id)
         return f"any earlier {self.tool} call with id {digest[:16]}" if digest else None
 
 
 class ToolCalls:
-    """Those of one turn. A call of a tool that has failed is a retry, whoever asks for it."""
+    """The tool calls of one turn. Once a tool has failed, its next call is a retry."""
 
     def __init__(self) -> None:
         self._failed: list[ToolCall] = []
@@ -145,7 +145,7 @@ class ToolCalls:
         abort(core, [call])
 
     def abort_failed(self) -> None:
-        """No retry is to come."""
+        """Abort the failed attempts, now that no retry is to come."""
         self._is_over, failed, self._failed = True, self._failed, []
         self._unretried.clear()
         for call in failed:

@@ -18,7 +18,7 @@ class Abandoned(NamedTuple):
 
 
 def register(attempt: Branch, tried: Branch | str | None) -> None:
-    """`tried` is the attempt that it does again, or only its name. It needs the core's lock."""
+    """Add it to its run, as a retry of `tried` if that is given. Hold the core's lock."""
     core = attempt.run.core
     attempt.retry_of = tried.name if isinstance(tried, Branch) else tried
     core.add(attempt)
@@ -28,7 +28,7 @@ def register(attempt: Branch, tried: Branch | str | None) -> None:
 
 
 def commit_attempt(branch: Branch) -> None:
-    """Commit it, unless it has ended. Most attempts touch nothing, so nobody need hear of it."""
+    """Commit it, unless it has ended. Most attempts touch no store, and send no event."""
     core = branch.run.core
     with core.lock:
         if not branch.is_open:

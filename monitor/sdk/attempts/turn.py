@@ -118,7 +118,7 @@ class Turn:
             return attempt
 
     def succeed(self, attempt: Attempt) -> None:
-        """Also at a pause: the writes stay, and the resumption may be another process's."""
+        """Commit it. A pause counts too: its writes stay, and any process may resume it."""
         if not attempt.doomed:
             commit_attempt(attempt)
             for each in attempt.earlier:
@@ -135,11 +135,11 @@ class Turn:
                     del self.failed[next(iter(self.failed))]
 
     def attempts(self) -> list[Attempt]:
-        """Those whose fate is still open."""
+        """Its attempts whose outcome is not final yet."""
         return [each for each in list(self.branch.children) if isinstance(each, Attempt)]
 
     def _is_first_attempt(self, task: Task) -> bool:
-        """Of the step that a turn resumes, another process may have run any task already."""
+        """Whether no process has run the task. In the step that a turn resumes, one may have."""
         if self._first_checkpoint is None:
             self._first_checkpoint = task.checkpoint
         if not task.shared_id or task.shared_id in self._shared_ids:
@@ -149,7 +149,7 @@ class Turn:
         return not is_resumed and task.first_attempt not in self.branch.run.undecided
 
     def _replace_abandoned(self, task: Task) -> str | None:
-        """The replay's tasks of one name stand for the abandoned ones, in order."""
+        """The abandoned attempt that this task repeats. Tasks of one name pair up in order."""
         for each in self.abandoned:
             if each.task == task.name and each.branch not in self._replaced:
                 self._replaced.add(each.branch)

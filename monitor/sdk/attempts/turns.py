@@ -74,7 +74,7 @@ class Turns:
     def begin_attempt(
         self, options: Options, work: str, number: int, is_redelivery: bool, labels: Labels = None
     ) -> Turn:
-        """An attempt at what any process may do next. `work` names the run, in all of them."""
+        """An attempt that any process may retry. `work` names its run in all of them."""
         name, tried = f"attempt-{number}", f"attempt-{number - 1}" if number > 1 else None
         if is_redelivery:
             name, tried = f"{name}-again-{os.urandom(4).hex()}", "attempt-1"
@@ -130,7 +130,7 @@ class Turns:
     def abort_abandoned(
         self, options: Options, thread: Thread, abandoned: Sequence[Abandoned]
     ) -> None:
-        """Those that are older than the window have been made final, wherever they ran."""
+        """Abort them in other processes. Those older than the rewind window are final already."""
         losers = [each for each in abandoned if each.age < options.rewind_window]
         abort_elsewhere(self._run(thread.id), losers, thread.namespace, options.discovered)
 
@@ -195,7 +195,7 @@ class Turns:
             self._expire(time.monotonic())
 
     def _decide_cut_short(self, turn: Turn, ending: Ending) -> None:
-        """What failed earlier on the thread has now been finished, or passed over."""
+        """Decide the thread's failed turns, which this one has finished or passed over."""
         for earlier in self.resting(turn.thread):
             if earlier.is_cut_short and (ending == "finished" or not turn.resumes):
                 earlier.is_cut_short = False

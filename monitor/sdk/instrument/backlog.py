@@ -1,4 +1,4 @@
-"""Spares the engine in the process the runs in which nothing goes wrong, which are nearly all.
+"""Keeps healthy runs, which are nearly all, from being judged by the engine in this process.
 
 Judging is most of an event's cost. The recording and Kafka get every event at once all the same.
 """
@@ -84,7 +84,7 @@ class Backlog:
         return held
 
     def _make_room(self) -> list[Reported]:
-        """The oldest runs go. One that is under way is judged from now on."""
+        """Drop the oldest finished runs. An old one that is under way is judged from now on."""
         due: list[Reported] = []
         for _ in range(min(len(self._runs) - 1, 8)):
             name, run = next(iter(self._runs.items()))
@@ -100,7 +100,7 @@ class Backlog:
         return due
 
     def close(self) -> None:
-        """A branch that never ended is worth an alert."""
+        """Judge the runs that are still open, since a branch that never ended gets an alert."""
         with self._core.lock:
             for run in [run for run in self._runs.values() if run.open > 0]:
                 for event, branch in self._release(run):

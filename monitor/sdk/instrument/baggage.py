@@ -19,7 +19,7 @@ _VALUE = re.compile(r"((?:[0-9a-f]{2}){1,1024})\.((?:[0-9a-f]{2}){1,1024})\.([^.
 
 
 def with_branch(header: str | None, branch: Branch) -> str:
-    """The namespace of effects hears of the branch now, or it could not learn of its fate."""
+    """Add the branch to a header. It joins the namespace of effects, to report its end there."""
     core = branch.run.core
     core.join(core.channel(EFFECTS), branch)
     value = f"{branch.run.name.encode().hex()}.{branch.name.encode().hex()}.{quote(branch.run_id)}"
@@ -28,7 +28,7 @@ def with_branch(header: str | None, branch: Branch) -> str:
 
 
 def child_of_caller(core: Core) -> Branch | None:
-    """In a service whose OpenTelemetry has read the header, and that is set to trust it."""
+    """A child of the request's branch, if OpenTelemetry read the header and it is trusted."""
     get_baggage = getattr(sys.modules.get("opentelemetry.baggage"), "get_baggage", None)
     return _child(core, get_baggage(NAME)) if get_baggage and core.settings.baggage_hosts else None
 
@@ -49,7 +49,7 @@ def entering(core: Core, header: str | None) -> Iterator[Branch | None]:
 
 
 def _child(core: Core, value: object) -> Branch | None:
-    """A header is anyone's text, so one that makes no sense is ignored."""
+    """Anyone can send the header, so a value that cannot be parsed is ignored."""
     if not isinstance(value, str) or not (parts := _VALUE.fullmatch(value)):
         return None
     try:

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Self
 
 from monitor.sdk.instrument import process
-from monitor.sdk.instrument.seen import Undeclared, seen
+from monitor.sdk.instrument.seen import UndeclaredCall, seen
 from monitor.sdk.instrument.shield import note_fault, shielded
 
 UNREADABLE = object()
@@ -43,9 +43,9 @@ UNREPORTED = Call()
 
 
 class _Undeclared(Call):
-    """A call with no answer is worth listing in any branch, since a client may send it again."""
+    """The summary lists it if its branch loses, or if it gets no answer and so may be resent."""
 
-    def __init__(self, what: Undeclared) -> None:
+    def __init__(self, what: UndeclaredCall) -> None:
         self._what, self._branch = what, process.current_branch()
         if self._branch is not None:
             seen.touch(self._branch, what)
@@ -72,7 +72,7 @@ def start_call(
             process.show_on_the_sources_page()
         declaration = _import_late("declared").declaration_of(call)
         if declaration is None and not is_declared:
-            return UNREPORTED if is_harmless else _Undeclared(("effect", call, ""))
+            return UNREPORTED if is_harmless else _Undeclared(UndeclaredCall(call))
         process.the_watch()  # first, since it imports the SDK under a lock
         effect = _import_late("deeds").begin_effect(
             call, declaration, arguments(), idempotency_key()
@@ -85,5 +85,5 @@ def start_call(
 
 @cache
 def _import_late(name: str) -> ModuleType:
-    """These import the settings and the SDK, which would slow the application's start."""
+    """Imports a module at first need, since it loads the SDK and would slow the start."""
     return import_module(f"{__package__}.{name}")

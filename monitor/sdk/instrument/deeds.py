@@ -1,4 +1,4 @@
-"""Reports a declared call as an effect: which deed it is, and whose."""
+"""Reports a declared call as an effect, and names its deed from its target and its arguments."""
 
 import os
 import time
@@ -19,7 +19,7 @@ from monitor.sdk.instrument.calls import UNREADABLE, Call
 from monitor.sdk.instrument.declared import NEEDS_TRUE, can_be_taken_back, takes_back
 from monitor.sdk.instrument.patterns import call_pattern
 from monitor.sdk.instrument.process import the_watch
-from monitor.sdk.instrument.seen import LONE_CALLS, MAX_UNDECLARED, seen
+from monitor.sdk.instrument.seen import LONE_CALLS, MAX_UNDECLARED, UndeclaredCall, seen
 from monitor.sdk.instrument.shield import shielded
 from monitor.sdk.instrument.threads import enclosing_effect
 from monitor.sdk.report.digests import UNKNOWN
@@ -85,7 +85,7 @@ def _cover_tool(branch: Branch | None) -> None:
     while branch is not None and not isinstance(branch, ToolCall):
         branch = branch.parent
     if branch is not None and len(seen.covered) < MAX_UNDECLARED:
-        seen.covered.add(call_pattern(f"tool {branch.tool}"))
+        seen.covered.add(UndeclaredCall(call_pattern(f"tool {branch.tool}")))
 
 
 def _only_prepares(call: str, arguments: Any) -> bool:
@@ -93,7 +93,7 @@ def _only_prepares(call: str, arguments: Any) -> bool:
 
 
 def _identity(arguments: object, fields: tuple[str, ...]) -> object:
-    """If a field is missing, the others could make two deeds look like one, so all count."""
+    """The values of the fields. If one is missing, all arguments count, to keep deeds apart."""
     try:
         return [_field(arguments, name) for name in fields]
     except LookupError:
@@ -125,7 +125,7 @@ class _Compensation(Call):
 
 
 class _Effect(Call):
-    """Outside any branch it has one of its own, which loses if no answer comes."""
+    """A declared call. Outside any branch it gets a branch, which loses if no answer comes."""
 
     def __init__(
         self, core: Core, call: str, deed: str, effect: Effect, branch: Branch | None

@@ -1,4 +1,4 @@
-"""The watched processes of one command. The first speaks for all, and the others leave it notes."""
+"""The processes under one `rollwatch run`. The first prints the summary, from notes by the rest."""
 
 import os
 import sys
@@ -54,7 +54,7 @@ class Family:
             _write(text)
 
     def leave_note(self, note: dict[str, Any]) -> bool:
-        """Whether the first process will find it."""
+        """Append to the file that the first process reads at exit. Returns whether that worked."""
         import json
 
         if self.is_first or not self._first_is_alive():
@@ -80,7 +80,7 @@ class Family:
 
 
 def _write(text: str) -> None:
-    """Past `sys.stderr`, which the application may have turned into its own log."""
+    """It bypasses `sys.stderr`, which the application may have turned into its own log."""
     if sys.__stderr__ is not None:
         with suppress(OSError):
             os.write(2, f"{text}\n".encode(errors="backslashreplace"))
@@ -96,7 +96,7 @@ def this_family() -> Family:
 
 
 def say(text: str, to_paste: str = "") -> None:
-    """Our lines are marked, to tell them from the application's. Those to paste are indented."""
+    """Print to stderr, with a prefix that tells our lines from the application's."""
     lines = [f"rollwatch: {line}".rstrip() for line in text.splitlines()]
     marked = "\n".join([*lines, *(f"  {line}" for line in to_paste.splitlines())])
     if family is None:

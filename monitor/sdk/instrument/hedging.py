@@ -190,7 +190,7 @@ def _give_up(losers: Sequence[Branch]) -> None:
 
 
 def _decide(winner: Branch, branches: Sequence[Branch]) -> None:
-    """What a loser could not take back has its alert, and is no reason to lose the winner."""
+    """Roll back the losers, and commit the winner even if one of them left something behind."""
     _give_up([each for each in branches if each is not winner])
     try:
         winner.commit()

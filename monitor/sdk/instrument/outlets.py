@@ -1,4 +1,4 @@
-"""Makes the `Watch` of a watched process, and sees that what it finds is told."""
+"""Makes the `Watch` of a watched process, and sends its alerts and log lines to stderr."""
 
 import atexit
 import logging
@@ -99,7 +99,7 @@ class _Announcer:
                 self._set_alarm()
 
     def _set_alarm(self) -> None:
-        """A verdict on an effect or a row waits, and an idle process has no event to end that."""
+        """Some verdicts wait for `effect_wait`. An idle process needs a timer to end that wait."""
         wait = min(max(self._due - time.monotonic(), 0) + 0.1, threading.TIMEOUT_MAX)
         self._alarm = threading.Timer(wait, self._wake)
         self._alarm.daemon = True

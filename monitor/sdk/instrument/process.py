@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _IMPORT_WAIT = 5.0
 
-watch: "Watch | None" = None  # made at first need, since the engine is slow to import
+watch: "Watch | None" = None  # it is made at first need, since the engine is slow to import
 _settings: "Settings | None" = None
 _failure: Exception | None = None
 _making = threading.RLock()  # threads that import the SDK at once may each get half of it
@@ -98,7 +98,7 @@ def the_watch() -> "Watch":
 
 
 def show_on_the_sources_page() -> None:
-    """At its first call or run, so that a process which gives no events is listed too."""
+    """Make the `Watch` at the first call, so that a process with no events is listed too."""
     if watch is None and _failure is None and settings().kafka:
         the_watch()
 
@@ -113,7 +113,7 @@ def _make(options: dict[str, Any]) -> "Watch":
 
 
 def _before_a_thread(*_: object) -> Observation:
-    """The first event may come from that thread, and only the main one can see to SIGTERM."""
+    """Catch SIGTERM now: the first event may come from that thread, which cannot set handlers."""
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         from monitor.sdk.report.presence.exits import catch_sigterm
 

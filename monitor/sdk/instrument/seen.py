@@ -14,7 +14,27 @@ _FIRST_SWEEP = 64
 _MOST_AWAITED = 10_000
 _MOST_BRANCHES = 10_000  # some may never end
 
-Undeclared = tuple[str, str, str]  # ("effect", call, "") or ("atomic", namespace's pattern, key)
+
+class UndeclaredCall(NamedTuple):
+    call: str
+
+    def as_pattern(self) -> "UndeclaredCall":
+        from monitor.sdk.instrument.patterns import call_pattern
+
+        return UndeclaredCall(call_pattern(self.call))
+
+
+class UndeclaredKey(NamedTuple):
+    namespace: str  # always a pattern
+    key: str
+
+    def as_pattern(self) -> "UndeclaredKey":
+        from monitor.sdk.instrument.patterns import key_pattern
+
+        return UndeclaredKey(self.namespace, key_pattern(self.key))
+
+
+Undeclared = UndeclaredCall | UndeclaredKey
 
 
 class _Touches(NamedTuple):
@@ -28,7 +48,7 @@ class Seen:
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        """In the child of a fork, whose parent tells of what came before."""
+        """Call it in the child of a fork. The parent reports what came before the fork."""
         self.since = time.time()
         self.runs: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
@@ -40,7 +60,7 @@ class Seen:
         self.awaited_attempts: dict[str, int] = {}
         self.reporting_children = 0
         self.undeclared: Counter[Undeclared] = Counter()  # patterns, by how many attempts
-        self.covered: set[str] = set()  # the tools that have made a declared call
+        self.covered: set[UndeclaredCall] = set()  # the tools that have made a declared call
         self._touches: dict[BranchState, _Touches] = {}
         self._sweep_at = _FIRST_SWEEP
         self._lock = threading.RLock()
@@ -52,7 +72,7 @@ class Seen:
                 del self.awaited_attempts[next(iter(self.awaited_attempts))]
 
     def touch(self, branch: "BranchState", what: Undeclared) -> None:
-        """It is listed only if the branch turns out to have lost, or to be a retry."""
+        """Note a call or a key. The summary lists it if the branch loses, or is a retry."""
         if (touches := self._touches.get(branch)) is None:
             with self._lock:
                 if len(self._touches) >= self._sweep_at:
@@ -62,15 +82,8 @@ class Seen:
             touches.waiting.add(what)
 
     def list_now(self, branch: "BranchState | None", what: Undeclared) -> None:
-        """It is listed whatever becomes of the branch, which counts once for each pattern."""
-        from monitor.sdk.instrument.patterns import call_pattern, key_pattern
-
-        table, name, key = what
-        what = (
-            (table, call_pattern(name), "")
-            if table == "effect"
-            else (table, name, key_pattern(key))
-        )
+        """List it in the summary, whatever becomes of the branch. A branch counts only once."""
+        what = what.as_pattern()
         touches = self._touches.get(branch) if branch else None
         if touches is None or what not in touches.listed:
             if touches is not None:
@@ -89,9 +102,9 @@ class Seen:
             self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._touches))
 
     def suggestions(self) -> list[tuple[Undeclared, int]]:
-        """To declare a tool as well as its request would only add warnings to each retry."""
+        """Leaves out a tool whose request is declared, since to declare both only adds warnings."""
         counts = self.undeclared.copy().most_common()
-        return [(what, count) for what, count in counts if what[1] not in self.covered]
+        return [(what, count) for what, count in counts if what not in self.covered]
 
     def as_note(self) -> dict[str, Any]:
         self.sweep()
@@ -103,8 +116,8 @@ class Seen:
             "events": self.events,
             "writes_outside_runs": self.writes_outside_runs,
             "withheld_alerts": self.withheld_alerts,
-            "covered": list(self.covered),
-            "undeclared": [[*what, count] for what, count in list(self.undeclared.items())],
+            "covered": [each.call for each in list(self.covered)],
+            "undeclared": [(what._asdict(), n) for what, n in list(self.undeclared.items())],
         }
 
     def add_note(self, note: dict[str, Any]) -> None:
@@ -112,13 +125,14 @@ class Seen:
         self.runs.update(note["runs"])
         self.faults.update(note["faults"])
         self.alerts.update(note["alerts"])
-        self.covered.update(note["covered"])
+        self.covered.update(map(UndeclaredCall, note["covered"]))
         self.events += note["events"]
         self.writes_outside_runs += note["writes_outside_runs"]
         self.withheld_alerts += note["withheld_alerts"]
         self.reporting_children += note["events"] > 0
-        for table, name, key, count in note["undeclared"]:
-            self.undeclared[table, name, key] += count
+        for fields, count in note["undeclared"]:
+            kind = UndeclaredCall if "call" in fields else UndeclaredKey
+            self.undeclared[kind(**fields)] += count
 
 
 seen = Seen()

@@ -1,4 +1,4 @@
-"""Keeps every error of ours from the application, and every change of ours from its calls."""
+"""Observes a library's calls without changing them, and keeps our errors from the caller."""
 
 from collections.abc import Callable, Generator
 from functools import wraps

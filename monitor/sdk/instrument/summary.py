@@ -5,7 +5,7 @@ import os
 from itertools import islice
 
 from monitor.model.text import printable
-from monitor.sdk.instrument.seen import LONE_CALLS, Seen, Undeclared
+from monitor.sdk.instrument.seen import LONE_CALLS, Seen, Undeclared, UndeclaredCall
 
 _MOST_SHOWN = 20
 _MOST_IN_LABELS, _LONGEST_LABEL = 5, 100  # the worker keeps no more of a source's labels
@@ -14,7 +14,7 @@ _CLASSES = {"byzantine_rollback": "damage", "unverified_rollback": "unverified"}
 
 
 def summary(seen: Seen, apart: int) -> str:
-    """`apart` is how many processes had events that nothing has judged together."""
+    """`apart` is the number of processes that each judged only their own events."""
     seen.sweep()
     alerts = ", ".join(f"{seen.alerts[c]:,} {w}" for c, w in _CLASSES.items() if seen.alerts[c])
     lines = [f"Attached: {_attached(seen)}.", f"Runs: {_runs(seen)}."]
@@ -50,7 +50,8 @@ def summary(seen: Seen, apart: int) -> str:
 def policy_to_paste(seen: Seen) -> str:
     lines, suggestions = [], seen.suggestions()
     for what, count in suggestions[:_MOST_SHOWN]:
-        caution = _TOOL_OR_REQUEST if what[0] == "effect" and what[1].startswith("tool ") else ""
+        is_a_tool = isinstance(what, UndeclaredCall) and what.call.startswith("tool ")
+        caution = _TOOL_OR_REQUEST if is_a_tool else ""
         lines.append(f"# {_counted(count, 'attempt')}{caution}")
         lines += policy_lines(what)
     if (more := len(suggestions) - _MOST_SHOWN) > 0:
@@ -59,7 +60,7 @@ def policy_to_paste(seen: Seen) -> str:
 
 
 def as_labels(seen: Seen) -> dict[str, str]:
-    """The same for the sources page, which gets it with the process's heartbeats."""
+    """The summary as labels of the process's heartbeats, which the sources page shows."""
     seen.sweep()
     labels = {"attached": ", ".join(list(seen.attached)) or "nothing", "runs": _runs(seen)}
     labels["events"] = f"{seen.events:,}" if seen.events else "none, so nothing is verified"
@@ -89,6 +90,8 @@ def _runs(seen: Seen) -> str:
 
 
 def _why(seen: Seen) -> str:
+    if seen.faults:
+        return "Watching it failed."
     if not seen.attached:
         return "It imported no library that rollwatch knows."
     if not seen.runs:
@@ -97,10 +100,9 @@ def _why(seen: Seen) -> str:
 
 
 def policy_lines(what: Undeclared) -> list[str]:
-    table, name, key = what
-    if table == "effect":
-        return ["[[effect]]", f"call = {_quoted(name)}"]
-    return ["[[atomic]]", f"namespace = {_quoted(name)}", f"key = {_quoted(key)}"]
+    if isinstance(what, UndeclaredCall):
+        return ["[[effect]]", f"call = {_quoted(what.call)}"]
+    return ["[[atomic]]", f"namespace = {_quoted(what.namespace)}", f"key = {_quoted(what.key)}"]
 
 
 def _quoted(text: str) -> str:

@@ -69,7 +69,7 @@ def follow_threads(core: Core) -> None:
 
     @around(queue.Queue, "get", awaited=False)
     def take_work(source: object, *_: object, **__: object) -> Observation:
-        """A thread that serves a queue works for whoever fills it. A stack holds connections."""
+        """A thread that serves a queue works for others too. A LifoQueue is a pool, not work."""
         origin = _origin.get()
         if origin and not origin.is_a_job and not isinstance(source, queue.LifoQueue):
             _origin.set(None)

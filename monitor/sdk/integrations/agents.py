@@ -88,7 +88,7 @@ def attach(module: ModuleType) -> None:
 
 
 class _Streamed(TurnScope):
-    """An input guardrail runs beside the loop, which it may only cancel."""
+    """A streamed run. A tripped input guardrail only cancels it, so its result is checked."""
 
     result: Any
 
@@ -99,7 +99,7 @@ class _Streamed(TurnScope):
 
 
 def _conversation(given: dict[str, Any], state: Any) -> str | None:
-    """With no session, two resumptions of one saved state share only the call that they approve."""
+    """The run's name. With no session, resumptions of one state share only the approved call."""
     named = getattr(given.get("session"), "session_id", None) or given.get("conversation_id")
     if named or state is None:
         return named and str(named)

@@ -3,7 +3,7 @@
 from monitor.sdk.instrument.calls import Call, start_call
 from monitor.sdk.instrument.patterns import literal
 from monitor.sdk.instrument.process import current_branch, settings, the_watch
-from monitor.sdk.instrument.seen import seen
+from monitor.sdk.instrument.seen import UndeclaredKey, seen
 from monitor.sdk.instrument.shield import Observation, around, shielded
 from monitor.sdk.instrument.tracing import trace_labels
 
@@ -33,4 +33,4 @@ def saw_write(namespace: str, key: str, pattern: str | None = None) -> None:
     """
     branch = current_branch()
     if branch is not None and not settings().policy.is_atomic(namespace, key):
-        seen.touch(branch, ("atomic", pattern or literal(namespace), key))
+        seen.touch(branch, UndeclaredKey(pattern or literal(namespace), key))

@@ -36,7 +36,7 @@ def leave_out(owner: type, method: str) -> None:
 
 
 def outside_the_attempt(*_: Any, **__: Any) -> Observation:
-    """Celery's own writes to its broker and its results are meant to outlast a failed attempt."""
+    """Leave the attempt for a call, since Celery's own writes are meant to outlast a failure."""
     if (branch := current_branch()) is None or not branch.is_discovered:
         return
     from monitor.sdk.instrument.threads import nothing_inherited

@@ -41,7 +41,7 @@ def attach(module: ModuleType) -> None:
 
 
 def _arguments(tool: Any, given: Any) -> Any:
-    """Without the state, the Store and the call's id. LangChain is slow to tell which those are."""
+    """Leaves out injected arguments, such as the state. LangChain is slow to find those."""
     if not isinstance(given, dict):
         return given
     schema = tool.args_schema if isinstance(tool.args_schema, type) else None

@@ -42,7 +42,7 @@ def attach(smtplib: Any) -> None:
 
 
 def _letter(recipients: list[str], text: str | bytes) -> dict[str, object]:
-    """Without the date, the id and the boundaries, which a retry makes anew."""
+    """The fields of a mail, without the date, the id and the boundaries, which a retry changes."""
     from email import message_from_bytes
 
     message = message_from_bytes(text if isinstance(text, bytes) else text.encode())

@@ -86,7 +86,7 @@ class GraphCall:
         return turn
 
     def notice_rewind(self) -> None:
-        """Asked up front, since the checkpointer's `put` comes after the nodes have run."""
+        """Look for time travel before the call, since the checkpointer hears of it too late."""
         if (head := self._head()) and (thread := self._rewound(self._saver.get_tuple(head))):
             abandoned: list[Abandoned] = []
             for graph in (graphs := [head]):
@@ -103,7 +103,7 @@ class GraphCall:
             await self._turns.arewind(self._options, thread, self.given["checkpoint_id"], abandoned)
 
     def _head(self) -> RunnableConfig | None:
-        """What asks for the thread's latest checkpoint, if the call names one of its own."""
+        """A config for the thread's latest checkpoint, if the call names a checkpoint."""
         given = self.given
         if self.is_in_node or given.get("checkpoint_ns") or not given.get("checkpoint_id"):
             return None

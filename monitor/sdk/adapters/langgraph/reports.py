@@ -181,7 +181,7 @@ class Reports(VersionedAdapter):
         return held if held == old.digest or self.is_atomic else None  # or overwritten already
 
     def stamp(self, name: str, item: object) -> None:
-        """It tells our write from an equal one of another process."""
+        """The Store's timestamp tells our write from an equal one by another process."""
         if isinstance(item, Item) and name in self.versions:
             self.stamps[name] = item.updated_at
         else:

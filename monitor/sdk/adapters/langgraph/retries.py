@@ -42,7 +42,7 @@ class Retries:
         return earlier[-1][0] if is_old_value else None
 
     def _earlier(self, attempt: Attempt, key: str) -> list[tuple[Attempt, Wrote]]:
-        """None of them counts once the attempt has written the key itself."""
+        """Earlier attempts' writes no longer count once this attempt has written the key itself."""
         if key in self._wrote.get(attempt, ()):
             return []
         writes = ((each, self._wrote.get(each, {}).get(key)) for each in attempt.earlier)

@@ -27,13 +27,13 @@ replay_checks: list[Callable[[], bool]] = []
 
 
 def is_replayed() -> bool:
-    """Whether this is a durable workflow's code, which runs many times and acts in none."""
+    """Whether this is a durable workflow's code, which is replayed and must start no run."""
     return bool(replay_checks) and any(check() for check in replay_checks)
 
 
 @cache
 def attempts() -> ModuleType:
-    """It is slow to import, so it waits for the first run."""
+    """The package `attempts`. It is slow to import, so that waits for the first run."""
     the_watch()
     from monitor.sdk import attempts
 

@@ -9,7 +9,7 @@ ABSENT = object()
 
 
 def is_watching() -> bool:
-    """Until the first run, there is no loser whose write another could repair."""
+    """Whether a run has started. Before that, no write can repair a loser's, so none matters."""
     return process.watch is not None
 
 

@@ -109,7 +109,7 @@ def _async_stream(original: Callable[..., Any], begin: Callable[..., Any]) -> Ca
 
 
 def _first_step(items: AsyncGenerator[Any, None]) -> Awaitable[Any]:
-    """The loop must not hear of `items`. At its shutdown, it would close that and ours at once."""
+    """Hide `items` from the event loop, whose shutdown would close it and ours at once."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, lambda _: None)
     try:

@@ -20,7 +20,8 @@ class Operation(Struct):
     part: Any = None
     value: Any = UNKNOWN
     before: Any = UNKNOWN
-    amount: int = 0
+    amount: int = 0  # of an increment
+    items: Iterable[tuple[Any, Any]] = ()  # of a listing: each part, with its value
     changed_nothing: bool = False  # it found the cell as it would have left it
 
 
@@ -149,7 +150,7 @@ def _hget(words: Words, reply: Any) -> Operations:
 
 @_follows("HGETALL")
 def _hgetall(words: Words, reply: Any) -> Operations:
-    return [Operation("list", words[1], None, reply.items())]
+    return [Operation("list", words[1], items=reply.items())]
 
 
 @_follows("HSET HMSET HSETNX")
@@ -186,7 +187,7 @@ def _sismember(words: Words, reply: Any) -> Operations:
 
 @_follows("SMEMBERS")
 def _smembers(words: Words, reply: Any) -> Operations:
-    return [Operation("list", words[1], None, ((each, PRESENT) for each in reply))]
+    return [Operation("list", words[1], items=((each, PRESENT) for each in reply))]
 
 
 @_follows("ZADD")
@@ -227,7 +228,7 @@ def _lrem(words: Words, reply: Any) -> Operations:
 @_follows("LRANGE LINDEX")
 def _lrange(words: Words, reply: Any) -> Operations:
     shown = reply if words[0] == "LRANGE" else [] if reply is None else [reply]
-    return [Operation("list", words[1], None, ((each, None) for each in shown))]
+    return [Operation("list", words[1], items=((each, None) for each in shown))]
 
 
 @_follows("XADD")
@@ -237,4 +238,4 @@ def _xadd(words: Words, reply: Any) -> Operations:
 
 @_follows("XRANGE XREVRANGE")
 def _xrange(words: Words, reply: Any) -> Operations:
-    return [Operation("list", words[1], None, ((entry[0], PRESENT) for entry in reply))]
+    return [Operation("list", words[1], items=((entry[0], PRESENT) for entry in reply))]

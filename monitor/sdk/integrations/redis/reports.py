@@ -13,7 +13,7 @@ from monitor.model.policy import atomic_keys
 from monitor.sdk.adapters.redis.commands import Words
 from monitor.sdk.branches import Branch
 from monitor.sdk.instrument.backlog import StoreBacklog
-from monitor.sdk.instrument.seen import seen
+from monitor.sdk.instrument.seen import UndeclaredKey, seen
 from monitor.sdk.integrations.redis.names import BYTES, key_text
 from monitor.sdk.integrations.redis.operations import PRESENT, Operation, operations_of
 from monitor.sdk.report.digests import ABSENT, UNKNOWN, NoValue
@@ -52,7 +52,7 @@ class _Key(Struct):
         return next(reversed(self.cells.get(part, {}).values()), None)
 
     def own(self, part: str | None, branch: Branch | None) -> _Change | None:
-        """A branch answers for its descendants' changes too."""
+        """The change of that cell by the branch, or by one of its descendants."""
         if branch is None or not (changes := self.cells.get(part)):
             return None
         writers = branch.subtree() if branch.children else [branch]
@@ -107,7 +107,7 @@ class Database:
             return self._list(branch, operation, key, self._keys.get(key))
         if branch is not None and not self._is_atomic(key):
             # The address in a namespace's name differs from one deployment to the next.
-            seen.touch(branch, ("atomic", "redis/*", key))
+            seen.touch(branch, UndeclaredKey("redis/*", key))
         _CHANGES[operation.kind](self, branch, operation, key, self._known(key))
 
     def _known(self, key: str) -> _Key:
@@ -132,13 +132,13 @@ class Database:
     def _list(
         self, branch: Branch | None, operation: Operation, key: str, known: _Key | None
     ) -> None:
-        """Of an undeclared key, only the cells that this process has a doubt about are reported."""
+        """Of an undeclared key, only the cells that may hold a loser's write are reported."""
         is_atomic = self._is_atomic(key)
         if known is not None:
             known.prune()
         if not (is_atomic or (known and known.cells)):
             return
-        for shown, value in islice(operation.value, MOST_PARTS):
+        for shown, value in islice(operation.items, MOST_PARTS):
             part = self._part(shown) or ""
             if value is None:  # an element of a list, which has no name but what it holds
                 for entry in known.entries.get(part, ()) if known else ():
@@ -187,7 +187,7 @@ class Database:
         self._put(branch, key, known, entry, ABSENT, PRESENT, entries=entries)
 
     def _delete(self, branch: Branch | None, operation: Operation, key: str, known: _Key) -> None:
-        """Nothing says what else a collection held, so a branch that filled it has only tidied."""
+        """If the branch had filled the key, deleting it counts as taking its own entries back."""
         known.prune()
         parts = [part for part in known.cells if part is not None]
         is_its_own = any(known.own(part, branch) for part in parts)
@@ -240,7 +240,7 @@ class Database:
             entries[:] = [*entries[-15:], part]
 
     def _new_entry(self, element: str) -> str:
-        """Equal elements are told apart by when they came."""
+        """Name a list's entry. The time tells equal elements apart."""
         return f"{element}-{time.time_ns():x}"
 
     def _part(self, part: object) -> str | None:
@@ -273,7 +273,7 @@ def _is_retry(branch: Branch | None) -> bool:
 
 
 def _bytes(value: object) -> bytes:
-    """As redis-py would send it."""
+    """The bytes that redis-py sends for the value."""
     if isinstance(value, BYTES):
         return bytes(value)
     return (value if isinstance(value, str) else repr(value)).encode("utf-8", "surrogateescape")
