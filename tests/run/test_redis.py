@@ -211,7 +211,11 @@ def test_a_cluster_is_one_namespace_whichever_node_a_client_starts_from(tmp_path
             print(db.set(at("left"), 1), db.pipeline().incr(at("n")).sadd(at("s"), 1).execute())
         with attempt("tidy"):
             db.mset_nonatomic(dict.fromkeys(keys, 1))
-            print(db.execute_command("EXISTS", *keys), db.delete(*keys))
+            print(db.delete(*keys))
+        resolver = redis.commands.policies.DynamicPolicyResolver(db.commands_parser)
+        splitting = redis.RedisCluster("127.0.0.1", first, policy_resolver=resolver)
+        with attempt("split", fails=False):
+            print(splitting.mset({key + "2": 1 for key in keys}))
         with attempt("transaction"), db.pipeline(transaction=True) as pipe:
             pipe.watch(at("t"))
             print(pipe.get(at("t")), pipe.multi(), pipe.set(at("t"), 1).execute())
@@ -236,4 +240,4 @@ def test_a_cluster_is_one_namespace_whichever_node_a_client_starts_from(tmp_path
     steps = Counter((e["run"], e["op"]) for e in outcome.events if "key" in e)
     assert [steps[run, "write"] for run in ("left", "tidy", "transaction", "async")] == [3, 8, 1, 2]
     assert [steps["tidy", "undo"], steps["async_tidy", "undo"]] == [8, 8]
-    assert steps["transaction", "read"] == 1
+    assert [steps["transaction", "read"], steps["split", "write"]] == [1, 8]

@@ -23,8 +23,9 @@ def cluster_namespace(client: Any) -> str | None:
 
     A process keeps that name while nodes come and go. It is None until the client has connected.
     """
-    nodes = getattr(client, "cluster_client", client).nodes_manager.nodes_cache
-    if not (addresses := list(nodes)):
+    if not hasattr(client, "nodes_manager"):  # an async pipeline, which asks its client
+        client = client.cluster_client if hasattr(client, "cluster_client") else client._client
+    if not (addresses := list(client.nodes_manager.nodes_cache)):
         return None
     if (name := _clusters.get(addresses[0])) is None:
         host, _, port = min(addresses).rpartition(":")

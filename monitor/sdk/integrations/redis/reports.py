@@ -3,7 +3,6 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from itertools import islice
 
 from msgspec import Struct
@@ -78,7 +77,7 @@ class Database:
 
     def __init__(self, watch: Watch, name: str) -> None:
         self._core = watch._core
-        self._emit = partial(self._core.emit, channel := watch.namespace(name).channel)
+        self._channel = channel = watch.namespace(name).channel
         self._digests = self._core.digests
         self._keys: OrderedDict[str, _Key] = OrderedDict()
         self._is_atomic = atomic_keys(self._core.settings.policy.atomic, name)
@@ -122,7 +121,8 @@ class Database:
         return known
 
     def _read(self, branch: Branch | None, operation: Operation, key: str) -> None:
-        self._emit(
+        self._core.emit(
+            self._channel,
             branch,
             "read",
             key=_cell(key, self._part(operation.part)),
@@ -143,9 +143,17 @@ class Database:
             if value is None:  # an element of a list, which has no name but what it holds
                 for entry in known.entries.get(part, ()) if known else ():
                     if known and (change := known.latest(entry)) and change.digest:
-                        self._emit(branch, "read", key=_cell(key, entry), digest=change.digest)
+                        self._core.emit(
+                            self._channel,
+                            branch,
+                            "read",
+                            key=_cell(key, entry),
+                            digest=change.digest,
+                        )
             elif is_atomic or (known and part in known.cells):
-                self._emit(branch, "read", key=_cell(key, part), digest=self._digest(value))
+                self._core.emit(
+                    self._channel, branch, "read", key=_cell(key, part), digest=self._digest(value)
+                )
 
     def _write(self, branch: Branch | None, operation: Operation, key: str, known: _Key) -> None:
         self._put(branch, key, known, self._part(operation.part), operation.value, operation.before)
@@ -156,13 +164,19 @@ class Database:
         own = known.cells.get(part, {}).get(branch) if branch else None
         if branch and own and own.sum is not None and own.sum + operation.amount == 0:
             del known.cells[part][branch]
-            self._emit(
-                branch, "undo", key=_cell(key, part), digest=digest, before=before, partial=True
+            self._core.emit(
+                self._channel,
+                branch,
+                "undo",
+                key=_cell(key, part),
+                digest=digest,
+                before=before,
+                partial=True,
             )
             return
         # Others seldom use the sum that they are told, but a retry counts its work twice.
         if not own and _is_retry(branch):
-            self._emit(branch, "read", key=_cell(key, part), digest=before)
+            self._core.emit(self._channel, branch, "read", key=_cell(key, part), digest=before)
         total = (
             operation.amount
             if own is None
@@ -224,10 +238,18 @@ class Database:
         own = known.own(part, branch) if value is ABSENT else None
         if own is not None and own.old_value_is_unknown and own.digest:
             own.old_value_is_unknown = False
-            self._emit(branch, "undo", key=_cell(key, part), digest=digest, before=old)
+            self._core.emit(
+                self._channel, branch, "undo", key=_cell(key, part), digest=digest, before=old
+            )
         else:
-            self._emit(
-                branch, "write", key=_cell(key, part), digest=digest, before=old, discovered=True
+            self._core.emit(
+                self._channel,
+                branch,
+                "write",
+                key=_cell(key, part),
+                digest=digest,
+                before=old,
+                discovered=True,
             )
         if branch is None:
             known.cells.pop(part, None)
