@@ -2,7 +2,8 @@
 
     deploy/local/with-services python -m benchmarks.ways_in [ROW ...] [--events N]
 
-A command's CPU time includes its start-up and all its threads. Linux only.
+Both are compiled as their wheels are. A command's CPU time includes its start-up and all its
+threads. Linux only.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from msgspec.structs import replace
 
-from benchmarks.builds import BASELINE, TOP, baseline_tree
+from benchmarks.builds import BASELINE, baseline_tree, compiled_tree
 from benchmarks.report import TIMES, print_row, start_table
 from benchmarks.rig import process_cpu
 from benchmarks.tracing import history as chain
@@ -102,7 +103,7 @@ def elsewhere(work: Callable[..., Any], *arguments: object) -> Any:
 class Bench:
     def __init__(self, folder: Path, size: int) -> None:
         self.folder, self.size = folder, size
-        self.trees = baseline_tree(), TOP
+        self.trees = baseline_tree(), compiled_tree()
         # Both trees start from bytecode, as an installed one does.
         self.env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder)}
         self._files: dict[str, tuple[Path, int]] = {}

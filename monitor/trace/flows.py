@@ -1,11 +1,14 @@
 """Who saw which value in a namespace, as the engine judged it, with every fate known."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice, pairwise
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from monitor.engine.engine import Engine
@@ -43,7 +46,7 @@ from monitor.trace.result import ACCEPTED_BY, DISCARDED_BRANCH, DISCARDED_BY, DI
 _MOMENT = attrgetter("moment")
 
 
-class Sight(NamedTuple):
+class Sight(Struct, frozen=True, gc=False):
     """A read or a scan."""
 
     reader: Branch
@@ -51,6 +54,10 @@ class Sight(NamedTuple):
     number: int  # its place among the namespace's events
     at: int  # whatever has a higher id came after it
     moment: int  # whose state it saw
+
+
+class _Read(Sight, frozen=True, gc=False):
+    saw: Step
 
 
 class Value(NamedTuple):
@@ -73,9 +80,8 @@ class Flow:
         self.space = space
         self.alerts: list[Alert] = []
         self.events = 0
-        self.writes: dict[int, list[Step]] = {}  # by branch, oldest first
         self.discarded_by: dict[int, str] = {}  # by branch
-        self._reads: dict[str, list[tuple[Sight, Step]]] = {}
+        self._reads: defaultdict[str, list[_Read]] = defaultdict(list)
         self._scans: dict[str, list[Sight]] = {}
         self._prefix_lengths: list[int] = []
         self._exposures: dict[str, dict[Value, Exposure]] = {}
@@ -84,13 +90,11 @@ class Flow:
         self._outside_readers: dict[str, set[str]] = {}  # by key: sources, since its last write
         self._outside_updates: set[int] = set()
         self._folded_in: dict[str, set[int]] = {}
-        self._calls: dict[int, Call] = {}  # by the write that has the last word on each
-        self._set_by_hand: dict[str, int] = {}
 
     def note_read(self, reader: Branch, event: Event, saw: Step, moment: int) -> None:
         if not event.inspect:
-            sight = Sight(reader, event, self.space.head.events, self.space.head.moment, moment)
-            self._reads.setdefault(saw.key, []).append((sight, saw))
+            head = self.space.head
+            self._reads[saw.key].append(_Read(reader, event, head.events, head.moment, moment, saw))
 
     def note_first_read(self, event: Event, key: str) -> None:
         """`note_read` is not told of a key that nobody has written yet."""
@@ -128,15 +132,27 @@ class Flow:
 
     def close(self) -> None:
         self.space.witness = None  # a cycle would keep both in memory
-        for step in self.space.steps.values():
-            if step.kind == WRITE and step.branch:
-                self.writes.setdefault(step.branch, []).append(step)
-            elif step.kind == WRITE:
-                self._set_by_hand[step.key] = step.id
-        self._calls = {call.at: call for call in self.space.calls.values() if was_made(call)}
         for scans in self._scans.values():
             scans[:] = sorted((each for each in scans if each.reader.state != LOST), key=_MOMENT)
         self._prefix_lengths = sorted(set(map(len, self._scans)))
+
+    @cached_property
+    def writes(self) -> dict[int, list[Step]]:
+        """By branch, oldest first. Outsiders' are under 0."""
+        found: dict[int, list[Step]] = {}
+        for step in self.space.steps.values():
+            if step.kind == WRITE:
+                found.setdefault(step.branch, []).append(step)
+        return found
+
+    @cached_property
+    def _set_by_hand(self) -> dict[str, int]:
+        return {write.key: write.id for write in self.writes.get(OUTSIDER.id, ())}
+
+    @cached_property
+    def _calls(self) -> dict[int, Call]:
+        """By the write that has the last word on each."""
+        return {call.at: call for call in self.space.calls.values() if was_made(call)}
 
     def damage(self) -> Iterator[Value]:
         """Every loser's value and every erasure that a reader could have met."""
@@ -256,9 +272,9 @@ class Flow:
             for start, end in pairwise([*key.steps, self.space.head.moment + 1]):
                 for value in self._values(key, held_at(self.space, key, start), start):
                     found.setdefault(value, Exposure([], [])).spans.append((start, end))
-            for sight, saw in self._reads.get(key.name, ()):
-                for value in self._values(key, saw, sight.moment):
-                    found.setdefault(value, Exposure([], [])).reads.append(sight)
+            for read in self._reads.get(key.name, ()):
+                for value in self._values(key, read.saw, read.moment):
+                    found.setdefault(value, Exposure([], [])).reads.append(read)
         return self._exposures[key.name]
 
     def _values(self, key: Key, saw: Step, moment: int) -> Iterator[Value]:
@@ -335,18 +351,17 @@ class _Witness(Engine):
         return space
 
     def feed(self, event: Event, now: float, late: bool = False) -> list[Alert]:
-        alerts = super().feed(event, now, late)
-        flow = self.flows[event.namespace]
+        alerts = Engine.feed(self, event, now, late)
+        flow, op, key = self.flows[event.namespace], event.op, event.key
         flow.events += 1
-        # A query's filter only passed over rows: those that it returned are reads of their own.
-        is_filter = event.key is None and event.since is not None and event.digest is not None
-        if event.op == "read" and not event.inspect and not is_filter:
-            if event.key is None:
+        if op == "write" and key is not None:
+            flow.note_write(event, key)
+        elif op == "read" and not event.inspect:
+            if key is not None:
+                flow.note_first_read(event, key)
+            # A query's filter only passed over rows: those that it returned are reads of their own.
+            elif event.since is None or event.digest is None:
                 flow.note_scan(event)
-            else:
-                flow.note_first_read(event, event.key)
-        elif event.op == "write" and event.key is not None:
-            flow.note_write(event, event.key)
         elif event.labels and DISCARDED_BY in event.labels:
             flow.note_discard(event.labels)
         return alerts
@@ -367,11 +382,13 @@ def _with_acceptances_stamped(events: Iterable[Event]) -> Iterator[Event]:
 
 
 def judge_flows(
-    events: Iterable[Event], now: float, timing: Timing | None, policy: Policy | None
+    events: Sequence[Event], now: float, timing: Timing | None, policy: Policy | None
 ) -> dict[str, Flow]:
     """As `check` judges them. Time stands still, so the engine forgets nothing."""
     engine = _Witness(timing, policy)
-    for alert in judge(_with_acceptances_stamped(events), now, engine):
+    if any(event.labels and ACCEPTED_BY in event.labels for event in events):
+        events = list(_with_acceptances_stamped(events))
+    for alert in judge(events, now, engine):
         engine.flows[alert.namespace].alerts.append(alert)
     for flow in engine.flows.values():
         flow.close()

@@ -44,11 +44,11 @@ def trace_spool(
     found: list[tuple[list[Alert], Trace]] = []
     judged = 0
     for group in _groups_that_share_runs(events.runs):
-        history = chain.from_iterable(map(events.events_of, group))
+        history = list(chain.from_iterable(map(events.events_of, group)))
         scene = Scene(judge_flows(history, now, timing, policy), policy, now)
         found += zip(scene.incidents.values(), scene.trace_all(has_holes), strict=True)
         judged += scene.events
-        del scene  # or it would stay while the next one is made
+        del scene, history  # or they would stay while the next are made
     for _, result in found:
         result.events = judged
     places = {name: place for place, name in enumerate(events.runs)}
