@@ -31,15 +31,15 @@ def _encoder(avro_type: Any) -> _Encode:
     if isinstance(avro_type, list):
         null, tag, avro_type = _long(0), _long(1), avro_type[1]
 
-    def encode(value: Any) -> bytes:
+    def encode(value: object) -> bytes:
         if value is None and null is not None:
             return null
         # Every event has a new time, and most have a new key and digest. Avro stores these as
         # they are, which takes a fifth of the time that a call of fastavro does.
-        if avro_type == "string":
-            data: bytes = value.encode()
+        if type(value) is str and avro_type == "string":
+            data = value.encode()
             return tag + _long(len(data)) + data
-        if avro_type == "double":
+        if type(value) is float and avro_type == "double":
             return tag + _DOUBLE.pack(value)
         out = BytesIO()
         schemaless_writer(out, avro_type, value)
