@@ -5,6 +5,9 @@
 It starts a PostgreSQL of its own, on loopback, where a round trip is cheapest and the ratio worst.
 Three processes take turns: one on a table with no triggers, and an unwatched and a watched one on
 tables that have them. With ROLLWATCH_KAFKA set, the watched one streams its events too.
+
+Latency is the median call's. CPU is all that the client's threads and its server process spend on
+a turn, with the branch's commit and the flush of its events, divided among the calls.
 """
 
 import argparse
@@ -14,8 +17,9 @@ import os
 import platform
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
+from pathlib import Path
 from statistics import median
-from time import perf_counter
+from time import perf_counter, process_time
 
 import asyncpg
 import psycopg
@@ -77,20 +81,43 @@ async def _time(driver, sql, calls):
     return median(times) * 1e6
 
 
+def _cpu_seconds(driver):
+    connection = _state[driver]
+    backend = connection.get_server_pid() if driver == "asyncpg" else connection.info.backend_pid
+    return process_time() + int(Path(f"/proc/{backend}/schedstat").read_text().split()[0]) / 1e9
+
+
 def take_turn(driver, name):
+    """Returns the latency and the CPU time of a call, in microseconds."""
     sql, calls, rows = STATEMENTS[name]
     sql = sql if driver == "asyncpg" else sql.replace("$1", "%s")
-    branch = _state["watch"] and _state["watch"].run().branch()
-    before = seen.events
+    watch, before, began = _state["watch"], seen.events, _cpu_seconds(driver)
+    branch = watch and watch.run().branch()
     with branch or nullcontext():
-        microseconds = _state["loop"].run_until_complete(_time(driver, sql, calls))
+        latency = _state["loop"].run_until_complete(_time(driver, sql, calls))
     if branch:
         branch.commit()
-        if seen.faults or seen.events - before < calls * rows:
-            raise SystemExit("events are missing, so these times would mean nothing")
+        watch.flush(60)
+    cpu = (_cpu_seconds(driver) - began) / calls * 1e6
+    if branch and (seen.faults or seen.events - before < calls * rows):
+        raise SystemExit("events are missing, so these times would mean nothing")
     unwatched(_state["url"], "DELETE FROM orders WHERE id > 1000")
     unwatched(_state["url"], "VACUUM orders")
-    return microseconds
+    return latency, cpu
+
+
+def take_round(processes, number, driver, name):
+    """Each side goes first in turn."""
+    order = [(number + step) % len(processes) for step in range(len(processes))]
+    turns = {side: processes[side].submit(take_turn, driver, name).result() for side in order}
+    return [turns[side] for side in range(len(processes))]
+
+
+def cells(rounds, measure):
+    times = [[turn[measure] for turn in each] for each in rounds]
+    ratios = (median(each[side] / each[0] for each in times) for side in (1, 2))
+    yield f"{median(each[0] for each in times):,.0f} µs"
+    yield from (f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in ratios)
 
 
 def main():
@@ -108,18 +135,12 @@ def main():
         [(version,)] = unwatched(url, "SHOW server_version")
         print(f"PostgreSQL {version}, Python {platform.python_version()}, {os.cpu_count()} cores")
         print(f"at a load of {os.getloadavg()[0]:.1f}. Each ratio is the median of the rounds'.")
-        start_table("PostgreSQL", "driver", "statement", *SIDES, "watching adds")
+        columns = ("bare latency", *SIDES[1:], "bare CPU", *SIDES[1:])
+        start_table("PostgreSQL", "driver", "statement", *columns)
         for driver in ("psycopg", "asyncpg"):
             for name in STATEMENTS:
-                rounds = [
-                    [each.submit(take_turn, driver, name).result() for each in processes]
-                    for _ in range(args.rounds)
-                ]
-                ratios = (median(each[side] / each[0] for each in rounds) for side in (1, 2))
-                bare = f"{median(each[0] for each in rounds):,.0f} µs"
-                times = (f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in ratios)
-                added = f"{median(each[2] - each[0] for each in rounds):,.0f} µs"
-                print_row(driver, name, bare, *times, added)
+                rounds = [take_round(processes, n, driver, name) for n in range(args.rounds)]
+                print_row(driver, name, *cells(rounds, 0), *cells(rounds, 1))
 
 
 if __name__ == "__main__":
