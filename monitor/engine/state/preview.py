@@ -25,7 +25,8 @@ def _group(group: Group) -> Group:
 def sandbox(space: _Space) -> _Space:
     twin = copy(space)
     for name in _TABLES:
-        setattr(twin, name, Overlay(getattr(space, name), copy))
+        table = getattr(space, name)
+        setattr(twin, name, Overlay(table, copy) if table else {})
     twin.windows = Overlay(space.windows, _window)
     twin.unsettled = None if space.unsettled is None else Overlay(space.unsettled, _group)
     twin.head, twin.tagged = copy(space.head), copy(space.tagged)
