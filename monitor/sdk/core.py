@@ -22,7 +22,7 @@ from monitor.sdk.guard.partial_view import PartialView, is_guess
 from monitor.sdk.report.digests import Digests
 from monitor.sdk.report.reporter import Reporter, call_back
 from monitor.sdk.tree import EFFECTS as EFFECTS
-from monitor.sdk.tree import BranchState, Channel, Participant, RunState, subtrees
+from monitor.sdk.tree import BranchState, Channel, Participant, RunState, State, subtrees
 from monitor.settings import Settings
 
 log = logging.getLogger("rollwatch")
@@ -52,13 +52,13 @@ class Core:
         self.digests = digests
         self.guarded = guarded
         self.reporter = Reporter(settings)
-        self.engine = LocalEngine(settings, memory, self.announce)
+        self.engine = LocalEngine(settings, memory, self.announce, self.lock)
         self.view = PartialView(settings.timing.reorder_wait)
         self.holds = Holds(self.lock)
         self.labels: dict[str, str] | None = None
         self.hazards = False
         self.inherited_caller: Callable[[], BranchState | None] = lambda: None  # a new thread's
-        self.on_alert: Callable[[Alert], object] = _log_alert
+        self._on_alert: Callable[[Alert], object] = _log_alert
         self.alerts: deque[Alert] = deque(maxlen=KEPT_ALERTS)
         self.runs: WeakValueDictionary[str, RunState] = WeakValueDictionary()
         self.travelled: dict[BranchName, bool] = {}  # whether each is in another process now
@@ -66,6 +66,17 @@ class Core:
         self.effect_channels: dict[str, Channel] = {}  # held, so heartbeats go on between calls
         self._channels: WeakValueDictionary[str, Channel] = WeakValueDictionary()
         _cores.add(self)
+
+    @property
+    def on_alert(self) -> Callable[[Alert], object]:
+        return self._on_alert
+
+    @on_alert.setter
+    def on_alert(self, callback: Callable[[Alert], object]) -> None:
+        """It hears of each alert during the call that causes it, so nothing waits in a batch."""
+        with self.lock:
+            self.engine.judge_batch()
+            self._on_alert, self.engine.is_batching = callback, False
 
     def caller(self) -> BranchState | None:
         """The innermost `with branch:` of this thread or task. None is an outsider."""
@@ -207,9 +218,8 @@ class Core:
     def mark_committed(self, branch: BranchState) -> None:
         if branch.state != "open":
             return
-        branch.state = "committed"
-        branch.run.winner = branch
-        self._close(branch)
+        self._close(branch, "committed")
+        branch.run.note_winner(branch)
         if branch.parent is None or branch.parent.state == "survived":
             survivors = [branch]
             for each in survivors:
@@ -222,14 +232,16 @@ class Core:
 
     def mark_lost(self, losers: Sequence[BranchState]) -> None:
         for branch in losers:
-            branch.state = "lost"
-            self._close(branch)
+            self._close(branch, "lost")
         _release(losers)
 
-    def _close(self, branch: BranchState) -> None:
+    def _close(self, branch: BranchState, state: State) -> None:
+        if self.guarded:  # the guard must never know of a fate that its engine does not
+            self.engine.judge_batch()
+        branch.state = state
         for channel in branch.counts:
             channel.open.discard(branch)
-        if branch.id in self.travelled:
+        if self.travelled and branch.id in self.travelled:
             self.travelled[branch.id] = False
 
     def proven(self, alerts: Iterable[Alert]) -> list[Alert]:
@@ -266,6 +278,8 @@ class Core:
     def wind_up(self) -> None:
         for companion in list(self.companions.values()):
             companion.close()
+        with self.lock:
+            self.engine.judge_batch()
 
 
 def _locking_order(store: Participant) -> tuple[str, int]:
@@ -313,6 +327,7 @@ def _before_fork() -> None:
     _forking.held = sorted(_cores, key=id)
     for core in _forking.held:
         core.lock.acquire()
+        core.engine.judge_batch()  # or both processes would announce its alerts
 
 
 def _after_fork() -> None:
@@ -323,6 +338,7 @@ def _after_fork() -> None:
 def _in_child() -> None:
     for core in _forking.held:
         core.reporter.start_afresh()
+        core.engine.has_timer = False
     _after_fork()
 
 

@@ -146,9 +146,22 @@ class RunState:
         self.labels = labels
         self.undecided: dict[str, BranchState] = {}
         self.advanced: dict[Channel, None] = {}  # where a branch took a slot in a shared log
-        self.winner: BranchState | None = None  # the last to commit
+        self._winner: BranchState | tuple[str, dict[Channel, int]] | None = None
         self.condemned: Alert | None = None
         self._numbers = count(1)
+
+    @property
+    def winner(self) -> "BranchState | None":
+        """The last to commit, or a stand-in for it that has been to the same namespaces."""
+        if not isinstance(self._winner, tuple):
+            return self._winner
+        stand_in = BranchState(self, self._winner[0])
+        stand_in.state, stand_in.counts = "survived", self._winner[1]
+        return stand_in
+
+    def note_winner(self, branch: "BranchState") -> None:
+        # A cycle between the two would leave every finished run to the garbage collector.
+        self._winner = branch if branch.parent else (branch.name, branch.counts)
 
     def free_name(self, stem: str) -> str:
         # Events know a branch by its name and its run's, so namesake runs must not share one.

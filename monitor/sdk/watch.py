@@ -71,7 +71,10 @@ class Watch(Hedging):
         core = self._core = Core(settings, Digests(secret, hash_keys), memory, not observe)
         core.labels = merge_labels(None, labels)
         core.hazards = hazards
-        core.on_alert = on_alert or core.on_alert
+        # The log can be a moment late where a worker has the events in any case.
+        core.engine.is_batching = bool(brokers)
+        if on_alert is not None:
+            core.on_alert = on_alert
         if record is not None:
             core.reporter.outlets.append(Recording(record))
         if on_event is not None:
@@ -245,6 +248,7 @@ class Watch(Hedging):
     def muted(self) -> dict[str, int]:
         """How many findings the policy has muted in this process, by rule."""
         with self._core.lock:
+            self._core.engine.upkeep()
             return dict(self._core.engine.engine.stats.muted)
 
     @property

@@ -394,3 +394,12 @@ def test_the_guard_foresees_the_fate_of_effects_that_is_then_reported(watch, a, 
     foreseen = [alert.rule for alert in draft.alerts()]
     watch._core.end(a, op)
     assert foreseen == watch.verdicts() == rules
+
+
+def test_a_write_that_lands_during_a_rollback_has_it_judged_again(watch, a):
+    store = watch.namespace("n", private=True)
+    with a:
+        store.write("k", 1, before=0, undo=a.wrap(lambda: store.write("j", 1, before=0)))
+    with pytest.raises(RollbackDivergenceError, match="did not work"):
+        a.rollback()
+    assert a.is_open

@@ -340,7 +340,7 @@ def test_a_loser_is_a_zombie_however_late_it_writes(monkeypatch, late):
         assert watch.verdicts() == ["zombie_write"]
 
 
-@pytest.mark.parametrize("method", ["feed", "tick", "shrink", "preview", "undecided_sources"])
+@pytest.mark.parametrize("method", ["judge", "tick", "shrink", "preview", "undecided_sources"])
 @pytest.mark.parametrize("reset_fails", [False, True])
 def test_after_an_exception_the_engine_starts_again_and_says_so(
     watch, a, expected_failures, method, reset_fails

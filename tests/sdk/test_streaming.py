@@ -14,7 +14,7 @@ from tests.sdk.support import KEY, Taped, run_python, verdicts
 from tests.support.pipeline import settings_from
 from tests.support.processes import Worker
 from tests.support.servers import KafkaServer, free_port
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, wait_for
 
 
 @pytest.fixture
@@ -248,3 +248,57 @@ def test_a_token_needs_the_same_digest_key(watch):
         Watch(digest_key=KEY * 2).adopt(watch.run().branch().hand_over())
     with pytest.raises(ValueError, match="not a token"):
         watch.adopt("{}")
+
+
+def zombie_write(watch):
+    store = watch.namespace("store")
+    with watch.run().branch() as loser:
+        store.read("k")
+        loser.abort()
+        store.write("k", 1)
+
+
+@pytest.mark.parametrize("observe", [False, True])
+def test_an_idle_process_still_logs_its_last_alert(settings, caplog, observe):
+    zombie_write(watch := Watch(settings=settings, observe=observe))
+    wait_for(lambda: "zombie_write" in caplog.text, "the log")
+    assert watch.close()
+
+
+def test_a_callback_hears_of_an_alert_during_the_call_that_causes_it(settings):
+    heard = []
+    with Watch(settings=settings, observe=True, on_alert=heard.append) as watch:
+        zombie_write(watch)
+        assert [alert.rule for alert in heard] == ["zombie_write"]
+
+
+def test_an_alert_that_waits_at_a_fork_or_an_exit_is_logged_once(env, settings):
+    logged = run_python(
+        """
+        import logging, multiprocessing, sys, monitor
+        from tests.sdk.test_streaming import zombie_write
+        logging.basicConfig(stream=sys.stdout)
+        watch = monitor.Watch(observe=True)
+        zombie_write(watch)
+        child = multiprocessing.get_context("fork").Process(target=zombie_write, args=[watch])
+        child.start(), child.join()
+        zombie_write(watch)
+        """,
+        env=env,
+    )
+    assert logged.count("rollwatch:zombie_write") == 3
+
+
+def test_the_guard_refuses_a_read_that_was_evicted_half_way_through_a_batch(settings):
+    with Watch(settings=settings, memory=2**18) as watch:
+        data, run = watch.mapping("m"), watch.run()
+        with run.branch() as loser:
+            data["k"] = 1
+        with run.branch() as reader:
+            data["k"]
+            for number in range(3000):
+                data[number] = number
+        loser.rollback(force=True)
+        assert watch._core.engine.engine.stats.evictions
+        with pytest.raises(RollbackContaminationError):
+            reader.commit()

@@ -17,6 +17,7 @@ from monitor.sdk.guard.questions import concerning, culprit_of
 from monitor.sdk.tree import BranchState, Channel, Outcome, Report, Standing, subtrees
 
 Source = tuple[Channel, BranchName]
+_NOTHING_IN_THE_WAY = Standing(Objection([]), ())
 
 
 class Draft:
@@ -52,12 +53,15 @@ class Draft:
             for channel in branch.counts:
                 self._append(channel, branch, op, fields)
 
-    def add_by_name(self, channel: Channel, name: BranchName, op: Op, **fields: Any) -> None:
+    def _add_event(
+        self, channel: Channel, name: BranchName, op: Op, fields: dict[str, Any]
+    ) -> None:
         core = self.core
-        fields["ts"] = time.time()
         seq = max(core.reporter.clock, channel.last_seq) + len(self._events) + 1
         source = core.reporter.source  # or the engine would allow for another process's clock
-        event = Event(channel.name, op, name.run, name.branch, seq, source=source, **fields)
+        event = Event(
+            channel.name, op, name.run, name.branch, seq, ts=time.time(), source=source, **fields
+        )
         if channel.sees_all:
             self._events.append(event)
         else:
@@ -70,12 +74,14 @@ class Draft:
         self._counts[channel, branch] = count + 1
         if op in ("commit", "abort"):
             op, fields = branch.outcome(channel, op, count, fields)
-        self.add_by_name(channel, branch.id, op, **fields)
+            if self.core.engine.is_mid_batch:  # it has yet to see some of the branch's events
+                fields["count"] = None
+        self._add_event(channel, branch.id, op, fields)
 
     def losing(self, sources: Iterable[Source]) -> "Draft":
         other = self.copy()
         for channel, name in sources:
-            other.add_by_name(channel, name, "abort")
+            other._add_event(channel, name, "abort", {})
         return other
 
     def alerts(self) -> list[Alert]:
@@ -83,20 +89,26 @@ class Draft:
         return self.core.proven(alerts) if alerts else alerts
 
 
-def condemned(branches: Sequence[BranchState]) -> list[Alert]:
+def condemned(core: Core, branches: Sequence[BranchState]) -> list[Alert]:
     """Alerts that have gone out already, and that order one of these invalidated."""
-    standing = [each.condemned or each.run.condemned for each in subtrees(branches)]
-    return list({alert.id: alert for alert in standing if alert}.values())
+    core.engine.judge_batch()
+    alerts = {}
+    for each in subtrees(branches):
+        if alert := each.condemned or each.run.condemned:
+            alerts[alert.id] = alert
+    return list(alerts.values())
 
 
 def standing(
     core: Core, branches: Sequence[BranchState], generation: int | None = None
 ) -> Standing:
     """What stands in the way of their commit, as the application's own call would make it."""
-    if alerts := condemned(branches):
+    if alerts := condemned(core, branches):
         return Standing(Objection(alerts), ())
     sources = undecided_sources(core, branches)
     objection = against_commit(Draft(core), branches, sources, generation)
+    if not objection.alerts:
+        return _NOTHING_IN_THE_WAY
     writers = [core.find(culprit_of(alert)) for alert in objection.alerts]
     if objection.is_final or None in writers:
         return Standing(objection, ())
@@ -112,22 +124,20 @@ def against_commit(
     minds: Callable[[BranchName], bool] = lambda culprit: True,
 ) -> Objection:
     """To committing after `draft`. Only the alerts whose culprit it `minds` count."""
+    draft.core.engine.judge_batch()  # it may add to what a branch has `remembered`
     family = subtrees(branches)
 
     def foresee(outcome: Outcome | None) -> list[Alert]:
-        alerts = [
-            alert
-            for each in family
-            for alert, writer in each.remembered
-            if writer is None
-            or writer.lost
-            or (outcome is not None and _deciders(writer, branches))
-        ]
+        alerts = []
+        for each in family:
+            for alert, writer in each.remembered:
+                if writer is None or writer.lost or (outcome and _deciders(writer, branches)):
+                    alerts.append(alert)
         if outcome is None or undecided:
             supposed = draft.losing(undecided if outcome else ())
             supposed.end(branches, "commit", generation=generation)
             alerts += supposed.alerts()
-        return [alert for alert in alerts if minds(culprit_of(alert))]
+        return alerts and [alert for alert in alerts if minds(culprit_of(alert))]
 
     return questions.to_commit(foresee, {each.id for each in family})
 

@@ -1,10 +1,13 @@
 """The engine inside an agent's process: bounded, and unable to crash the agent."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from monitor.engine.engine import Engine
+from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.resident import Resident
 from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Event
@@ -16,6 +19,10 @@ log = logging.getLogger("rollwatch")
 
 _UPKEEP_SECONDS = 1.0
 _UPKEEP_EVENTS = 128
+_BATCH_EVENTS = 512
+_BATCH_SECONDS = 0.25
+# Only the worker must keep its saves small. Here, fewer and larger segments cost less.
+_TUNING = Tuning(segment_moments=1024)
 _FAILED = "the guard's engine failed, and has forgotten this namespace"
 
 
@@ -32,11 +39,24 @@ class _Engine(Engine):
 
 
 class LocalEngine:
-    """Not safe for threads: the core's lock covers it."""
+    """The core's lock covers it, and its own timer takes that lock.
+
+    Judging many events in a row costs a third less than judging each as it comes. So if nobody is
+    waiting for an event's alerts, it joins a batch. Every question first judges the batch.
+    """
 
     def __init__(
-        self, settings: Settings, memory: int, announce: Callable[[list[Alert]], None]
+        self,
+        settings: Settings,
+        memory: int,
+        announce: Callable[[Sequence[Alert]], None],
+        lock: threading.RLock,
     ) -> None:
+        self._lock = lock
+        self.is_batching = False
+        self.is_mid_batch = False
+        self._batch: list[Event] = []
+        self.has_timer = False
         self.before_forgetting: Callable[[list[BranchName]], None] = lambda suspects: None
         self.engine = self._new(settings.timing._replace(hears_others=False), settings.policy)
         self._memory = memory
@@ -46,18 +66,59 @@ class LocalEngine:
         self._until_upkeep = 0
 
     def feed(self, event: Event) -> None:
-        now = self._now
-        if event.ts is not None and event.ts > now:
-            now = self._now = event.ts
-        self._until_upkeep -= 1
-        try:
-            alerts = self.engine.feed(event, now)
-        except Exception:
-            alerts = self._start_again([event.namespace])
-        if alerts:
-            self._announce(alerts)
-        if self._until_upkeep < 0 or now >= self._upkeep_at:
+        if not self.is_batching:
+            return self._judge((event,))
+        self._batch.append(event)
+        if len(self._batch) >= _BATCH_EVENTS or not (self.has_timer or self._start_timer()):
+            self.judge_batch()
+
+    def _start_timer(self) -> bool:
+        """It judges the batch if the process falls idle."""
+        timer = threading.Timer(_BATCH_SECONDS, self._on_timer)
+        timer.name, timer.daemon = "rollwatch-judge", True
+        with suppress(RuntimeError):  # out of threads, or the interpreter is shutting down
+            timer.start()
+            self.has_timer = True
+        return self.has_timer
+
+    def _on_timer(self) -> None:
+        with self._lock:
+            self.has_timer = False
+            self.judge_batch()
+
+    def judge_batch(self) -> None:
+        # The engine may call back with a question when it is half-way through.
+        while self._batch and not self.is_mid_batch:
+            batch, self._batch, self.is_mid_batch = self._batch, [], True
+            try:
+                self._judge(batch)
+            finally:
+                self.is_mid_batch = False
+
+    def _judge(self, events: Sequence[Event]) -> None:
+        """All of them at the time of the last."""
+        latest, space = events[-1].ts, None
+        if latest is not None and latest > self._now:
+            self._now = latest
+        for event in events:
+            try:
+                if space is None or space.name != event.namespace:
+                    space = self._admit(event.namespace)
+                alerts = self.engine.judge(space, event)
+            except Exception:
+                alerts, space = self._start_again([event.namespace]), None
+            if alerts:
+                space = None  # a callback may do anything to the engine
+                self._announce(alerts)
+        self._until_upkeep -= len(events)
+        if self._until_upkeep < 0 or self._now >= self._upkeep_at:
             self.upkeep()
+
+    def _admit(self, namespace: str) -> Resident:
+        timers = self.engine.timers
+        if timers and timers[0][0] <= self._now:
+            self._announce(self.engine.tick(self._now))
+        return self.engine.admit(namespace, self._now)
 
     def upkeep(self) -> None:
         self._upkeep_at, self._until_upkeep = self._time() + _UPKEEP_SECONDS, _UPKEEP_EVENTS
@@ -68,18 +129,21 @@ class LocalEngine:
         self._run(self.engine.finish)
 
     def end_the_wait_for_effects(self) -> None:
+        self.judge_batch()
         if any(space.calls and space.findings for space in self.engine.spaces.values()):
             self._now = self._time() + self.engine.timing.effect_wait
             self._run(self.engine.tick)
 
     def preview(self, events: Sequence[Event]) -> list[Alert]:
+        now = self._time()
         try:
-            return self.engine.preview(events, self._time()) if events else []
+            return self.engine.preview(events, now) if events else []
         except Exception:
             self._announce(self._start_again([event.namespace for event in events]))
             return []
 
     def undecided_sources(self, namespace: str, name: BranchName) -> list[BranchName]:
+        self.judge_batch()
         try:
             return self.engine.undecided_sources(namespace, name.run, name.branch)
         except Exception:
@@ -87,6 +151,7 @@ class LocalEngine:
             return []
 
     def knows_loser(self, namespace: str, name: BranchName) -> bool:
+        self.judge_batch()
         try:
             return self.engine.knows_loser(namespace, name.run, name.branch)
         except Exception:
@@ -94,11 +159,13 @@ class LocalEngine:
             return False
 
     def _new(self, timing: Timing, policy: Policy) -> Engine:
-        engine = _Engine(timing, policy)
+        engine = _Engine(timing, policy, _TUNING)
         engine.warn = lambda suspects: self.before_forgetting(suspects)
         return engine
 
     def _time(self) -> float:
+        """The engine's time never falls, so the batch is judged before it moves on."""
+        self.judge_batch()
         self._now = max(time.time(), self._now)
         return self._now
 

@@ -120,11 +120,12 @@ class Rollback:
         """Where the winner committed first, the last loser's abort is the last chance to ask."""
         run, losers = self._branches[0].run, set(self.losers)
         with self._core.lock:
-            if not run.advanced or run.winner is None or run.winner.lost or run.winner in losers:
+            winner = run.winner if run.advanced else None
+            if winner is None or winner.lost or winner in losers:
                 return []
             if any(each.is_open and each not in losers for each in run.undecided.values()):
                 return []
-            return checks.barrier(self.draft(), run.winner)
+            return checks.barrier(self.draft(), winner)
 
     def spare(self, alerts: Sequence[Alert]) -> None:
         """Leave out the steps that would erase a survivor's write."""

@@ -3,7 +3,7 @@
 The guard names no rule. What it needs to know of one is in the rule's declaration.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from monitor.engine.verdicts.catalog import RULES
 from monitor.model.alert import Alert, BranchName
@@ -28,8 +28,10 @@ def victim_of(alert: Alert) -> BranchName:
     return BranchName(alert.victim_run or "", alert.victim or "")
 
 
-def concerning(alerts: Iterable[Alert], names: Collection[BranchName]) -> list[Alert]:
+def concerning(alerts: Sequence[Alert], names: Collection[BranchName]) -> list[Alert]:
     """The grounds to refuse whose victim is among `names`, or whose culprit if they have none."""
+    if not alerts:
+        return []
     return [
         alert
         for alert in grounds(alerts)
@@ -51,9 +53,12 @@ def to_commit(foresee: Foresee, family: Collection[BranchName]) -> Objection:
 def to_rollback(foresee: Foresee, losers: Collection[BranchName]) -> list[Alert]:
     """What a rollback would leave behind, bring back or erase. Its readers are not asked."""
     kinds = (ByzantineRollbackViolation, RollbackDivergenceError)
-    alerts = [alert for alert in foresee(None) if error_for(alert) in kinds]
+    certain, possible = foresee(None), foresee("commit")
+    if not (certain or possible):
+        return []
+    alerts = [alert for alert in certain if error_for(alert) in kinds]
     # A write that is still undecided deserves the same care: it may well survive.
-    alerts += [alert for alert in erasures(foresee("commit")) if culprit_of(alert) in losers]
+    alerts += [alert for alert in erasures(possible) if culprit_of(alert) in losers]
     once = {
         (each.namespace, each.rule, culprit_of(each), each.victim): each
         for each in alerts

@@ -64,7 +64,7 @@ def _plan(
     with core.lock:
         draft = rollback.draft()
         sources = checks.undecided_sources(core, [winner], draft.ended)
-        alerts += checks.condemned([winner])
+        alerts += checks.condemned(core, [winner])
         alerts += checks.against_commit(draft, [winner], sources).alerts
     if again := can_retry and set(map(error_for, alerts)) == {RollbackContaminationError}:
         rollback, alerts = Rollback(core, [*losers, winner]), []
@@ -90,6 +90,8 @@ def _replay(core: Core, winner: B, replay: Callable[[B], tuple[object, object]])
         expected, actual, failure = None, None, error
     for namespace in dict.fromkeys(alert.namespace for alert in crossed):
         core.emit(core.channel(namespace), winner, "replay", expected=expected or "", digest=actual)
-    if core.guarded and (alerts := checks.condemned([winner])):
+    with core.lock:
+        alerts = checks.condemned(core, [winner])
+    if core.guarded and alerts:
         raise refusal(f"Refused to commit {winner.name!r}.", alerts) from failure
     return True
