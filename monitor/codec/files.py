@@ -47,7 +47,7 @@ class EventFiles:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as stream:
             for number, event in read_events(stream, self._just_ignored.append, self._is_live):
                 if self._just_ignored:
-                    self._warn_of_ignored(f"{name}:{number}")
+                    self._warn_of_ignored(name, number)
                 if isinstance(event, BadLine):
                     self.bad_lines += 1
                     if self.bad_lines - bad_before <= MAX_REPORTS:
@@ -60,11 +60,11 @@ class EventFiles:
         if (unreported := self.bad_lines - bad_before - MAX_REPORTS) > 0:
             self._report(f"{name}: and {unreported:,} more bad lines")
 
-    def _warn_of_ignored(self, place: str) -> None:
+    def _warn_of_ignored(self, file: str, line: int) -> None:
         for field in self._just_ignored:
             if field not in self._ignored and len(self._ignored) < MAX_REPORTS:
                 self._ignored.add(field)
-                self._report(f"{place}: warning: ignoring the unknown field {field}")
+                self._report(f"{file}:{line}: warning: ignoring the unknown field {field}")
         self._just_ignored.clear()
 
     def remove_unordered(self, events: Spool) -> None:

@@ -220,7 +220,7 @@ def event_from_dict(fields: object, on_ignored: OnIgnored | None = None) -> Even
         if value is None or name == "op":
             continue
         if read := readers.get(name):
-            known[name] = read(name, value)
+            known[name] = value if read is _text and type(value) is str else read(name, value)
         else:
             if isinstance(value, (list, dict)):
                 _check_nesting(value)
