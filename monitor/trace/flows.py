@@ -321,7 +321,7 @@ class Flow:
         if value.how == "leftover":
             return step.digest == ABSENT
         left = self.space.steps[self.space.steps[step.erasers[-1]].holds]
-        return ABSENT in (step.digest, left.digest) or (left.digest is None and not left.under)
+        return ABSENT in (step.digest, left.digest) or (left.digest is None and not left.covered)
 
     def _has_lost(self, step: Step) -> bool:
         return self.space.branch(step.branch).state == LOST

@@ -56,7 +56,7 @@ def roll_back(
 
 
 def _leave_wrong_value(space: Space, key: Key, branch: Branch, step: Step) -> None:
-    step.kind, step.age, step.digest, step.under = WRONG, WRONG_AGE, step.event.digest, key.held
+    step.kind, step.age, step.digest, step.covered = WRONG, WRONG_AGE, step.event.digest, key.held
     index_digest(key, step)
     covered = space.steps[key.held]
     # What stands after a compensation is whatever the other side says.
@@ -75,7 +75,7 @@ def _put_back(space: Space, key: Key, step: Step, target: Step) -> None:
         and target.kind != WRONG
         and _comes_back(space, key, target, earlier)
     ):
-        target.revived_by, step.under = step.id, earlier
+        target.revived_by, step.reverses = step.id, earlier
         space.dirty.add(target.id)
     if target.retracted_by:
         target.retracted_by = 0
@@ -147,6 +147,6 @@ def step_down(space: Space, key: Key) -> Step:
         passed.append(value)
         value = below(space, key, value)
     for each in passed[:-1]:  # so that undoing n writes one by one does not take n² steps
-        each.under = value.id
+        each.covered = value.id
         space.dirty.add(each.id)
     return value

@@ -105,7 +105,7 @@ def _values_since(space: Space, key: Key, read: Event) -> Iterator[tuple[Step, i
 def _only_keeps(space: Space, change: Step) -> bool:
     """Whether a survivor took a loser's row for its own, unchanged."""
     is_same = change.kind == WRITE and change.digest == change.event.before
-    under = space.steps.get(change.under)
+    under = space.steps.get(change.covered)
     if not is_same or under is None or space.branch(change.branch).state != SURVIVED:
         return False
     return space.branch(under.branch).state == LOST

@@ -29,7 +29,7 @@ def forget_steps(
     roots += [step for step in old if step.branch and branches[step.branch].state < SURVIVED]
     roots += [step_at(space, key, moment) for moment in moments if moment <= cut]
     roots += _last_survivors(space, old, moments)
-    roots += [step for step in newer if step.holds <= cut or 0 < step.under <= cut]
+    roots += [s for s in newer if s.holds <= cut or 0 < (s.covered or s.reverses) <= cut]
     kept = _with_references(space, roots, cut)
     if gone := [step for step in old if step.id not in kept]:
         note_dropped(space, old[-1].id)
@@ -70,11 +70,11 @@ def _with_references(space: Space, roots: list[Step], cut: int) -> set[int]:
         if step.erasers or step.revived_by:
             roots += (steps[each] for each in (*step.erasers, step.revived_by) if each)
         # An undo can still step down through a write, unless it has survived.
-        if step.branch and step.under in steps:
-            if step.kind == ROLLBACK:
-                roots.append(steps[step.under])
-            elif step.retracted_by or branches[step.branch].state != SURVIVED:
-                roots.append(_relink(space, step, cut))
+        is_undoable = step.branch and (step.retracted_by or branches[step.branch].state != SURVIVED)
+        if is_undoable and step.covered in steps:
+            roots.append(_relink(space, step, cut))
+        elif step.branch and step.reverses in steps:
+            roots.append(steps[step.reverses])
     return kept
 
 
@@ -88,8 +88,8 @@ def _relink(space: Space, write: Step, cut: int) -> Step:
         if not (under.undone and under.retracted_by) and not (residue and state == LOST):
             break
         under = below(space, key, under)
-    if under.id != write.under:
-        write.under = under.id
+    if under.id != write.covered:
+        write.covered = under.id
         space.dirty.add(write.id)
     return under
 

@@ -156,7 +156,7 @@ def _shows_its_change(space: Space, read: Event, saw: Step, rightful: Step) -> b
 @signals.WROTE.listen
 def _suspect_building(space: Space, branch: Branch, write: Step) -> None:
     if write.event.partial:
-        under = space.steps[write.under]
+        under = space.steps[write.covered]
         owner = space.branch(under.branch)
         if owner.state != SURVIVED and not under.reported and not within(branch, owner.id):
             at = space.next_moment()

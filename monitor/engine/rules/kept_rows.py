@@ -88,7 +88,7 @@ def _discoveries(space: Space, retry: Branch) -> list[_Discovery]:
                 found.append(_Discovery(row, finding.branch, finding.at, read))
     for key in map(space.keys.__getitem__, keys_of(space, retry)):
         write = min(writes_on(space, retry, key), key=lambda each: each.id, default=None)
-        under = space.steps.get(write.under) if write else None
+        under = space.steps.get(write.covered) if write else None
         if write and under and under.branch and _relies_on(space, write, under):
             found.append(_Discovery(under, write.branch, write.id, write.event))
     found = [each for each in found if space.branch(each.branch).state != LOST]
@@ -147,8 +147,8 @@ def _judge_keeping(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     def prove(proof: Proof) -> None:
         proof.value(row)
         proof.add(finding.at, event, finder)
-        if (rewrite := space.steps.get(finding.at)) and rewrite.under in space.steps:
-            proof.step(space.steps[rewrite.under])
+        if (rewrite := space.steps.get(finding.at)) and rewrite.covered in space.steps:
+            proof.step(space.steps[rewrite.covered])
         for attempt in retried(space, finder, writer)[:LINKS_SHOWN]:
             proof.cast(attempt)
         proof.cause, proof.effect = row.id, finding.at

@@ -148,9 +148,9 @@ def _look_for_leftovers(space: Space, names: Iterable[str], aborter: int) -> Non
 
 @signals.WROTE.listen
 def _on_cover(space: Space, branch: Branch, write: Step) -> None:
-    if space.findings and space.branch(space.steps[write.under].branch).state == LOST:
+    if space.findings and space.branch(space.steps[write.covered].branch).state == LOST:
         last = space.keys[write.key].steps[-2]
-        resume(space, Finding(0, "leftover", step=write.under, moment=last))
+        resume(space, Finding(0, "leftover", step=write.covered, moment=last))
 
 
 def _racing_cover(space: Space, key: Key, aborter: Branch, moment: int) -> Step | None:
@@ -249,7 +249,7 @@ def _prove_revival(space: Space, proof: Proof, value: Step, revival: Step) -> No
     """Show how the value went away, and how it came back."""
     proof.step(revival)
     key = space.keys[value.key]
-    retraction = space.steps.get(revival.under)
+    retraction = space.steps.get(revival.reverses)
     aborted_at = space.branch(space.branch(value.branch).lost_with).aborted_at
     if retraction:
         proof.step(retraction)

@@ -64,7 +64,7 @@ def is_plain(space: Resident, event: Event) -> bool:
     digest, number = last
     if found != digest or op == "undo" or (space.head.restores and space.was_restored(name)):
         return False
-    if number in archive.unchecked or (key is not None and space.steps[key.held].under != -number):
+    if number in archive.unchecked or (key is not None and space.steps[key.held].segment != number):
         return False
     if key is None and op == "write":
         _add_stub(space, name, event)
@@ -130,7 +130,7 @@ def _need_of_keys(space: Resident, event: Event, is_evicted: bool) -> dict[str, 
     if name is None:
         is_wipe = op == "undo" and event.digest is not None
         return _for_wipe(space, event) if is_wipe else None
-    if not is_evicted and (key is None or not space.steps[key.steps[0]].under):
+    if not is_evicted and (key is None or not space.steps[key.steps[0]].segment):
         return None
     number = space.segment_below(name) if key and _needs_last_steps(space, key, event) else 0
     if not number and event.before is not None and not is_row_change(event):
@@ -158,7 +158,7 @@ def _add_stub(space: Resident, name: str, event: Event) -> Key:
     digest, number = space.archive.last[name]
     key = open_key(space, name, event, digest)
     first = space.steps[key.held]
-    first.under = -number
+    first.segment = number
     if space.head.missed.moment > space.archive.summary(number).moment:
         first.missed = first.id
     return key

@@ -2,7 +2,7 @@
 
 A segment takes the steps of a key from its first up to a point at which all of them are settled and
 the key holds its rightful value. What follows then starts from a *stub*: an original with
-that value, whose `under` is minus the number of the segment. A run goes in once nothing names it.
+that value, which names the segment. A run goes in once nothing names it.
 """
 
 from itertools import takewhile
@@ -141,11 +141,11 @@ def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int
         if held.id <= first.missed or (stays and (count < 2 or _reach_back(chain, count, skew))):
             left += chain
             continue
-        if count == 1 and not first.looked and last.get(name) == (first.digest, -first.under):
+        if count == 1 and not first.looked and last.get(name) == (first.digest, first.segment):
             continue  # a stub that was only read
         if stays:
             stub = Step(held.id, name, 0, held.seq, held.time, ORIGINAL, held.id, ORIGINAL_AGE)
-            stub.digest, stub.under = held.digest, -summary.number
+            stub.digest, stub.segment = held.digest, summary.number
             left += (stub, *chain[count:])
             del chain[count:]
         about = subject(namespace, "key", name)
@@ -215,7 +215,7 @@ def _reach_back(chain: list[Step], count: int, skew: float) -> bool:
     last, later = chain[count - 1], chain[count:]
     if later and later[0].event.before is None and raced(last.event, later[0].event, skew):
         return True
-    named = (each for step in later for each in (step.holds, step.under))
+    named = (each for step in later for each in (step.holds, step.covered, step.reverses))
     return any(0 < each <= last.id and each != last.holds for each in named)
 
 

@@ -124,8 +124,8 @@ def _fetch(
             raise OutOfReach
         for name, part in found.items():
             parts[name].append(part)
-            if -part[0].under >= wanted[name]:
-                due.setdefault(-part[0].under, set()).add(name)
+            if part[0].segment >= wanted[name]:
+                due.setdefault(part[0].segment, set()).add(name)
     return {name: each[::-1] for name, each in parts.items()}
 
 
@@ -142,7 +142,7 @@ def _join(parts: list[list[Step]]) -> tuple[list[Step], dict[int, int]]:
             value.digest = stub.digest  # it was learnt since
         for step in later:
             step.holds = real.get(step.holds, step.holds)
-            step.under = real.get(step.under, step.under)
+            step.covered = real.get(step.covered, step.covered)
             values[step.id] = step
         joined += later
     return joined, real

@@ -56,7 +56,7 @@ _ROWS_IN_AN_ENTRY: Final = 2000
 _MOST_ROWS_TO_SURVEY: Final = 200
 
 
-_read_changelog = msgpack.Decoder(ChangelogRow).decode
+_read_changelog = msgpack.Decoder(ChangelogRow, dec_hook=from_array).decode
 _read_summary = msgpack.Decoder(Summary).decode
 _read_chunk = msgpack.Decoder(Chunk).decode
 _read_rows: dict[str, Callable[[Raw], list[Any]]] = {
@@ -106,7 +106,7 @@ class Resident(Space):
     def segment_below(self, name: str) -> int:
         """The segment that holds the key's steps before those in memory, or 0."""
         if key := self.keys.get(name):
-            number = -self.steps[key.steps[0]].under
+            number = self.steps[key.steps[0]].segment
             return number if number >= self.record.segments_from else 0
         return self.archive.last.get(name, (None, 0))[1]
 
@@ -232,7 +232,7 @@ class Resident(Space):
             store.delete("journal", self.name, range(1, record.changelog))
             record.changelog, self._changelog_size, gone = 0, 0, {}
         for entry in entries:
-            row, gone = encode((self.head, self.notes, entry, gone)), {}
+            row, gone = encode_rows((self.head, self.notes, entry, gone)), {}
             store.put("journal", row_name(self.name, record.changelog), row)
             record.changelog += 1
             self._changelog_size += ROW_OVERHEAD + len(row)

@@ -79,7 +79,7 @@ class Proof:
         self.step(value)
         if value.kind != WRONG:
             return
-        covered = self._space.steps.get(value.under)
+        covered = self._space.steps.get(value.covered)
         if covered and covered.kind == WRITE and covered.retracted_by == value.id:
             self.step(covered)
             if covered.event.before not in (None, value.digest, covered.digest):
