@@ -7,17 +7,27 @@ import pytest
 
 from monitor.engine.engine import Engine
 from monitor.engine.state.namespace import Run, Space
-from monitor.engine.state.rows import Branch, Step
+from monitor.engine.state.rows import NO_EVENT, ORIGINAL, ROLLBACK, WRITE, Branch, Step
 from monitor.engine.store.resident import Resident
 from monitor.model.event import Event
 
 
-@pytest.mark.parametrize("kind", [Step, Branch])
-def test_a_row_stores_every_field_in_the_order_in_which_it_is_read_back(kind):
-    names = tuple(signature(kind).parameters)
-    row = kind(*names)
-    assert vars(row) == {name: name for name in names}
-    assert row.fields() == names
+@pytest.mark.parametrize("kind", [WRITE, ORIGINAL, ROLLBACK])
+@pytest.mark.parametrize("row", [Step, Branch])
+def test_a_row_stores_every_field_in_the_order_in_which_it_is_read_back(row, kind):
+    numbers = {name: 100 + place for place, name in enumerate(signature(row).parameters)}
+    stored = tuple(kind if name == "kind" else number for name, number in numbers.items())
+    assert row.from_fields(stored).fields() == stored
+
+
+def test_the_three_links_of_a_step_share_one_stored_field():
+    def links(kind, stored):
+        step = Step.from_fields((9, "k", 0, None, 0.0, kind, 9, 9, None, NO_EVENT, stored))
+        return step.covered, step.reverses, step.segment
+
+    assert links(WRITE, 4) == (4, 0, 0)
+    assert links(ROLLBACK, 4) == (0, 4, 0)
+    assert links(ORIGINAL, -4) == (0, 0, 4)
 
 
 def test_a_copy_of_a_run_has_every_field():

@@ -1,16 +1,40 @@
 """The rows that nearly every event touches, as plain classes, whose fields mypyc makes C fields.
 
-Each is stored as the array that `fields` gives, and is read back by passing that to the class.
+Each is stored as the array that `fields` gives, and is read back by `from_fields`.
 """
 
-from typing import Final, final
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Any, Final, NamedTuple, final
 
 from mypy_extensions import mypyc_attr
 
 from monitor.engine.state.lineage import Ancestors
 from monitor.model.event import Event
 
+# A branch is COMMITTED from its own commit until all its ancestors have committed too.
+OPEN: Final = 0
+COMMITTED: Final = 1
+SURVIVED: Final = 2
+LOST: Final = 3
+
+# Kinds of step. All but ROLLBACK are values that a key can hold.
+WRITE: Final = 0
+ORIGINAL: Final = 1  # what the key held before the first write that is remembered
+ADOPTED: Final = 2  # an unreported write, shown by a `before`
+SEEN: Final = 3  # an unreported write, shown only by a read
+WRONG: Final = 4  # left by an undo, though the key never held it
+ROLLBACK: Final = 5
+
+ORIGINAL_AGE: Final = 0
+WRONG_AGE: Final = 1
+UNPLACED: Final = -1
+UNTIL_FURTHER_NOTICE: Final = 2**62  # in place of a moment
 NO_EVENT: Final = Event("", "read")
+
+Exhibit = tuple[int, Event]
+"""An event and the moment at which it was judged."""
 
 
 @final
@@ -27,7 +51,7 @@ class Branch:
         checkpoint: int,  # UNPLACED while a late fork's moment has not been looked up
         ancestors: Ancestors = (),
         sent: int = 0,
-        state: int = 0,  # OPEN
+        state: int = OPEN,
         wrote: bool = False,
         top_write: int = 0,  # its write with the highest generation
         commit: Event | None = None,
@@ -42,8 +66,7 @@ class Branch:
         drifted: bool = False,
         replayed_at: int = 0,
         condemned_by: int = 0,  # the alert that ordered it invalidated
-        second_fork: tuple[int, Event]
-        | None = None,  # one that named its parent after it had started
+        second_fork: Exhibit | None = None,  # one that named its parent after it had started
         eldest: int = 0,  # a descendant that started before it did
         relayed: int = 0,  # the second in which its ancestors last heard of it
         mixed: bool = False,  # a branch of another run with its name was open at the same time
@@ -86,8 +109,12 @@ class Branch:
             self.relayed, self.mixed, self.namesakes,
         )  # fmt: skip
 
+    @staticmethod
+    def from_fields(values: Sequence[Any]) -> "Branch":
+        return Branch(*values)
+
     def __copy__(self) -> "Branch":
-        return Branch(*self.fields())  # type: ignore[arg-type]
+        return Branch.from_fields(self.fields())
 
 
 @final
@@ -107,19 +134,17 @@ class Step:
         age: int,  # orders values; the id, but for ORIGINAL and WRONG
         digest: str | None = None,
         event: Event = NO_EVENT,
-        # The value that it covered. On a ROLLBACK, the retraction that it reversed. On an ORIGINAL,
-        # minus the number of the segment that holds the key's past.
-        under: int = 0,
+        covered: int = 0,  # the value that the key held before this one
         retracted_by: int = 0,  # the rollback of its own branch or an ancestor that took it out
         undone: bool = False,  # an undo has covered it; a restore alone compensates nothing
         erased: bool = False,
         erasers: tuple[int, ...] = (),
         revived_by: int = 0,
         reported: bool = False,
-        missed: int = 0,  # on an ORIGINAL: before this moment, the key's history has a hole
+        missed: int = 0,  # as of this step, the key's history has a hole before this moment
         looked: int = 0,  # when a look last bore out that the key held this after a blind rollback
         merged: bool = False,  # the rest of its branch's write, after another's part was undone
-        raced: bool = False,  # a restore in unproven order; its `missed` is the key's earlier one
+        raced: bool = False,  # a restore whose order is unproven
     ) -> None:
         self.id = id
         self.key = key
@@ -131,7 +156,9 @@ class Step:
         self.age = age
         self.digest = digest
         self.event = event
-        self.under = under
+        self.covered = covered
+        self.reverses = 0  # on a ROLLBACK: the earlier one whose write it has put back
+        self.segment = 0  # on an ORIGINAL: the segment that holds the key's past
         self.retracted_by = retracted_by
         self.undone = undone
         self.erased = erased
@@ -144,12 +171,80 @@ class Step:
         self.raced = raced
 
     def fields(self) -> tuple[object, ...]:
+        link = self.covered + self.reverses - self.segment  # no step has more than one of them
         return (
             self.id, self.key, self.branch, self.seq, self.time, self.kind, self.holds, self.age,
-            self.digest, self.event, self.under, self.retracted_by, self.undone, self.erased,
+            self.digest, self.event, link, self.retracted_by, self.undone, self.erased,
             self.erasers, self.revived_by, self.reported, self.missed, self.looked, self.merged,
             self.raced,
         )  # fmt: skip
 
+    @staticmethod
+    def from_fields(values: Sequence[Any]) -> "Step":
+        step = Step(*values)
+        if step.kind == ORIGINAL:
+            step.segment, step.covered = -step.covered, 0
+        elif step.kind == ROLLBACK:
+            step.reverses, step.covered = step.covered, 0
+        return step
+
     def __copy__(self) -> "Step":
-        return Step(*self.fields())  # type: ignore[arg-type]
+        return Step.from_fields(self.fields())
+
+
+OUTSIDER: Final = Branch(0, NO_EVENT, 0, 0.0, 0, state=SURVIVED)
+
+
+class Hole(NamedTuple):
+    """A part of a namespace's history that the engine lacks. `holes.py` has the causes."""
+
+    moment: int = 0  # it lies before this moment
+    until: float = 0.0  # it matters until this time
+    seq: int | None = None  # the highest in it, where that is known
+    generation: int | None = None  # the same
+
+
+NO_HOLE: Final = Hole()
+
+
+@final
+@dataclass(slots=True)
+class Head:
+    """What belongs to the namespace as a whole."""
+
+    heard: float
+    moment: int = WRONG_AGE
+    events: int = 0
+    sweep_due: float = 0.0
+    text_size: int = 0  # a running estimate for one event, for the memory budget
+    blind_seq: int | None = None  # the latest event whose effect a late write could have changed
+    dropped: Hole = NO_HOLE
+    missed: Hole = NO_HOLE
+    evicted: tuple[Hole, ...] = ()  # one for each time at which tombstones expire
+    high_water: int | None = None  # the generation high-water mark
+    high_water_proof: tuple[Exhibit, ...] = ()  # outlives the rows that it was cut from
+    high_water_branch: int = 0
+    regressed: bool = False
+    miscounted_at: int = 0  # when a branch last turned out to have lost events
+    restores: tuple[Exhibit, ...] = ()  # the latest of each scope, oldest first
+    unheard: int = 0  # up to this moment, events were judged without those of a live source
+    unheard_source: str | None = None  # that source, if it has vanished
+    unvouched_until: float = 0.0  # till then, a producer that reports no progress may be behind
+    foretold: tuple[str, ...] = ()  # the ids of alerts that went out ahead of their events' turn
+    unwritten: tuple[Exhibit, ...] = ()  # the latest reads of values that nobody had written
+
+    def fields(self) -> tuple[object, ...]:
+        return tuple(_HEAD_FIELDS(self))
+
+    @staticmethod
+    def from_fields(values: Sequence[Any]) -> "Head":
+        head = Head(*values)
+        head.dropped, head.missed = Hole(*head.dropped), Hole(*head.missed)
+        head.evicted = tuple([Hole(*each) for each in head.evicted])
+        return head
+
+    def __copy__(self) -> "Head":
+        return Head(*_HEAD_FIELDS(self))
+
+
+_HEAD_FIELDS: Final = attrgetter(*[each.name for each in fields(Head)])

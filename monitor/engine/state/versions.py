@@ -95,7 +95,7 @@ def original(space: Space, key: Key) -> Step:
 
 
 def below(space: Space, key: Key, value: Step) -> Step:
-    return space.steps.get(value.under) or original(space, key)
+    return space.steps.get(value.covered) or original(space, key)
 
 
 def step_at(space: Space, key: Key, moment: int) -> Step:
@@ -109,7 +109,7 @@ def held_at(space: Space, key: Key, moment: int) -> Step:
 def in_checkpoint(space: Space, key: Key, moment: int) -> Step:
     """What a checkpoint taken at that moment holds for the key."""
     following = bisect_right(key.steps, moment)
-    if not following and original(space, key).under:  # a stub for what is archived
+    if not following and original(space, key).segment:  # a stub for what is archived
         following = 1
     if following < len(key.steps):
         step = space.steps[key.steps[following]]

@@ -1,6 +1,5 @@
 """Rows and events in bulk, as MessagePack."""
 
-from collections.abc import Callable
 from struct import Struct as Layout
 from typing import Final
 from zlib import crc32
@@ -8,7 +7,7 @@ from zlib import crc32
 from msgspec import Raw, convert, msgpack
 
 from monitor.engine.state.lineage import Ancestors
-from monitor.engine.state.rows import Branch, Step
+from monitor.engine.state.rows import Branch, Head, Step
 from monitor.model.event import Event
 
 FINGERPRINT: Final = Layout("<qI")
@@ -28,13 +27,13 @@ def encode_with_fingerprints(events: list[Event]) -> tuple[bytes, bytes]:
     return encoded, b"".join(map(FINGERPRINT.pack, seqs, checksums))
 
 
-def _as_array(value: Step | Branch | Ancestors) -> tuple[object, ...]:
-    return value.fields() if isinstance(value, (Step, Branch)) else tuple(value)
+def _as_array(value: Step | Branch | Head | Ancestors) -> tuple[object, ...]:
+    return value.fields() if isinstance(value, (Step, Branch, Head)) else tuple(value)
 
 
-def from_array(kind: Callable[..., object], fields: list[object]) -> object:
-    """The `dec_hook` that reads a step or a branch."""
-    return kind(*_revived(fields))
+def from_array(kind: type[Step | Branch | Head], fields: list[object]) -> object:
+    """The `dec_hook` that reads a step, a branch or a head."""
+    return kind.from_fields(_revived(fields))
 
 
 def _revived(fields: list[object]) -> list[object]:
