@@ -17,7 +17,8 @@ from monitor.model.alert import Alert
 from monitor.model.event import Event
 from monitor.settings import load_settings
 from monitor.transport.alert_reader import AlertReader
-from monitor.transport.clients import connect_redis, producer_config
+from monitor.transport.clients import producer_config
+from monitor.transport.redis_clients import connect_redis
 from monitor.transport.topics import connect_admin, ensure_topics, partition_for
 from monitor.worker.persist.redis_state import Position, key_prefix
 from tests.support import processes

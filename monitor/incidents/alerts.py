@@ -12,7 +12,7 @@ from monitor.incidents.writing import write_records
 from monitor.model.alert import Alert
 from monitor.model.text import quoted
 from monitor.settings import Settings
-from monitor.transport.alert_reader import TopicReader
+from monitor.transport.topic_reader import every_record
 
 
 class AlertRecord(Struct, frozen=True, gc=False):
@@ -26,17 +26,13 @@ class AlertRecord(Struct, frozen=True, gc=False):
 
 def alert_records(settings: Settings) -> Iterator[AlertRecord]:
     """No hazards, which are no incidents. Raises UserError."""
-    with TopicReader(settings, settings.alerts_topic, from_start=True) as reader:
-        while not reader.caught_up:
-            for message in reader.records(0.1):
-                try:
-                    head = peek_at_alert(value := message.value() or b"")
-                except BadRecord:
-                    continue
-                if head.event_class != "hazard":
-                    yield AlertRecord(head.id, head.incident, message.timestamp()[1], value)
-            if problem := reader.problem:
-                raise UserError(problem)
+    for message in every_record(settings, settings.alerts_topic):
+        try:
+            head = peek_at_alert(value := message.value() or b"")
+        except BadRecord:
+            continue
+        if head.event_class != "hazard":
+            yield AlertRecord(head.id, head.incident, message.timestamp()[1], value)
 
 
 def records_by_incident(settings: Settings) -> dict[str, list[AlertRecord]]:

@@ -1,7 +1,7 @@
 """The changes to incidents, kept in Kafka so that every server and relay agrees.
 
 They share the topic of the relay's page log, under a key of their own. So they need no topic or
-permission beyond those that paging needs, and a relay that knows nothing of them skips them.
+permission beyond those that paging needs.
 """
 
 import logging
@@ -15,7 +15,7 @@ from monitor.errors import UserError
 from monitor.incidents.state import Change
 from monitor.incidents.writing import write_records
 from monitor.settings import Settings
-from monitor.transport.alert_reader import TopicReader
+from monitor.transport.topic_reader import TopicTail
 
 log = logging.getLogger(__name__)
 
@@ -103,13 +103,13 @@ class KafkaIncidentLog(IncidentLog):
     def _run(self) -> None:
         while not self._stop.is_set():
             try:
-                with TopicReader(self._settings, self._settings.page_log_topic, True) as reader:
+                with TopicTail(self._settings, self._settings.page_log_topic, True) as reader:
                     self._follow(reader)
             except Exception as error:
                 self._report(self._settings.redact(error) or type(error).__name__, False)
                 self._stop.wait(_RETRY_PAUSE)
 
-    def _follow(self, reader: TopicReader) -> None:
+    def _follow(self, reader: TopicTail) -> None:
         # What was known stays on show until the topic has been read anew.
         fresh = IncidentLog()
         while not self._stop.is_set():

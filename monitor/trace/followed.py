@@ -8,8 +8,9 @@ from confluent_kafka import Message
 
 from monitor.codec.avro import BadRecord, decode_events
 from monitor.model.event import Event
-from monitor.trace.event_log import EventLog, Offsets
+from monitor.trace.event_log import EventLog
 from monitor.trace.flows import Flow
+from monitor.transport.topic_reader import Offsets
 from monitor.transport.topics import partition_for
 
 Period = tuple[float, float]

@@ -17,11 +17,12 @@ from monitor.codec.avro import BadRecord, decode_events
 from monitor.model.alert import Alert
 from monitor.model.text import quoted
 from monitor.settings import Settings
-from monitor.trace.event_log import EventLog, Offsets
+from monitor.trace.event_log import EventLog
 from monitor.trace.flows import judge_flows
 from monitor.trace.followed import FollowedNamespaces, Period, hull
 from monitor.trace.result import Trace
 from monitor.trace.spread import MAX_ITEMS, Scene, is_traceable, share_of
+from monitor.transport.topic_reader import Offsets
 
 _LOOKBACKS = (900.0, 7200.0, 86400.0, math.inf)  # before the first alert, tried in turn
 _MARGIN = 120.0  # how far apart one branch's events can reach two partitions

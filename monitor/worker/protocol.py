@@ -19,12 +19,11 @@ from enum import Enum, auto
 from itertools import count
 from typing import Any
 
-from redis import RedisError
-
 from monitor.engine.store.tables import StoreFailed
 from monitor.errors import UserError
 from monitor.settings import Settings
 from monitor.transport.receipts import Receipt
+from monitor.transport.redis_clients import REDIS_ERRORS, redis_reason
 from monitor.worker.health.metrics import Metrics
 from monitor.worker.health.troubles import Troubles
 from monitor.worker.persist.redis_state import ClaimLost, Entry, Position, Save, Stored, Tables
@@ -102,7 +101,7 @@ class Claim:
         return has_room and self.stage != Stage.CLAIMED
 
     def save(self) -> Save:
-        """Step 3. Raises ClaimLost, or RedisError, after which it sends the same save again."""
+        """Step 3. Raises ClaimLost, or REDIS_ERRORS, after which it sends the same save again."""
         if self.unconfirmed is None:
             shard, (old_offset, old_time) = self.shard, self.old_ground
             entries, shard.entries = shard.entries, []
@@ -178,9 +177,9 @@ class Protocol:
                 if claim.needs_trim:
                     claim.tables.trim(keep=len(claim.outbox))
                     claim.needs_trim = False
-        except RedisError as error:
+        except REDIS_ERRORS as error:
             self._redis_at = time.monotonic() + _REDIS_RETRY
-            reason = self._settings.redact(error).partition(" script: ")[0]
+            reason = redis_reason(self._settings, error)
             self._troubles.report("Redis", f"cannot use Redis: {reason}")
             return
         # A full Redis still gives a partition out; only a save shows that it has room.
@@ -357,7 +356,7 @@ class Protocol:
         """The save only spares the next owner some reading, so it may fail."""
         if number in self.claims:
             if not self.is_stalled:
-                with suppress(ClaimLost, RedisError):
+                with suppress(ClaimLost, *REDIS_ERRORS):
                     self.claims[number].save()
             self._drop(number)
             log.info("partition %d: given up", number)
@@ -370,7 +369,7 @@ class Protocol:
         except StoreFailed as error:
             log.warning("partition %d: %s; loading it again", number, error)
             if error.is_torn:
-                with suppress(RedisError):  # the next owner comes upon the same row
+                with suppress(*REDIS_ERRORS):  # the next owner comes upon the same row
                     self.claims[number].tables.condemn()
             self._claim_at = time.monotonic() + _REDIS_RETRY
             self._drop(number)

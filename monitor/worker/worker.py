@@ -5,15 +5,19 @@ from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
-from redis import RedisError
 
 from monitor.errors import UserError
 from monitor.settings import Settings
 from monitor.transport.clients import (
     client_config,
-    connect_redis,
     kafka_client,
     kafka_reason,
+)
+from monitor.transport.redis_clients import (
+    REDIS_ERRORS,
+    connect_redis,
+    drop_connections,
+    redis_reason,
     refuse_unsafe_redis,
 )
 from monitor.transport.roster import RosterPublisher
@@ -48,11 +52,11 @@ class Worker:
         self.topic = TopicWatch(admin, settings)
         pin = self.topic.pin
         try:
-            refuse_unsafe_redis(settings)
+            refuse_unsafe_redis(redis)
             for partition in range(pin.partitions):
                 refuse_foreign_state(redis, settings, pin, partition)
-        except RedisError as error:
-            raise UserError(f"cannot use Redis: {settings.redact(error)}") from None
+        except REDIS_ERRORS as error:
+            raise UserError(f"cannot use Redis: {redis_reason(settings, error)}") from None
 
         self.metrics = metrics = Metrics()
         self._settings, self._admin = settings, admin
@@ -149,8 +153,7 @@ class Worker:
             self._budgets.tend([claim.shard for claim in self._claims.values()])
         self._protocol.tend_redis(assigned)
         if self._protocol.is_stalled:
-            # After a failover, a new connection to the same address may reach the primary.
-            self._redis.connection_pool.disconnect()
+            drop_connections(self._redis)
         self._protocol.tend_kafka(self._membership.proof, self.health.problem_of)
 
     def _follow_silence(self, shard: Shard) -> None:

@@ -2,18 +2,18 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException, TopicPartition
+from confluent_kafka import OFFSET_END, KafkaError, KafkaException, TopicPartition
 
 from monitor.errors import UserError
 from monitor.settings import Settings
-from monitor.transport.alert_reader import AlertReader
+from monitor.transport.alert_reader import every_alert
 from monitor.transport.clients import kafka_reason
 from monitor.transport.receipts import Receipt, read_receipts
-from monitor.transport.topics import connect_admin, ensure_topics
-from monitor.worker.consume.prober import Prober
+from monitor.transport.topic_reader import UNCOMMITTED, NoSuchTopic, TopicReader
+from monitor.transport.topics import ensure_topics
 from monitor.worker.health.canary import sample_alert
 from monitor.worker.persist.redis_state import Entry
 from monitor.worker.publish.transactions import ANY_PARTITION, Transactions
@@ -148,26 +148,17 @@ class Publisher:
 def _read_published_ids(settings: Settings) -> set[str]:
     """Blocks. Raises UserError or KafkaException."""
     _wait_for_open_transactions(settings)
-    ids: set[str] = set()
-    with AlertReader(settings, from_start=True) as reader:
-        while not reader.caught_up:
-            ids.update(alert.id for alert in reader.poll())
-            if reader.problem:
-                raise UserError(reader.problem)
-    return ids
+    return {alert.id for alert in every_alert(settings)}
 
 
 def _wait_for_open_transactions(settings: Settings) -> None:
-    """Each hides whatever was committed after it began."""
-    _, cluster = connect_admin(settings)
-    topic = cluster.topics.get(settings.alerts_topic)
-    if topic is None:
-        return
-    name, timeout = settings.alerts_topic, settings.connect_timeout
-    with closing(Prober(settings)) as prober:
-        written = {number: prober.end_of(name, number, timeout) for number in topic.partitions}
-    deadline = time.monotonic() + _LONGEST_WAIT
-    with closing(Prober(settings, committed=True)) as prober:
-        for number, end in written.items():
-            while prober.end_of(name, number, timeout) < end and time.monotonic() < deadline:
+    """An open transaction hides whatever was committed after it began."""
+    topic, deadline = settings.alerts_topic, time.monotonic() + _LONGEST_WAIT
+    with suppress(NoSuchTopic):
+        with TopicReader(settings, topic, UNCOMMITTED) as reader:
+            written = reader.offsets(OFFSET_END)
+        with TopicReader(settings, topic) as reader:
+            while time.monotonic() < deadline and any(
+                end < written[number] for number, end in reader.offsets(OFFSET_END, written).items()
+            ):
                 time.sleep(0.1)
