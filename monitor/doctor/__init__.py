@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     level: Literal["ok", "info", "warn", "fail"]  # a failure breaks a guarantee; a warning, might
     text: str
     remedy: str = ""

@@ -1,17 +1,13 @@
-"""Kafka and Redis clients made from the settings, with errors that hold no secret."""
+"""Kafka clients made from the settings, with errors that hold no secret."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException
 
 from monitor.errors import UserError
 from monitor.settings import Settings
 from monitor.transport.msk import iam_options
-
-if TYPE_CHECKING:
-    from redis import Redis
 
 _Client = TypeVar("_Client")
 Config = dict[str, Any]
@@ -114,93 +110,3 @@ class ConnectionWatch:
     def unreachable(self, error: BaseException | KafkaError) -> UserError:
         cause = self.cause or kafka_reason(self._settings, error)
         return UserError(f"cannot reach Kafka at {self._settings.kafka}: {cause}")
-
-
-def redis_client(settings: Settings, key: str = "", /, **options: Any) -> "Redis":
-    """Connects on first use, and never retries: a repeated script could be applied twice.
-
-    On Redis Cluster, it serves only the keys that have the hash tag of `key`.
-    TLS is `rediss://`, verified; the URL's query takes `ssl_ca_certs` and redis-py's other options.
-    """
-    # The SDK imports this module, and must not load Redis.
-    from redis import Redis
-
-    from monitor.transport.redis_primary import Cluster, Sentinels
-
-    url, options = settings.need_redis(), _redis_options(settings) | options
-    try:
-        if settings.redis_layout == "cluster":
-            client = Cluster(url, options).client(key)
-        elif settings.redis_layout == "sentinel":
-            client = Sentinels(url, options, settings.redis_sentinel_password).client()
-        else:
-            client = Redis.from_url(url, **options)
-        client.connection_pool.connection_class(**client.connection_pool.connection_kwargs)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"the Redis URL is wrong: {settings.redact(error)}") from None
-    return client
-
-
-def redis_for(shared: "Redis", settings: Settings, key: str) -> "Redis":
-    """A client for the keys with the hash tag of `key`: `shared` itself, except on a cluster."""
-    return redis_client(settings, key) if settings.redis_layout == "cluster" else shared
-
-
-def _redis_options(settings: Settings) -> Config:
-    from redis.backoff import NoBackoff
-    from redis.retry import Retry
-
-    return {
-        "password": settings.redis_password,
-        "socket_connect_timeout": settings.connect_timeout,
-        "socket_timeout": settings.connect_timeout,
-        "retry": Retry(NoBackoff(), 0),
-    }
-
-
-def connect_redis(settings: Settings, key: str = "", /, **options: Any) -> "Redis":
-    """A client that has had an answer. Raises UserError."""
-    from redis import RedisError
-
-    client = redis_client(settings, key, **options)
-    try:
-        client.ping()
-    except (RedisError, OSError) as error:
-        client.close()
-        raise UserError(
-            settings.redact(f"cannot reach Redis at {settings.redis}: {error}")
-        ) from None
-    return client
-
-
-def redis_info(settings: Settings) -> Iterator[Config]:
-    """INFO from each primary. Raises RedisError: a ResponseError if an ACL withholds it."""
-    from monitor.transport.redis_primary import Cluster
-
-    if settings.redis_layout == "cluster":
-        primaries = Cluster(settings.need_redis(), _redis_options(settings)).primaries()
-    else:
-        primaries = [redis_client(settings)]
-    for primary in primaries:
-        with primary:
-            yield primary.info()
-
-
-def redis_fault(info: Config) -> str | None:
-    """Why a server with this INFO cannot keep the workers' state, and what to do."""
-    if int(str(info["redis_version"]).partition(".")[0]) < 7:
-        return f"Redis {info['redis_version']} is too old: rollwatch needs 7 or later"
-    # The volatile-* policies take only keys that expire, and none of the workers' does.
-    if (policy := info.get("maxmemory_policy", "")).startswith("allkeys"):
-        return f"Redis may throw state away (maxmemory-policy is {policy}): set it to noeviction"
-    return None
-
-
-def refuse_unsafe_redis(settings: Settings) -> None:
-    """Raises UserError or RedisError."""
-    from redis import ResponseError
-
-    # An ACL may withhold INFO; an evicted key is still noticed at the next save.
-    with suppress(ResponseError):
-        for fault in filter(None, map(redis_fault, redis_info(settings))):
-            raise UserError(fault)

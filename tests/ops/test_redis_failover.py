@@ -7,7 +7,7 @@ import pytest
 from monitor.doctor.redis import examine_redis
 from monitor.errors import UserError
 from monitor.settings import Settings
-from monitor.transport.clients import connect_redis, refuse_unsafe_redis
+from monitor.transport.redis_clients import connect_redis, refuse_unsafe_redis
 from tests.ops.redis_layouts import PASSWORD, ClusterLayout, SentinelLayout, ask
 from tests.support.servers import RedisServer, free_port
 from tests.support.waiting import wait_for
@@ -91,26 +91,26 @@ def test_a_slot_that_moves_to_another_primary(pipeline):
 def test_every_primary_of_a_cluster_is_examined():
     with ClusterLayout() as layout:
         settings = Settings(redis=layout.url(layout.replicas[0]))
-        refuse_unsafe_redis(settings)
-        assert "fail" not in {finding.level for finding in examine_redis(settings)}
+        refuse_unsafe_redis(connect_redis(settings))
+        assert "fail" not in {diagnosis.level for diagnosis in examine_redis(settings)}
         ask(layout.primaries[2], "CONFIG", "SET", "maxmemory-policy", "allkeys-lfu")
         with pytest.raises(UserError, match="allkeys-lfu"):
-            refuse_unsafe_redis(settings)
+            refuse_unsafe_redis(connect_redis(settings))
 
         one_node = Settings(redis=layout.nodes[0].url, redis_password=PASSWORD)
-        assert any("redis+cluster://" in finding.remedy for finding in examine_redis(one_node))
+        assert any("redis+cluster://" in diagnosis.remedy for diagnosis in examine_redis(one_node))
 
 
 def test_a_wrong_url_gets_its_cause():
     with RedisServer() as redis:
         plain, nobody = f"127.0.0.1:{redis.port}", f"127.0.0.1:{free_port()}"
         for url, cause in (
-            (f"redis+cluster://{plain}", "cluster support disabled"),
+            (f"redis+cluster://{plain}", "Cluster mode is not enabled"),
             (f"redis+cluster://{plain}/3", "only database 0"),
             (f"redis+cluster://{plain}?colour=red", "the Redis URL is wrong"),
             (f"redis+sentinel://{plain}", "needs the primary's name"),
             (f"redis+sentinel://{plain}/main", "unknown command"),
-            (f"redis+sentinel://:hunter2@{nobody}/main", f"{nobody}: Error"),
+            (f"redis+sentinel://:hunter2@{nobody}/main", f"'main' : {nobody}: Error"),
         ):
             with pytest.raises(UserError, match=cause) as caught:
                 connect_redis(Settings(redis=url))

@@ -1,19 +1,22 @@
 """Claims, saves and readings, on a real Redis."""
 
 from copy import copy
+from functools import partial
 
 import pytest
+from redis import ConnectionError as RedisConnectionError
 from redis import Redis, ResponseError
+from redis.client import Pipeline
 
 from monitor.engine.partition import formats
 from monitor.engine.partition.formats import TABLES
 from monitor.engine.store.tables import StoreFailed
 from monitor.local.servers import RedisServer
-from monitor.transport import redis_transaction as transaction
-from monitor.transport.redis_transaction import command
+from monitor.settings import Settings
+from monitor.transport.redis_clients import connect_redis
 from monitor.worker.persist import redis_state
-from monitor.worker.persist.redis_state import ClaimLost, Entry, Position
-from tests.worker.shards import new_tables
+from monitor.worker.persist.redis_state import ClaimLost, Entry, Position, Tables
+from tests.worker.shards import PIN, new_tables
 
 TABLE = TABLES[-1]
 
@@ -94,7 +97,7 @@ def test_a_save_that_fails_halfway_leaves_state_that_is_seen_to_be_torn(pipeline
     tables.save(tables.prepare(Position(1), {TABLES[0]: {b"k": b"old"}}, []))
     save = tables.prepare(Position(2), {TABLES[0]: {b"k": b"new"}, TABLE: {b"k": b"v"}}, [])
 
-    save.commands[-2].append(b"a name with no row")
+    save.commands[-1][1].append(b"a name with no row")
 
     with pytest.raises(ResponseError):
         tables.save(save)
@@ -105,14 +108,14 @@ def test_a_save_that_fails_halfway_leaves_state_that_is_seen_to_be_torn(pipeline
 
 
 def just_before_the_rows_are_sent(monkeypatch, action):
-    ask, actions = transaction._ask, [action]
+    multi, actions = Pipeline.multi, [action]
 
-    def interrupted(connection, commands):
-        if commands[-1] == [b"EXEC"] and actions:
+    def interrupted(transaction):
+        if actions:
             actions.pop()()
-        return ask(connection, commands)
+        multi(transaction)
 
-    monkeypatch.setattr(transaction, "_ask", interrupted)
+    monkeypatch.setattr(Pipeline, "multi", interrupted)
 
 
 def test_a_claim_between_the_check_and_the_rows_refuses_the_save(pipeline, tables, monkeypatch):
@@ -146,11 +149,30 @@ def test_a_save_that_overtakes_its_own_repeat_is_applied_once(pipeline, tables, 
 @pytest.mark.parametrize("barred", ["multi", "watch", "exec", "rpush"])
 def test_a_user_who_lacks_a_command_saves_nothing(barred):
     with RedisServer() as server, Redis.from_url(server.url) as redis:
+        tables = Tables(redis, Settings(), PIN, 0)
+        tables.claim()
+        before = {key: redis.dump(key) for key in redis.scan_iter()}
         redis.execute_command("ACL", "SETUSER", "default", f"-{barred}")
-        commands = [command("HSET", "table", "k", "v"), command("RPUSH", "outbox", "entry")]
+
         with pytest.raises(ResponseError, match=barred):
-            transaction.run_if(redis, ["table"], command("EVAL", "return 0", 0), commands)
-        assert redis.keys() == []
+            tables.save(tables.prepare(Position(1), {TABLE: {b"k": b"v"}}, [entry("a")]))
+
+        assert {key: redis.dump(key) for key in redis.scan_iter()} == before
+
+
+def test_a_connection_that_breaks_within_a_save_is_reported_as_such(monkeypatch):
+    with RedisServer() as server:
+        tables = Tables(connect_redis(Settings(redis=server.url)), Settings(), PIN, 0)
+        tables.claim()
+        save = tables.prepare(Position(1), {}, [entry("a")])
+        with Redis.from_url(server.url) as other:
+            drop = partial(other.client_kill_filter, _type="normal")
+            just_before_the_rows_are_sent(monkeypatch, drop)
+            with pytest.raises(RedisConnectionError):
+                tables.save(save)
+        tables.save(save)
+
+        assert tables.claim().outbox == [entry("a")]
 
 
 def test_rows_are_read_on_demand_and_only_as_last_saved(pipeline, tables):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from redis import Redis, RedisError
+from redis import WatchError
 
 from monitor.codec.avro import encode_alert
 from monitor.engine.partition.formats import STATE_FORMAT, TABLES, migrate, tables_to_load
@@ -14,13 +14,16 @@ from monitor.engine.store.tables import Changes, Rows, StoreFailed
 from monitor.errors import UserError
 from monitor.model.alert import Alert
 from monitor.settings import Settings
-from monitor.transport.clients import redis_for
-from monitor.transport.redis_transaction import Command, PartlyRun, command, run_if
+from monitor.transport.redis_clients import REDIS_ERRORS, Client, redis_reason
 from monitor.worker.consume.topic_identity import TopicPin
 from monitor.worker.persist import scripts
 
 LAYOUT = 1
 """The version of the meta row and the outbox. STATE_FORMAT is that of the engine's rows."""
+
+Command = tuple[str, list[bytes]]  # its name and its arguments
+# redis-py copies each command several times, which takes twice as long for one of megabytes.
+_MOST_ARGUMENTS = 128  # even, so that a row stays with its name
 
 
 class ClaimLost(Exception):
@@ -69,17 +72,16 @@ class Save(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(sum(map(len, words)) for words in self.commands)
+        return sum(sum(map(len, arguments)) for _, arguments in self.commands)
 
 
 def key_prefix(settings: Settings, partition: int) -> str:
     return f"{settings.redis_prefix}:{{{settings.group}:{partition}}}:"
 
 
-def refuse_foreign_state(redis: Redis, settings: Settings, pin: TopicPin, partition: int) -> None:
+def refuse_foreign_state(redis: Client, settings: Settings, pin: TopicPin, partition: int) -> None:
     """Raises UserError if a newer release, or another topic, is behind the stored state."""
     key = key_prefix(settings, partition) + "meta"
-    redis = redis_for(redis, settings, key)
     if redis.type(key) != b"hash":
         return
     fields: list[Any] = redis.hmget(key, ["layout", "format", "topic"])
@@ -95,21 +97,16 @@ def refuse_foreign_state(redis: Redis, settings: Settings, pin: TopicPin, partit
 
 
 class Tables:
-    """Every method blocks, and can raise RedisError."""
+    """Every method blocks, and can raise REDIS_ERRORS."""
 
-    def __init__(self, redis: Redis, settings: Settings, pin: TopicPin, partition: int) -> None:
+    def __init__(self, redis: Client, settings: Settings, pin: TopicPin, partition: int) -> None:
         self.token = secrets.token_hex(8)
         self.pin, self.partition = pin, partition
         prefix = key_prefix(settings, partition)
-        redis = redis_for(redis, settings, prefix)
         self._redis, self._settings = redis, settings
         self._keys = [prefix + "meta", prefix + "outbox", *(f"{prefix}table:{t}" for t in TABLES)]
         self._saves = 0
         self._is_saving = False  # changes have left the engine, and may not have reached Redis
-        self._read = redis.register_script(scripts.READ)
-        self._condemn = redis.register_script(scripts.CONDEMN)
-        self._claim = redis.register_script(scripts.CLAIM)
-        self._trim = redis.register_script(scripts.TRIM)
 
     def claim(self, discard: bool = False) -> Stored:
         """Takes the partition over, and reads all but the namespaces.
@@ -118,7 +115,8 @@ class Tables:
         """
         refuse_foreign_state(self._redis, self._settings, self.pin, self.partition)
         pin = self.pin.to_text()
-        found = self._claim(self._keys, [self.token, LAYOUT, STATE_FORMAT, pin, int(discard)])
+        arguments = self.token, LAYOUT, STATE_FORMAT, pin, int(discard)
+        found = self._run(self._redis, scripts.CLAIM, *arguments)
         if found == b"newer":
             raise ClaimLost("a newer rollwatch has just claimed it")
         self._saves, self._is_saving = 0, False
@@ -149,62 +147,89 @@ class Tables:
         return stored
 
     def read(self, wanted: Sequence[tuple[str, Sequence[bytes]]]) -> list[list[bytes]]:
-        """Rows of the last save, table by table. Raises StoreFailed, and never RedisError."""
+        """Rows of the last save, table by table. Raises StoreFailed, and no error of Redis."""
         if self._is_saving:
             raise StoreFailed("Redis has not confirmed its last save")
         arguments: list[bytes | str | int] = [self.token, self._saves]
         for table, names in wanted:
             arguments += (3 + TABLES.index(table), len(names), *names)
         try:
-            found: bytes | list[list[bytes]] = self._read(self._keys, arguments)
-        except RedisError as error:
-            raise StoreFailed(f"cannot read from Redis: {self._settings.redact(error)}") from None
+            found: bytes | list[list[bytes]] = self._run(self._redis, scripts.READ, *arguments)
+        except REDIS_ERRORS as error:
+            reason = redis_reason(self._settings, error)
+            raise StoreFailed(f"cannot read from Redis: {reason}") from None
         if isinstance(found, bytes):
             raise StoreFailed(found.decode())
         return found
 
     def condemn(self) -> None:
-        """Has the next claim take the state as torn."""
-        self._condemn(self._keys[:1], [self.token])
+        """Makes the next claim treat the state as torn."""
+        self._redis.eval(scripts.CONDEMN, 1, self._keys[0], self.token)
 
     def prepare(self, position: Position, changes: Changes, entries: Sequence[Entry]) -> Save:
         self._is_saving = True
-        meta, outbox, *keys = self._keys
-        commands = [command("HSET", meta, "dirty", 1)]
+        meta, outbox, *keys = (key.encode() for key in self._keys)
+        commands: list[Command] = [("HSET", [meta, b"dirty", b"1"])]
         if entries:
-            commands.append(command("RPUSH", outbox, *map(msgspec.msgpack.encode, entries)))
+            commands.append(("RPUSH", [outbox, *map(msgspec.msgpack.encode, entries)]))
         for table, key in zip(TABLES, keys, strict=True):
             if rows := changes.get(table):
                 commands += _changing(key, rows)
-        position_text = msgspec.json.encode(position)
-        commands.append(self._script(scripts.AFTER_SAVE, LAYOUT, STATE_FORMAT, position_text))
         return Save(position, entries, commands, rows=sum(map(len, changes.values())))
 
     def save(self, save: Save) -> None:
-        """Rows, position and new outbox entries, all or none. Raises ClaimLost."""
-        check = self._script(scripts.BEFORE_SAVE, self.token, self._saves)
-        try:
-            refusal = run_if(self._redis, self._keys, check, save.commands)
-        except PartlyRun:
-            self.condemn()
-            raise
-        if isinstance(refusal, bytes):
-            raise ClaimLost(refusal.decode())
+        """Writes the rows, position and new outbox entries, all or none. Raises ClaimLost."""
+        while True:
+            try:
+                self._save_if_unchanged(save)
+                break
+            except WatchError as error:
+                # redis-py also raises this for a failure of the connection, which is its context.
+                if isinstance(error.__context__, REDIS_ERRORS):
+                    raise error.__context__ from None
         self._saves, self._is_saving = self._saves + 1, False
+
+    def _save_if_unchanged(self, save: Save) -> None:
+        """Raises WatchError if a key changes between the check of the claim and the write."""
+        with self._redis.pipeline(transaction=True) as transaction:
+            transaction.watch(*self._keys)
+            verdict = self._run(transaction, scripts.BEFORE_SAVE, self.token, self._saves)
+            if isinstance(verdict, bytes):
+                raise ClaimLost(verdict.decode())
+            if verdict:
+                return  # an earlier try got through, and only its answer was lost
+            transaction.multi()
+            # Rows do not go through a script, since Lua would copy and hash every byte of them.
+            for name, arguments in save.commands:
+                transaction.execute_command(name, *arguments)
+            position = msgspec.json.encode(save.position)
+            self._run(transaction, scripts.AFTER_SAVE, LAYOUT, STATE_FORMAT, position)
+            answers = transaction.execute(raise_on_error=False)
+        for answer in answers:
+            if isinstance(answer, Exception):
+                self.condemn()  # Redis has kept what the other commands did
+                raise answer
 
     def trim(self, keep: int) -> None:
         """Drops all but the newest `keep` outbox entries. Works when Redis is full, too."""
-        self._trim(self._keys, [self.token, self._saves, keep])
+        self._run(self._redis, scripts.TRIM, self.token, self._saves, keep)
 
-    def _script(self, script: str, *arguments: str | bytes | int) -> Command:
-        return command("EVAL", script, len(self._keys), *self._keys, *arguments)
+    def _run(self, client: Any, script: str, *arguments: str | bytes | int) -> Any:
+        # EVALSHA would save little, and on a cluster it needs every primary to load the script.
+        # A cluster's pipeline has no `eval` method.
+        return client.execute_command("EVAL", script, len(self._keys), *self._keys, *arguments)
 
 
-def _changing(key: str, rows: Mapping[bytes, bytes | None]) -> list[Command]:
-    setting, deleting = command("HSET", key), command("HDEL", key)
+def _changing(key: bytes, rows: Mapping[bytes, bytes | None]) -> list[Command]:
+    setting: list[bytes] = []
+    deleting: list[bytes] = []
     for name, row in rows.items():
         if row is None:
             deleting.append(name)
         else:
             setting += (name, row)
-    return [each for each in (setting, deleting) if len(each) > 2]
+    return [
+        (command, [key, *arguments[start : start + _MOST_ARGUMENTS]])
+        for command, arguments in (("HSET", setting), ("HDEL", deleting))
+        for start in range(0, len(arguments), _MOST_ARGUMENTS)
+    ]
