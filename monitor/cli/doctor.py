@@ -21,11 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = load_settings(args)
     levels: Counter[str] = Counter()
-    for finding in chain(examine_kafka(settings), examine_redis(settings)):
-        levels[finding.level] += 1
-        label = "FAIL" if finding.level == "fail" else finding.level
-        print(f"{label:<5} {printable(finding.text)}", flush=True)
-        if finding.remedy:
-            print(f"      fix: {printable(finding.remedy)}", flush=True)
+    for diagnosis in chain(examine_kafka(settings), examine_redis(settings)):
+        levels[diagnosis.level] += 1
+        label = "FAIL" if diagnosis.level == "fail" else diagnosis.level
+        print(f"{label:<5} {printable(diagnosis.text)}", flush=True)
+        if diagnosis.remedy:
+            print(f"      fix: {printable(diagnosis.remedy)}", flush=True)
     print(f"\n{counted(levels['fail'], 'failure')}, {counted(levels['warn'], 'warning')}.")
     return 1 if levels["fail"] else 0

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from monitor.doctor import Finding
+from monitor.doctor import Diagnosis
 from monitor.model.text import quoted
 from monitor.transport.roster import NOBODY, NamespaceEntry, Roster, SourceEntry
 
@@ -12,17 +12,17 @@ _MOST_NAMESPACES = 20
 _MOST_SOURCES = 3
 
 
-def examine_fleet(roster: Roster) -> Iterator[Finding]:
+def examine_fleet(roster: Roster) -> Iterator[Diagnosis]:
     if roster.problem:
-        yield Finding("warn", roster.problem, "start a worker; if one runs, read its log")
+        yield Diagnosis("warn", roster.problem, "start a worker; if one runs, read its log")
     elif roster.nobody:
-        yield Finding("warn", NOBODY, "set ROLLWATCH_KAFKA for the agents, and read their logs")
+        yield Diagnosis("warn", NOBODY, "set ROLLWATCH_KAFKA for the agents, and read their logs")
     for namespace in roster.namespaces[:_MOST_NAMESPACES]:
-        yield Finding("info", f"{quoted(namespace.name)}: {_describe(namespace)}")
+        yield Diagnosis("info", f"{quoted(namespace.name)}: {_describe(namespace)}")
         for warning in namespace.warnings:
-            yield Finding("warn", f"{quoted(namespace.name)}: {warning}")
+            yield Diagnosis("warn", f"{quoted(namespace.name)}: {warning}")
     if more := len(roster.namespaces[_MOST_NAMESPACES:]) + roster.unlisted:
-        yield Finding("info", f"namespaces that are not shown: {more}")
+        yield Diagnosis("info", f"namespaces that are not shown: {more}")
 
 
 def _describe_source(source: SourceEntry) -> str:

@@ -14,7 +14,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from monitor.codec.avro import MAX_OUTPUT_BYTES
 from monitor.codec.validate import MAX_RECORD_BYTES
 from monitor.config.values import show
-from monitor.doctor import Finding
+from monitor.doctor import Diagnosis
 from monitor.doctor.fleet import examine_fleet
 from monitor.doctor.transactions import examine_transactions
 from monitor.errors import UserError
@@ -32,20 +32,20 @@ from monitor.transport.topics import connect_admin
 _DAY = 86400
 
 
-def examine_kafka(settings: Settings) -> Iterator[Finding]:
+def examine_kafka(settings: Settings) -> Iterator[Diagnosis]:
     try:
         admin, cluster = connect_admin(settings)
     except UserError as error:
         remedy = "check the address, and security.protocol, ssl.* and sasl.* in kafka_options"
-        yield Finding("fail", str(error), remedy if settings.kafka else "")
+        yield Diagnosis("fail", str(error), remedy if settings.kafka else "")
         return
-    yield Finding("ok", f"Kafka at {settings.kafka} answers; brokers: {len(cluster.brokers)}")
+    yield Diagnosis("ok", f"Kafka at {settings.kafka} answers; brokers: {len(cluster.brokers)}")
     for name in (settings.events_topic, settings.alerts_topic, settings.dead_letter_topic):
         if name in cluster.topics:
             yield from _examine_topic(settings, admin, cluster.topics[name], len(cluster.brokers))
         else:
             remedy = "start a worker, which creates it; if it exists, let this user describe it"
-            yield Finding("warn", f"the topic {name} does not exist", remedy)
+            yield Diagnosis("warn", f"the topic {name} does not exist", remedy)
     if problems := list(_option_problems(settings)):
         yield from problems
     else:
@@ -54,19 +54,19 @@ def examine_kafka(settings: Settings) -> Iterator[Finding]:
             yield from examine_fleet(read_roster(settings))
 
 
-def _option_problems(settings: Settings) -> Iterator[Finding]:
+def _option_problems(settings: Settings) -> Iterator[Diagnosis]:
     """Some options suit one kind of client, and are refused by another."""
     try:
         kafka_client(Producer, settings, producer_config(settings))
         kafka_client(Producer, settings, transactional_config(settings, f"{settings.group}-doctor"))
         kafka_client(Consumer, settings, consumer_config(settings)).close()
     except UserError as error:
-        yield Finding("fail", str(error), "take it out of kafka_options")
+        yield Diagnosis("fail", str(error), "take it out of kafka_options")
 
 
 def _examine_topic(
     settings: Settings, admin: AdminClient, topic: TopicMetadata, brokers: int
-) -> Iterator[Finding]:
+) -> Iterator[Diagnosis]:
     name = str(topic.topic)
     resource = ConfigResource(ResourceType.TOPIC, name)
     try:
@@ -74,29 +74,29 @@ def _examine_topic(
         config = {key: entry.value for key, entry in futures[resource].result().items()}
     except KafkaException as error:
         text = f"cannot see the settings of {name}: {kafka_reason(settings, error)}"
-        yield Finding("warn", text, "allow DescribeConfigs on the topic")
+        yield Diagnosis("warn", text, "allow DescribeConfigs on the topic")
         return
     replicas = min((len(each.replicas) for each in topic.partitions.values()), default=0)
     problems = list(_topic_config_problems(settings, name, config, replicas))
     if leaderless := [number for number, each in topic.partitions.items() if each.leader < 0]:
         text = f"{len(leaderless)} partitions of {name} have no leader"
-        problems.append(Finding("fail", text, "bring their brokers back"))
+        problems.append(Diagnosis("fail", text, "bring their brokers back"))
     if replicas < min(brokers, 2):
         text = f"{name} has one replica, so a broker's failure loses records"
-        problems.append(Finding("warn", text, "add replicas with kafka-reassign-partitions.sh"))
+        problems.append(Diagnosis("warn", text, "add replicas with kafka-reassign-partitions.sh"))
     shape = f"partitions: {len(topic.partitions)}, replicas: {replicas}"
-    yield from problems or [Finding("ok", f"the topic {name} is set up well; {shape}")]
+    yield from problems or [Diagnosis("ok", f"the topic {name} is set up well; {shape}")]
 
 
 def _topic_config_problems(
     settings: Settings, name: str, config: Mapping[str, str], replicas: int
-) -> Iterator[Finding]:
-    def change(level: Literal["warn", "fail"], key: str, value: object, harm: str) -> Finding:
+) -> Iterator[Diagnosis]:
+    def change(level: Literal["warn", "fail"], key: str, value: object, harm: str) -> Diagnosis:
         remedy = (
             f"kafka-configs.sh --bootstrap-server {settings.kafka} --alter "
             f"--entity-type topics --entity-name {name} --add-config {key}={value}"
         )
-        return Finding(level, f"{name} has {key}={config[key]}, so {harm}", remedy)
+        return Diagnosis(level, f"{name} has {key}={config[key]}, so {harm}", remedy)
 
     is_events = name == settings.events_topic
     if is_events and config.get("message.timestamp.type") == "CreateTime":

@@ -1,7 +1,7 @@
 """The lane of a destination that takes every alert, and every change of state."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from sys import intern
 from threading import Event
 from typing import NamedTuple
@@ -10,7 +10,6 @@ from confluent_kafka import Message
 from msgspec.structs import asdict
 from prometheus_client import Counter
 
-from monitor.errors import UserError
 from monitor.incidents.plan import make_plan
 from monitor.incidents.state import Change
 from monitor.model.alert import Alert, Severity
@@ -21,13 +20,13 @@ from monitor.relay.destinations.base import Feed
 from monitor.relay.lane import Intake, RelayLane
 from monitor.relay.records import Stopping
 from monitor.settings import Settings
-from monitor.transport.alert_reader import AlertReader
+from monitor.transport.alert_reader import every_alert
 
 _BATCH = 200
-_FINDINGS_KEPT = 86400.0
+_REMEMBERED_FOR = 86400.0
 
 
-class _Finding(NamedTuple):
+class _RoutedAlert(NamedTuple):
     """What is remembered of each alert that the route takes."""
 
     detected_at: float
@@ -44,8 +43,8 @@ class FeedLane(RelayLane):
         self._feed = feed
 
     def _begin(self) -> None:
-        self._findings: dict[str, dict[str, _Finding]] | None = None  # by incident and alert
-        self._findings_read_at = 0.0
+        self._routed: dict[str, dict[str, _RoutedAlert]] | None = None  # by incident and alert
+        self._routed_read_at = 0.0
         super()._begin()
 
     def _deliver(self, intake: Intake) -> bool:
@@ -53,12 +52,13 @@ class FeedLane(RelayLane):
         # A record goes out before the spread is known, so it cannot call a retry safe.
         alerts = [(under_plan(make_plan([a], None), a), message) for a, message in intake.routed]
         self._send(alerts, self.meter.delivered)
-        if time.monotonic() - self._findings_read_at > _FINDINGS_KEPT:
-            self._findings = None  # or it would hold on to what Kafka has deleted
-        if self._findings is not None:
-            _remember(self._findings, (alert for alert, _ in intake.routed))
+        if time.monotonic() - self._routed_read_at > _REMEMBERED_FOR:
+            self._routed = None  # so that what Kafka has deleted is forgotten too
+        if self._routed is not None:
+            for alert, _ in intake.routed:
+                _remember(self._routed, alert)
         reports = [
-            (r, message) for change, message in intake.changes for r in self._told_as(change)
+            (r, message) for change, message in intake.changes for r in self._reports_of(change)
         ]
         for start in range(0, len(reports), _BATCH):
             self._send(reports[start : start + _BATCH], self.meter.changes)
@@ -69,12 +69,12 @@ class FeedLane(RelayLane):
         for report, reason in self._courier.feed(self._feed, [r for r, _ in reports], accepted):
             self._reject(messages[report.id], reason)
 
-    def _told_as(self, change: Change) -> list[Change]:
-        """None for another's incident: one team's notes must not reach the SIEM of another."""
+    def _reports_of(self, change: Change) -> list[Change]:
+        """Leaves out unrouted incidents, so that one team's notes never reach another's SIEM."""
         route = self._destination.route
         if not self._feed.closes_findings:
             takes_all = route.by_default and route.takes_every_place
-            return [change] if takes_all or self._findings_of(change.incident) else []
+            return [change] if takes_all or self._alerts_of(change.incident) else []
         seen, fields = set(change.alert_ids), asdict(change)
         del fields["id"], fields["alert_ids"]
         return [
@@ -87,25 +87,22 @@ class FeedLane(RelayLane):
                 rule=each.rule,
                 severity=each.severity,
             )
-            for alert_id, each in self._findings_of(change.incident).items()
+            for alert_id, each in self._alerts_of(change.incident).items()
             if alert_id in seen or each.detected_at <= change.since
         ]
 
-    def _findings_of(self, incident: str) -> dict[str, _Finding]:
-        if self._findings is None:
-            found: dict[str, dict[str, _Finding]] = {}
-            with AlertReader(self._settings, from_start=True) as reader:
-                while not reader.caught_up:
-                    _remember(found, filter(self._destination.route.takes, reader.poll()))
-                    if self._stop.is_set():
-                        raise Stopping
-                    if problem := reader.problem:
-                        raise UserError(problem)
-            self._findings, self._findings_read_at = found, time.monotonic()
-        return self._findings.get(incident, {})
+    def _alerts_of(self, incident: str) -> dict[str, _RoutedAlert]:
+        if self._routed is None:
+            found: dict[str, dict[str, _RoutedAlert]] = {}
+            for alert in every_alert(self._settings):
+                if self._stop.is_set():
+                    raise Stopping
+                if self._destination.route.takes(alert):
+                    _remember(found, alert)
+            self._routed, self._routed_read_at = found, time.monotonic()
+        return self._routed.get(incident, {})
 
 
-def _remember(findings: dict[str, dict[str, _Finding]], alerts: Iterable[Alert]) -> None:
-    for alert in alerts:
-        finding = _Finding(alert.detected_at, alert.event_class, intern(alert.rule), alert.severity)
-        findings.setdefault(alert.incident, {})[alert.id] = finding
+def _remember(routed: dict[str, dict[str, _RoutedAlert]], alert: Alert) -> None:
+    facts = _RoutedAlert(alert.detected_at, alert.event_class, intern(alert.rule), alert.severity)
+    routed.setdefault(alert.incident, {})[alert.id] = facts

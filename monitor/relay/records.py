@@ -5,24 +5,17 @@ The page log is not in Redis because the workers repeat alerts exactly when Redi
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from threading import Event
 
 import msgspec
-from confluent_kafka import (
-    OFFSET_BEGINNING,
-    Consumer,
-    KafkaError,
-    KafkaException,
-    Producer,
-    TopicPartition,
-)
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, Producer
 
 from monitor.codec.avro import DeadLetter, encode_dead_letter
 from monitor.relay.page_log import LogEntry
 from monitor.relay.position import group_name
 from monitor.settings import Settings
-from monitor.transport.clients import consumer_config, kafka_client, producer_config
+from monitor.transport.clients import kafka_client, producer_config
+from monitor.transport.topic_reader import TopicReader
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +27,10 @@ class Stopping(Exception):
 
 
 class Records:
-    """One destination's. A write blocks until Kafka has it. Raises KafkaException or Stopping."""
+    """The records of one destination. A write blocks until Kafka has it.
+
+    Any method can raise KafkaException, UserError or Stopping.
+    """
 
     def __init__(self, settings: Settings, name: str, stop: Event) -> None:
         self.problem: str | None = None
@@ -53,27 +49,16 @@ class Records:
         self._write(self._settings.dead_letter_topic, [(letter.key, encode_dead_letter(letter))])
 
     def read_page_log(self) -> Iterator[LogEntry]:
-        required = {
-            "group.id": self._group,  # the client insists; it is not joined
-            "auto.offset.reset": "earliest",
-            "enable.partition.eof": True,
-        }
-        config = consumer_config(self._settings, required)
-        with closing(kafka_client(Consumer, self._settings, config)) as consumer:
-            consumer.assign([TopicPartition(self._settings.page_log_topic, 0, OFFSET_BEGINNING)])
-            while not self._stop.is_set():
-                if (message := consumer.poll(0.25)) is None:
-                    continue
-                if (error := message.error()) is not None:
-                    if error.code() == KafkaError._PARTITION_EOF:
-                        return
-                    raise KafkaException(error)
-                if message.key() == self._group.encode():
+        key = self._group.encode()
+        with TopicReader(self._settings, self._settings.page_log_topic) as reader:
+            for message in reader.read({0: OFFSET_BEGINNING}, reader.offsets(OFFSET_END, [0])):
+                if self._stop.is_set():
+                    raise Stopping
+                if message.key() == key:
                     try:
                         yield _decode_entry(message.value() or b"")
                     except msgspec.DecodeError:
                         log.warning("offset %s of the page log is unreadable", message.offset())
-        raise Stopping
 
     def _write(
         self, topic: str, records: Iterable[tuple[bytes | None, bytes]], partition: int = -1

@@ -11,7 +11,14 @@ from threading import Thread
 from typing import Final, Literal
 from zlib import crc32
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    KafkaError,
+    KafkaException,
+    Message,
+    Producer,
+)
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
@@ -20,12 +27,8 @@ from monitor.engine.partition.stored import LATELY, Source
 from monitor.errors import UserError
 from monitor.model.text import quoted
 from monitor.settings import Settings
-from monitor.transport.clients import (
-    consumer_config,
-    kafka_client,
-    kafka_reason,
-    producer_config,
-)
+from monitor.transport.clients import kafka_client, kafka_reason, producer_config
+from monitor.transport.topic_reader import NoSuchTopic, TopicReader
 from monitor.transport.topics import ensure_topics
 
 log = logging.getLogger("rollwatch")
@@ -42,7 +45,6 @@ _WORTH_A_MENTION, _WORTH_A_WARNING = 0.1, 1.0  # seconds by which a clock is off
 _LAGGING: Final = 5.0
 _MOST_BYTES: Final = 500_000
 _AN_HOUR: Final = {"retention.ms": "3600000", "segment.ms": "3600000"}
-_LAST_RECORD: Final = -2001  # librdkafka's RD_KAFKA_OFFSET_TAIL(1)
 
 
 class SourceEntry(Struct, frozen=True):
@@ -261,7 +263,7 @@ class RosterPublisher:
 
 
 def read_roster(settings: Settings) -> Roster:
-    """Blocks, for up to twice `connect_timeout`. A failure is the roster's `problem`."""
+    """Blocks. A failure becomes the roster's `problem`."""
     try:
         records = _last_records(settings)
     except UserError as error:
@@ -285,34 +287,13 @@ def _fresh_part(record: Message | None) -> Roster | None:
 
 
 def _last_records(settings: Settings) -> list[Message | None]:
-    topic, timeout = roster_topic(settings), settings.connect_timeout
-    required = {
-        "group.id": f"{settings.group}-reader",  # the client insists; it is never joined
-        "auto.offset.reset": "earliest",
-        "enable.partition.eof": True,
-        "fetch.wait.max.ms": 10,
-    }
-    consumer = kafka_client(Consumer, settings, consumer_config(settings, required))
+    """The last record of each partition, or None where there is none."""
+    topic = roster_topic(settings)
     try:
-        described = consumer.list_topics(topic, timeout).topics[topic]
-        if described.error is not None:
-            raise KafkaException(described.error)
-        last: dict[int, Message | None] = dict.fromkeys(described.partitions)
-        consumer.assign([TopicPartition(topic, number, _LAST_RECORD) for number in last])
-        unread, deadline = set(last), time.monotonic() + timeout
-        while unread:
-            record = consumer.poll(max(deadline - time.monotonic(), 0))
-            if record is None:
-                raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
-            if (error := record.error()) is None:
-                last[record.partition() or 0] = record
-            elif error.code() != KafkaError._PARTITION_EOF:
-                raise KafkaException(error)
-            unread.discard(record.partition() or 0)
-        return list(last.values())
-    except KafkaException as failure:
-        if failure.args[0].code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
-            raise UserError(f"no worker has made the topic {topic}") from None
-        raise UserError(f"cannot read {topic}: {kafka_reason(settings, failure)}") from None
-    finally:
-        consumer.close()
+        with TopicReader(settings, topic, {"fetch.wait.max.ms": 10}) as reader:
+            first, ends = reader.offsets(OFFSET_BEGINNING), reader.offsets(OFFSET_END)
+            starts = {number: max(first[number], end - 1) for number, end in ends.items()}
+            last = {record.partition(): record for record in reader.read(starts, ends)}
+    except NoSuchTopic:
+        raise UserError(f"no worker has made the topic {topic}") from None
+    return [last.get(number) for number in ends]

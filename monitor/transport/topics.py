@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException, TopicCollection, murmur2
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicCollection, murmur2
 from confluent_kafka.admin import AdminClient, ClusterMetadata  # type: ignore[attr-defined]
 from confluent_kafka.cimpl import NewTopic
 
@@ -36,17 +36,27 @@ def partition_for(namespace: str, partitions: int) -> int:
 
 
 def connect_admin(settings: Settings) -> tuple[AdminClient, ClusterMetadata]:
-    """A client that has had an answer, and the answer. Raises UserError with the cause."""
+    """Returns a client and the cluster's metadata. Raises UserError with the cause."""
     watch = ConnectionWatch(settings)
     admin = kafka_client(AdminClient, settings, client_config(settings, {}, {"error_cb": watch}))
+    return admin, wait_for_metadata(admin, settings, watch)
+
+
+def wait_for_metadata(
+    client: AdminClient | Consumer,
+    settings: Settings,
+    watch: ConnectionWatch,
+    topic: str | None = None,
+) -> ClusterMetadata:
+    """Asks about one topic or all. `watch` is the client's `error_cb`. Raises UserError."""
     deadline = time.monotonic() + settings.connect_timeout
     patience = 1.0  # short at first, so that a wrong password is reported at once
     while True:
         try:
             left = max(deadline - time.monotonic(), 0.1)
-            return admin, admin.list_topics(timeout=min(patience, left))
+            return client.list_topics(topic, timeout=min(patience, left))
         except KafkaException as error:
-            admin.poll(0)
+            client.poll(0)
             if watch.refused or time.monotonic() >= deadline:
                 raise watch.unreachable(error) from None
             patience *= 2

@@ -16,7 +16,7 @@ from tests.support.waiting import PATIENCE, wait_for
 
 
 def about(words, settings):
-    return [finding for finding in examine_kafka(settings) if words in finding.text]
+    return [diagnosis for diagnosis in examine_kafka(settings) if words in diagnosis.text]
 
 
 @contextmanager
@@ -40,9 +40,9 @@ def open_transaction(settings, topic, minutes_ago):
 def test_a_hanging_transaction_is_named_with_the_command_that_aborts_it(pipeline_env):
     settings = settings_from(pipeline_env)
     with open_transaction(settings, settings.alerts_topic, minutes_ago=3):
-        (finding,) = about(f"of {settings.alerts_topic}, partition 0, has been open", settings)
-    assert finding.level == "fail"
-    assert finding.remedy == (
+        (diagnosis,) = about(f"of {settings.alerts_topic}, partition 0, has been open", settings)
+    assert diagnosis.level == "fail"
+    assert diagnosis.remedy == (
         f"kafka-transactions.sh --bootstrap-server {settings.kafka} abort "
         f"--topic {settings.alerts_topic} --partition 0 --start-offset 2"
     )
@@ -53,8 +53,8 @@ def test_a_hanging_transaction_is_named_with_the_command_that_aborts_it(pipeline
 def test_an_agents_own_transaction_may_be_a_long_one(pipeline_env, minutes, levels):
     settings = settings_from(pipeline_env)
     with open_transaction(settings, settings.events_topic, minutes):
-        findings = about(f"of {settings.events_topic}, partition 0, has been open", settings)
-    assert [finding.level for finding in findings] == levels
+        diagnoses = about(f"of {settings.events_topic}, partition 0, has been open", settings)
+    assert [diagnosis.level for diagnosis in diagnoses] == levels
 
 
 def test_a_groups_offsets_are_looked_for_where_java_puts_them():
@@ -82,6 +82,6 @@ def test_timeouts_meant_for_other_clients_do_not_stop_transactions(pipeline_env,
 )
 def test_an_option_that_only_one_kind_of_client_refuses(pipeline_env, option, value):
     settings = settings_from(pipeline_env | {f"ROLLWATCH_KAFKA_OPTION_{option}": value})
-    (finding,) = about("a Kafka option is wrong", settings)
-    assert finding.level == "fail"
-    assert option.lower().replace("_", ".") in finding.text
+    (diagnosis,) = about("a Kafka option is wrong", settings)
+    assert diagnosis.level == "fail"
+    assert option.lower().replace("_", ".") in diagnosis.text

@@ -41,6 +41,10 @@ return found
 # With no allow-oom flag, a full Redis refuses the script before it starts.
 BEFORE_SAVE = f"""#!lua
 {_SHARED}
+-- If MULTI were refused, the commands that are sent with it would each run on their own.
+if not redis.acl_check_cmd('MULTI') then
+  return redis.error_reply("NOPERM this user has no permissions to run the 'multi' command")
+end
 if not token then return 'Redis has lost its state' end
 if token ~= ARGV[1] then return 'another worker has claimed it, or Redis went back in time' end
 if not whole then return 'its state in Redis is torn' end
