@@ -153,7 +153,7 @@ class Engine(Registry):
         self.stats.events += 1
         if not head.events % _SAMPLE_EVERY:
             self._keep_house(space, event)
-        if not space.has_past or (space.now >= space.holes_until and is_plain(space, event)):
+        if not space.has_past or is_plain(space, event):
             _apply(space, event)
         else:
             _apply_with_past(space, event, not self._bring_back(space, event))
