@@ -16,11 +16,11 @@ from monitor.engine.forgetting.undecided import discard, give_up
 from monitor.engine.state import holes
 from monitor.engine.state.deeds import forget_deeds
 from monitor.engine.state.registry import Registry
-from monitor.engine.state.rows import LOST, SURVIVED, Branch, Hole, Step
+from monitor.engine.state.rows import LOST, SURVIVED, Branch, Hole
 from monitor.engine.store.packing import archive_settled, drop_segments
 from monitor.engine.store.recall import OutOfReach, load_keys, read_segments
 from monitor.engine.store.resident import Resident
-from monitor.engine.store.stored import Summary
+from monitor.engine.store.stored import SegmentOutline, StepOutline, Summary
 from monitor.engine.verdicts.alerting import publish
 from monitor.model.alert import Alert
 
@@ -111,15 +111,13 @@ def _in_batches(segments: list[Summary]) -> Iterator[list[Summary]]:
 
 def _compact(engine: Registry, space: Resident, batch: list[Summary], keeps_needed: bool) -> bool:
     """Leaves the tombstones of these segments. Returns whether it loaded any keys, to keep them."""
-    chains: dict[str, list[Step]] = {}
-    branches: list[Branch] = []
-    for segment in read_segments(space, engine.store, batch[0].number, batch[-1].number):
-        branches += segment.branches
+    chains: dict[str, list[StepOutline]] = {}
+    numbers = range(batch[0].number, batch[-1].number + 1)
+    for segment in read_segments(space, engine.store, numbers, SegmentOutline):
         for step in segment.steps:
             chains.setdefault(step.key, []).append(step)
-    known = (*branches, *space.branches.values())
-    survivors = {each.id for each in known if each.state == SURVIVED}
-    changes = tombstones.last_changes(space, chains, survivors)
+    losers = {loser for each in batch for loser in each.losers}
+    changes = tombstones.last_changes(space, chains, losers)
     retention, rows = space.timing.retention, sum(each.rows for each in batch)
     parts = (Hole(each.top, each.time + retention, each.seq, each.generation) for each in batch)
     hole = reduce(holes.union, parts)
@@ -129,8 +127,12 @@ def _compact(engine: Registry, space: Resident, batch: list[Summary], keeps_need
         kept = []
     for name in kept:
         del chains[name], changes[name]
-    values = tombstones.of_values(space, chains, survivors, changes)
-    tombstones.leave(space, values + tombstones.of_branches(space, branches), hole, retention)
+    runs = b"".join(
+        each.signatures if each.tombstones is None else each.tombstones for each in batch
+    )
+    tombstones.leave(
+        space, runs + tombstones.of_values(space, chains, losers, changes), hole, retention
+    )
     if changes:
         tombstones.leave_changes(space, changes, hole)
     space.stats.evictions += rows
@@ -170,7 +172,8 @@ def _evict_branches(space: Resident) -> None:
     if gone := forget_branches(space, space.now, _winners(space)):
         retention = space.timing.retention
         hole = Hole(0, max(each.heard for each in gone) + retention)
-        tombstones.leave(space, tombstones.of_branches(space, gone), hole, retention)
+        signatures = tombstones.of_branches(space, gone, are_whole_runs=False)
+        tombstones.leave(space, signatures, hole, retention)
         space.stats.evictions += len(gone)
         space.compact()
         space.rewrite()

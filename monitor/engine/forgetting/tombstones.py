@@ -24,11 +24,11 @@ from typing import Final
 from monitor.engine import signals
 from monitor.engine.partition.dedup import NO_SEQ
 from monitor.engine.state import holes
-from monitor.engine.state.rows import ORIGINAL, ROLLBACK, WRONG, Branch, Hole, Step
-from monitor.engine.state.stamps import raced
+from monitor.engine.state.rows import ORIGINAL, ROLLBACK, WRONG, Branch, Hole
 from monitor.engine.state.versions import candidates, learn, open_key, original
 from monitor.engine.store.marks import checksum, subject
 from monitor.engine.store.resident import Resident
+from monitor.engine.store.stored import StepOutline
 from monitor.model.event import ABSENT, Event
 
 # Each kind of tombstone is left only while they all take less than its share of their room.
@@ -57,12 +57,11 @@ def leave(space: Resident, signatures: bytes, hole: Hole, lifetime: float) -> No
     space.note_past()
 
 
-def of_branches(space: Resident, branches: list[Branch]) -> bytes:
+def of_branches(space: Resident, branches: list[Branch], are_whole_runs: bool) -> bytes:
     """A run that goes whole, and that reported every fork, needs only one tombstone."""
     firsts = [each.first for each in branches]
     about = {run: subject(space.name, "run", run) for run in {each.run for each in firsts}}
-    by_name = {each.first.run for each in branches if not _has_all_its_forks(each)}
-    by_name.update(filter(space.runs.__contains__, about))
+    by_name = {each.first.run for each in branches if not (are_whole_runs and _has_its_forks(each))}
     found = [about[each.run] + checksum(each.branch) for each in firsts if each.run in by_name]
     found += [about[run] + _ANY for run in about if run not in by_name]
     for first in (each.first for each in branches if each.condemned_by):
@@ -70,7 +69,7 @@ def of_branches(space: Resident, branches: list[Branch]) -> bytes:
     return b"".join(found)
 
 
-def _has_all_its_forks(branch: Branch) -> bool:
+def _has_its_forks(branch: Branch) -> bool:
     return branch.first.op == "fork" and (branch.first.parent is None or bool(branch.ancestors))
 
 
@@ -99,7 +98,10 @@ def _has(space: Resident, kind: str, run: str | None, name: str | None) -> bool:
 
 
 def of_values(
-    space: Resident, chains: Mapping[str, list[Step]], survivors: set[int], moved: Collection[str]
+    space: Resident,
+    chains: Mapping[str, list[StepOutline]],
+    losers: set[int],
+    moved: Collection[str],
 ) -> bytes:
     """`chains` has each key's steps, and `moved` the keys that an open branch may go back over.
 
@@ -112,14 +114,14 @@ def of_values(
         if len(steps) == 1 and not keeps_all:
             continue
         about, holds = subject(space.name, "key", name), steps[-1].holds
-        last = next(step for step in reversed(steps) if step.id == holds).digest
+        last = [step.digest for step in steps if step.id == holds][-1]
         needs_last, is_unchecked = keeps_all, False
         for step in steps:
             if step.kind == ROLLBACK:
                 is_unchecked = is_unchecked or step.event.digest is None
                 continue
             is_unchecked = is_unchecked or bool(step.erasers)
-            if _is_a_losers(step, survivors):
+            if step.retracted_by or step.branch in losers or step.kind == WRONG:
                 if step.digest != last:
                     found += (about[::-1], checksum(step.digest))
                 continue
@@ -131,12 +133,6 @@ def of_values(
         if needs_last or is_unchecked:
             found += (about, checksum(last))
     return b"".join(found)
-
-
-def _is_a_losers(value: Step, survivors: set[int]) -> bool:
-    """A writer that is not among the survivors at hand is taken for a loser."""
-    is_theirs = value.branch != 0 and value.branch not in survivors
-    return is_theirs or value.retracted_by != 0 or value.kind == WRONG
 
 
 def recognise_rewrite(space: Resident, write: Event) -> None:
@@ -173,7 +169,7 @@ def needs_evicted_value(
 
 
 def last_changes(
-    space: Resident, chains: Mapping[str, list[Step]], survivors: set[int]
+    space: Resident, chains: Mapping[str, list[StepOutline]], losers: set[int]
 ) -> dict[str, int]:
     """The keys that may hold another value at an open branch's checkpoint than they end with.
 
@@ -189,7 +185,7 @@ def last_changes(
         has_survivor = is_dirty = False
         for step in steps:
             if step.kind != ORIGINAL and step.kind != ROLLBACK:
-                if _is_a_losers(step, survivors):
+                if step.retracted_by or step.branch in losers or step.kind == WRONG:
                     is_dirty = is_dirty or step.id < in_between
                 else:
                     has_survivor = True
@@ -200,14 +196,14 @@ def last_changes(
     return changes
 
 
-def _last_rival(space: Resident, change: Step, forks: list[int], start: int) -> int:
+def _last_rival(space: Resident, change: StepOutline, forks: list[int], start: int) -> int:
     """The last later fork that may really have come before the change, by their clocks; or 0."""
-    rival, skew = 0, space.timing.clock_skew
-    for place in range(start, len(forks) if change.event.clock is not None else 0):
+    rival, skew = 0, 1e6 * space.timing.clock_skew
+    for place in range(start, len(forks) if change.event.source and not change.event.exact else 0):
         fork = space.branches[forks[place]].first
-        if (fork.seq or 0) - (change.seq or 0) > 1e6 * skew:
+        if (fork.seq or 0) - (change.seq or 0) > skew:
             break
-        if raced(change.event, fork, skew):
+        if fork.clock not in (None, change.event.source):
             rival = forks[place]
     return rival
 

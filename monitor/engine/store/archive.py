@@ -90,11 +90,16 @@ class Archive:
             self._signatures = SignatureSet()
             for each in self.segments:
                 self._signatures.add(each.signatures)
-        if self._signatures is not None and signature not in self._signatures.bucket(signature):
+        if self._signatures is not None and not self._signatures.has(signature):
             return 0
         older = (each for each in reversed(self.segments) if each.number <= newest)
         return next((each.number for each in older if signature in each.signatures), 0)
 
 
 def _weigh(summary: Summary) -> int:
-    return _SUMMARY_BYTES + len(summary.signatures) + 40 * len(summary.cited)
+    return (
+        _SUMMARY_BYTES
+        + len(summary.signatures)
+        + len(summary.tombstones or b"")
+        + 40 * (len(summary.cited) + len(summary.losers))
+    )

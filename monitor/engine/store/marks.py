@@ -19,8 +19,8 @@ _HASH: Final = blake2b(digest_size=_SUBJECT_BYTES)
 _NUMBER: Final = Layout("<I")
 _ROW_NAME: Final = Layout(">dQ")
 _ROW_BYTES: Final = 5000 * SIGNATURE_BYTES
-_BUCKET_BYTES: Final = 4096  # a lookup reads a whole bucket, so larger ones are split
-_MOST_BUCKETS: Final = 4096
+_BUCKET_BYTES: Final = 2048  # a lookup reads a whole bucket, so larger ones are split
+_MOST_BUCKETS: Final = 4**7
 _BUCKET_OVERHEAD: Final = 70
 _SETS_IN_A_LIFETIME: Final = 8
 
@@ -39,32 +39,33 @@ class SignatureSet:
     """They are kept in buckets of plain bytes, since a `set` would take seven times the memory."""
 
     def __init__(self) -> None:
-        self._buckets = [bytearray()]
-        self.size = 0
+        self.buckets = [bytearray()]
+        self.size = self.mask = 0
 
     def add(self, signatures: bytes) -> None:
         self.size += len(signatures)
-        while (count := len(self._buckets)) < min(self.size / _BUCKET_BYTES, _MOST_BUCKETS):
-            signatures = b"".join(self._buckets) + signatures
-            self._buckets = [bytearray() for _ in range(count * 8)]
-        buckets, mask = self._buckets, len(self._buckets) - 1
+        while (count := len(self.buckets)) < min(self.size / _BUCKET_BYTES, _MOST_BUCKETS):
+            signatures = b"".join(self.buckets) + signatures
+            self.buckets = [bytearray() for _ in range(count * 4)]
+            self.mask = count * 4 - 1
+        buckets, mask = self.buckets, self.mask
         for at in range(0, len(signatures), SIGNATURE_BYTES):
             bucket = buckets[(signatures[at] << 8 | signatures[at + 1]) & mask]
             bucket += signatures[at : at + SIGNATURE_BYTES]
 
     @property
     def weight(self) -> int:
-        return self.size + _BUCKET_OVERHEAD * len(self._buckets)
+        return self.size + _BUCKET_OVERHEAD * len(self.buckets)
 
-    def bucket(self, about: bytes) -> bytearray:
-        return self._buckets[(about[0] << 8 | about[1]) & (len(self._buckets) - 1)]
+    def has(self, signature: bytes) -> bool:
+        return signature in self.buckets[(signature[0] << 8 | signature[1]) & self.mask]
 
 
 class Tombstones:
     """The signatures of all that a partition evicted, until it would have expired anyway."""
 
     def __init__(self, rows: Mapping[bytes, bytes], store: Store) -> None:
-        self.size = 0
+        self.size = self.weight = 0  # its bytes in the store, and in memory
         self.room = inf
         self._store = store
         self._sets: dict[float, SignatureSet] = {}  # by expiry, soonest first
@@ -72,18 +73,18 @@ class Tombstones:
         self._unsaved: dict[float, bytearray] = {}
         for name, row in sorted(rows.items()):
             expiry, number = _ROW_NAME.unpack(name)
-            self._set(expiry).add(row)
+            self._add(expiry, row)
             self._rows[expiry] = (number, row)
-            self.size += len(row)
 
-    def _set(self, expiry: float) -> SignatureSet:
+    def _add(self, expiry: float, signatures: bytes) -> None:
         if expiry not in self._sets:
             self._sets = dict(sorted({**self._sets, expiry: SignatureSet()}.items()))
-        return self._sets[expiry]
+        self._sets[expiry].add(signatures)
+        self._count()
 
-    @property
-    def weight(self) -> int:
-        return sum([each.weight for each in self._sets.values()])
+    def _count(self) -> None:
+        self.size = sum([each.size for each in self._sets.values()])
+        self.weight = sum([each.weight for each in self._sets.values()])
 
     def has_room(self, size: int, share: float) -> bool:
         """Whether that many more bytes would leave them within this share of their room."""
@@ -93,26 +94,25 @@ class Tombstones:
         """Returns when they expire. That is a little after `until`, so that many go together."""
         span = max(lifetime / _SETS_IN_A_LIFETIME, 0.1)
         expiry = ceil(until / span) * span
-        self._set(expiry).add(signatures)
-        self.size += len(signatures)
+        self._add(expiry, signatures)
         if signatures and not self._store.is_local:
             self._unsaved.setdefault(expiry, bytearray()).extend(signatures)
         return expiry
 
     def values(self, about: bytes) -> list[bytes]:
         """The last four bytes of each of the subject's signatures, oldest first."""
-        found = []
+        found: list[bytes] = []
+        number = about[0] << 8 | about[1]
         for each in self._sets.values():
-            bucket = each.bucket(about)
-            at = bucket.find(about)
-            while at >= 0:
-                found.append(bytes(bucket[at + _SUBJECT_BYTES : at + SIGNATURE_BYTES]))
-                at = bucket.find(about, at + SIGNATURE_BYTES)
+            if about in (bucket := each.buckets[number & each.mask]):
+                parts = bytes(bucket).split(about)
+                found += [part[: SIGNATURE_BYTES - _SUBJECT_BYTES] for part in parts[1:]]
         return found
 
     def expire(self, now: float) -> None:
         for expiry in [each for each in self._sets if each <= now]:
-            self.size -= self._sets.pop(expiry).size
+            del self._sets[expiry]
+            self._count()
             self._unsaved.pop(expiry, None)
             for number in range(self._rows.pop(expiry, (-1, b""))[0] + 1):
                 self._store.put("traces", _ROW_NAME.pack(expiry, number), None)

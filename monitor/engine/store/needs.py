@@ -40,27 +40,29 @@ _ON_KEYS: Final = frozenset({"read", "write", "undo", "restore"})
 
 
 def is_plain(space: Resident, event: Event) -> bool:
-    """A quick look that spares most events `need_of`: their key has no past, or is as it was left.
-
-    It holds only while nothing has been evicted.
-    """
+    """A quick look that spares most events `need_of`: their key is new, or as it was left."""
     archive, name, op = space.archive, event.key, event.op
+    has_holes = space.now < space.holes_until
+    if has_holes and not _is_by_a_known_branch(space, event):
+        return False
     if event.run not in space.runs and event.run in archive.runs:
         return False
     if name is None:
         return op not in _ON_KEYS
     if earliest_seq_needed(event) is not None:
-        return name not in archive.last
+        return not has_holes and name not in archive.last
     key, found = space.keys.get(name), event.digest if op == "read" else event.before
     if found is None or space.late or event.snapshot:
-        return name not in archive.last
+        return not has_holes and name not in archive.last
     if key is not None and len(key.steps) > 1:
         held = space.steps[key.held]
         is_explained = held.digest == found and (op != "undo" or _is_own(space, key, held, event))
-        return is_explained or name not in archive.last
+        return is_explained or (not has_holes and name not in archive.last)
     last = archive.last.get(name)
     if last is None:
-        return True
+        return not has_holes or (
+            op != "undo" and key is not None and found == space.steps[key.held].digest
+        )
     digest, number = last
     if found != digest or op == "undo" or (space.head.restores and space.was_restored(name)):
         return False
@@ -69,6 +71,15 @@ def is_plain(space: Resident, event: Event) -> bool:
     if key is None and op == "write":
         _add_stub(space, name, event)
     return True
+
+
+def _is_by_a_known_branch(space: Resident, event: Event) -> bool:
+    """Whether no hole can bear on the event, apart from its key's history."""
+    if event.irreversible or event.op == "restore" or space.now < space.head.dropped.until:
+        return False
+    if event.op == "fork":
+        return event.parent is None and event.retry_of is None
+    return event.branch is None or space.named(event.run, event.branch) is not None
 
 
 def _is_own(space: Resident, key: Key, held: Step, undo: Event) -> bool:

@@ -1,14 +1,15 @@
 """Settled history goes into segments.
 
-A segment takes the steps of a key from its first up to a point at which all of them are settled and
-the key holds its rightful value. What follows then starts from a *stub*: an original with
-that value, which names the segment. A run goes in once nothing names it.
+A segment takes a key's steps up to the last point at which all of them are settled and the key
+holds its rightful value. Later steps then start from a stub: an original with that value, which
+names the segment. A run goes in once no row in memory names it.
 """
 
 from itertools import takewhile
 from operator import attrgetter
 from typing import Final
 
+from monitor.engine.forgetting.tombstones import of_branches
 from monitor.engine.state.indexes import reindex
 from monitor.engine.state.rows import (
     LOST,
@@ -33,18 +34,24 @@ _ID, _GAP = attrgetter("id"), attrgetter("gap")
 
 
 def archive_settled(space: Resident, store: Store, spare_checkpoints: bool) -> None:
-    """Sparing leaves what a branch that began since the last archiving may restore; and what any
-    active branch may, in a namespace whose branches have been seen to go back."""
+    """Moves what is settled into a new segment.
+
+    Sparing keeps in memory what a branch that began since the last archiving may restore. Once a
+    branch has gone back further than that, it keeps what any active branch may restore.
+    """
     head, unsettled = space.head, _unsettled(space)
     cut = _before_young_checkpoints(space, unsettled) if spare_checkpoints else head.moment
     summary, count = Summary(space.record.segments_to, head.heard, head.moment), len(space.steps)
     summary.is_unchecked = any(map(_GAP, space.branches.values()))
-    steps = _take_steps(space, summary, unsettled, cut)
+    lost = {each.id for each in space.branches.values() if each.state == LOST}
+    steps = _take_steps(space, summary, unsettled, lost, cut)
     branches, sent = _take_runs(space, summary, unsettled)
     if steps or branches:
         summary.rows = len(steps) + len(branches)
-        if cited := space.branches and space.branches.keys() & {step.branch for step in steps}:
-            summary.cited = _with_ancestors(space, cited)
+        writers = {step.branch for step in steps}
+        summary.cited = _with_ancestors(space, writers.intersection(space.branches))
+        summary.losers = tuple(writers & lost)
+        summary.tombstones = of_branches(space, branches, are_whole_runs=True)
         blob = store.compress((branches, sent, steps))
         summary.size = len(blob) + len(encode(summary)) + 2 * ROW_OVERHEAD
         name = row_name(space.name, summary.number)
@@ -68,9 +75,8 @@ def _with_ancestors(space: Resident, ids: set[int]) -> tuple[int, ...]:
 
 def plan_archiving(space: Resident, archived_at: int) -> None:
     fewest = space.tuning.segment_moments
-    wait = fewest + space.tuning.moments_for_a_row * max(
-        space.row_count() - 2 * fewest, 0
-    )  # a few cost nothing to pass
+    rows = max(space.row_count() - 2 * fewest, 0)  # passing over a few rows costs nothing
+    wait = fewest + space.tuning.moments_for_a_row * rows
     space.notes.archived_at, space.notes.archive_at = archived_at, space.head.moment + wait
 
 
@@ -123,10 +129,11 @@ def _before_young_checkpoints(space: Resident, unsettled: set[int]) -> int:
     return cut
 
 
-def _take_steps(space: Resident, summary: Summary, unsettled: set[int], cut: int) -> list[Step]:
+def _take_steps(
+    space: Resident, summary: Summary, unsettled: set[int], lost: set[int], cut: int
+) -> list[Step]:
     """This is the hot loop of archiving."""
     step_of, last, missed = space.steps.__getitem__, space.archive.last, space.head.missed.moment
-    lost = {each.id for each in space.branches.values() if each.state == LOST}
     cuts, skew = _cuts_for_findings(space, cut), space.timing.clock_skew
     taken: set[int] = set()
     left: list[Step] = []
@@ -232,14 +239,12 @@ def _take_runs(
     ]
     if not going:
         return [], []
-    about = {run: subject(space.name, "run", run) for run in going}
-    taken = {each.id: each for each in branches.values() if each.first.run in about}
+    runs = set(going)
+    taken = {each.id: each for each in branches.values() if each.first.run in runs}
     sent = [each for each in space.sent.values() if (each.culprit or each.victim) in taken]
     space.branches = {each.id: each for each in branches.values() if each.id not in taken}
     for each in sent:
         del space.sent[each.id]
-    firsts = [each.first for each in taken.values()]
-    summary.signatures += b"".join([about[each.run] + checksum(each.branch) for each in firsts])
     summary.runs = tuple(going)
     for branch in taken.values():
         if len(branch.ancestors) > 1 and branch.ancestors[0] in taken:

@@ -13,7 +13,7 @@ from monitor.engine.state.rows import Branch, Step
 from monitor.engine.store.encoding import from_array
 from monitor.engine.store.packing import plan_archiving
 from monitor.engine.store.resident import STEP_BYTES, Resident
-from monitor.engine.store.stored import Segment, SegmentRuns
+from monitor.engine.store.stored import Segment, SegmentOutline, SegmentRuns
 from monitor.engine.store.tables import Store, StoreFailed
 
 
@@ -21,19 +21,15 @@ class OutOfReach(Exception):
     """The history that an event needs was evicted, or is too much to bring back."""
 
 
-_Part = TypeVar("_Part", bound=SegmentRuns)
+_Part = TypeVar("_Part", SegmentRuns, Segment, SegmentOutline)
 
 
-def _read(space: Resident, store: Store, numbers: range, part: type[_Part]) -> list[_Part]:
+def read_segments(space: Resident, store: Store, numbers: range, part: type[_Part]) -> list[_Part]:
     (blobs,) = store.get(space.name, packs=numbers)
     try:
         return [msgpack.decode(decompress(blob), type=part, dec_hook=from_array) for blob in blobs]
     except (ZstdError, ValueError) as error:
         raise StoreFailed("a segment is unreadable", is_torn=True) from error
-
-
-def read_segments(space: Resident, store: Store, first: int, last: int) -> list[Segment]:
-    return _read(space, store, range(first, last + 1), Segment)
 
 
 def load_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> None:
@@ -43,7 +39,7 @@ def load_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> None
         if run not in space.runs and run in space.archive.runs:
             by_segment.setdefault(space.archive.runs[run], set()).add(run)
     for number, wanted in sorted(by_segment.items()):
-        (archived,) = _read(space, store, range(number, number + 1), SegmentRuns)
+        (archived,) = read_segments(space, store, range(number, number + 1), SegmentRuns)
         branches = {each.id: each for each in archived.branches if each.first.run in wanted}
         _extend_ancestors(branches)
         sent = {
@@ -117,7 +113,9 @@ def _fetch(
         if (read := read + summary.rows) > most_to_read:
             raise OutOfReach
         found: dict[str, list[Step]] = {name: [] for name in names}
-        for step in read_segments(space, store, summary.number, summary.number)[0].steps:
+        numbers = range(summary.number, summary.number + 1)
+        (segment,) = read_segments(space, store, numbers, Segment)
+        for step in segment.steps:
             if step.key in names:
                 found[step.key].append(step)
         if (kept := kept + sum(map(len, found.values()))) > most:

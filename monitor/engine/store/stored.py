@@ -10,7 +10,7 @@ from monitor.engine.state.rows import Branch, Head, SentAlert, Step, often_chang
 
 @often_changed
 class Summary(Struct, array_like=True, gc=False):
-    """One segment. Segments are numbered from 1, never change, and are forgotten oldest first."""
+    """One segment. Segments are numbered from 1, never change, and are deleted oldest first."""
 
     number: int
     time: float  # nothing in it is newer
@@ -21,11 +21,13 @@ class Summary(Struct, array_like=True, gc=False):
     is_unchecked: bool = False  # it has a rollback that read nothing back, or a gap
     rows: int = 0
     size: int = 0  # bytes in the store
-    signatures: bytes = b""  # of all its values, each key's last value last, and of its branches
+    signatures: bytes = b""  # of all the values that its keys held
     cited: tuple[int, ...] = ()  # branches that its steps need, and that it does not hold
     runs: tuple[str | None, ...] = ()
     keys: tuple[str, ...] = ()
     digests: tuple[str | None, ...] = ()  # the last value of each of `keys`
+    losers: tuple[int, ...] = ()  # the branches of its steps that lost
+    tombstones: bytes | None = None  # of its runs; up to format 3, they were among `signatures`
 
 
 class SegmentRuns(Struct, array_like=True):
@@ -35,6 +37,38 @@ class SegmentRuns(Struct, array_like=True):
 
 class Segment(SegmentRuns):
     steps: list[Step]
+
+
+class EventOutline(Struct, gc=False):
+    digest: str | None = None
+    source: str | None = None
+    exact: bool = False
+
+
+class StepOutline(Struct, array_like=True, gc=False):
+    id: int
+    key: str
+    branch: int
+    seq: int | None
+    time: float
+    kind: int
+    holds: int
+    age: int
+    digest: str | None
+    event: EventOutline
+    under: int
+    retracted_by: int
+    undone: bool
+    erased: bool
+    erasers: tuple[int, ...]
+
+
+class SegmentOutline(Struct, array_like=True):
+    """The first fields of a segment's steps. Eviction needs no more, and they read much faster."""
+
+    branches: Raw
+    sent: Raw
+    steps: list[StepOutline]
 
 
 @often_changed
