@@ -34,7 +34,7 @@ def commit_attempt(branch: Branch) -> None:
         if not branch.is_open:
             return
         if not (branch.counts or branch.notes or _has_enlisted_children(branch)):
-            return core.mark_committed(branch)
+            return core.record_commit(branch)
     commit(core, [branch], force=True)
 
 
