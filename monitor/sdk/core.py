@@ -114,7 +114,7 @@ class Core:
                 raise ValueError(f"run {run.name!r} already has a branch {branch.name!r}")
             if self.runs.get(run.name) is not run:
                 self.runs[run.name] = run
-            branch.blind_spots_at_birth = self.reporter.blind_spots
+            branch.dropped_at_birth = self.reporter.dropped
             if branch.state != "lost":
                 run.undecided[branch.name] = branch
                 if branch.parent is not None:
@@ -215,7 +215,7 @@ class Core:
             for channel in list(branch.counts):
                 self._send_outcome(channel, branch, op, fields)
 
-    def mark_committed(self, branch: BranchState) -> None:
+    def record_commit(self, branch: BranchState) -> None:
         if branch.state != "open":
             return
         self._close(branch, "committed")
@@ -230,7 +230,7 @@ class Core:
                         survivors.append(child)
             _release(survivors)
 
-    def mark_lost(self, losers: Sequence[BranchState]) -> None:
+    def record_loss(self, losers: Sequence[BranchState]) -> None:
         for branch in losers:
             self._close(branch, "lost")
         _release(losers)

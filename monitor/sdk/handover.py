@@ -45,11 +45,14 @@ class Token(msgspec.Struct):
 def pack(core: Core, branch: BranchState, namespaces: Iterable[str]) -> str:
     catch_up(core, [branch])
     channels = [core.channel(name) for name in namespaces]
-    keepers = [*shared_stores(core, [branch]), *(each.keeper for each in channels if each.keeper)]
-    shared = {each.channel.name: each.pack(branch) for each in dict.fromkeys(keepers)}
+    stores = [
+        *shared_stores(core, [branch]),
+        *(each.shared_store for each in channels if each.shared_store),
+    ]
+    shared = {each.channel.name: each.pack(branch) for each in dict.fromkeys(stores)}
     with core.lock:
         for channel in channels:
-            if channel.keeper is None:
+            if channel.shared_store is None:
                 core.join(channel, branch)
         _remember(core, branch, away=branch.is_open)
         token = Token(
@@ -61,7 +64,7 @@ def pack(core: Core, branch: BranchState, namespaces: Iterable[str]) -> str:
             state=branch.state,
             namespaces={each.name: _membership(branch, each) for each in branch.counts},
             clock=max(core.reporter.clock, int(time.time() * 1e6)),
-            blind=branch.blind_spots_at_birth != core.reporter.blind_spots,
+            blind=branch.dropped_at_birth != core.reporter.dropped,
             fingerprint=core.digests.fingerprint,
             hash_keys=core.digests.hash_keys,
             run_id=branch.run_id,
@@ -95,7 +98,7 @@ def unpack(core: Core, text: str | bytes) -> Token:
             "set the same ROLLWATCH_DIGEST_KEY in both"
         )
     for name in token.shared:
-        if core.channel(name).keeper is None:
+        if core.channel(name).shared_store is None:
             raise UserError(f"this branch uses the shared store {name!r}: open it here first")
     return token
 
@@ -110,7 +113,7 @@ def take_over(core: Core, branch: BranchState, token: Token) -> None:
     if token.irreversible and not branch.is_irreversible:
         branch.count_effect(1)
     if token.blind:
-        branch.blind_spots_at_birth = -1
+        branch.dropped_at_birth = -1
     _remember(core, branch, away=False)
     for name, there in token.namespaces.items():
         channel = core.channel(name)
@@ -131,15 +134,15 @@ def take_over(core: Core, branch: BranchState, token: Token) -> None:
                     core, branch, channel, "abort" if token.state == "lost" else "commit"
                 )
     if token.state == "lost":
-        core.mark_lost(branch.subtree())
+        core.record_loss(branch.subtree())
     elif token.state != "open":
-        core.mark_committed(branch)
+        core.record_commit(branch)
 
 
 def tell_shared_stores(core: Core, branch: BranchState, token: Token) -> None:
     """After `take_over`, and without the lock."""
     for name, text in token.shared.items():
-        if (store := core.channel(name).keeper) is not None:
+        if (store := core.channel(name).shared_store) is not None:
             if not branch.decided:
                 branch.notes.setdefault(store, {})
             store.unpack(branch, text)

@@ -37,7 +37,7 @@ class Channel:
     name: str
     last_seq: int = 0
     sees_all: bool = False  # every act on it passes through this process, in its true order
-    keeper: "Participant | None" = None  # a shared store, which makes all of its events itself
+    shared_store: "Participant | None" = None  # it makes all of the events itself
     # Adds to each event's fields, under the lock. With a `seq`, the store gives the order.
     stamp: "Callable[[BranchState | None, Op, dict[str, Any]], None] | None" = None
     open: "WeakSet[BranchState]" = field(default_factory=WeakSet)
@@ -213,7 +213,7 @@ class BranchState:
         self._effects = 0
         self.is_resting = False  # finished, and open only so that it can be rewound
         self.condemned: Alert | None = None
-        self.blind_spots_at_birth = 0
+        self.dropped_at_birth = 0
 
     @property
     def is_open(self) -> bool:

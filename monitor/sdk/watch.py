@@ -208,11 +208,11 @@ class Watch(Hedging):
         blocking: Any = None,
     ) -> Client:
         """Stands in for a redis-py client, and guards its keys across processes: docs/sdk.md."""
+        from monitor.sdk.adapters.redis.adapter import RedisAdapter
         from monitor.sdk.adapters.redis.client import stand_in
-        from monitor.sdk.adapters.redis.journal import Journal
 
-        journal = self.use(Journal(name, client, lease, blocking))
-        return cast(Client, stand_in(journal, client, counters))
+        adapter = self.use(RedisAdapter(name, client, lease, blocking))
+        return cast(Client, stand_in(adapter, client, counters))
 
     def adopt(self, token: str | bytes) -> Branch:
         """Go on with a branch that `hand_over` gave up, or take it back."""

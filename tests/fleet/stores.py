@@ -1,4 +1,4 @@
-from monitor.sdk.adapters.redis.journal import JOURNALS
+from monitor.sdk.adapters.redis.adapter import BOOKKEEPING
 from tests.sdk.support import Taped, verdicts
 
 
@@ -31,11 +31,11 @@ def contents(client):
         "zset": lambda key: dict(client.zrange(key, 0, -1, withscores=True)),
         "stream": lambda key: [fields for _, fields in client.xrange(key)],
     }
-    keys = [key for key in client.keys("*") if not key.startswith(JOURNALS)]
+    keys = [key for key in client.keys("*") if not key.startswith(BOOKKEEPING)]
     return {key: readers[client.type(key)](key) for key in keys}
 
 
 def bookkeeping(client):
     """The kinds of key that are left, other than those whose size is fixed."""
-    kinds = {key.split(":")[3] for key in client.keys(f"{JOURNALS}*")}
+    kinds = {key.split(":")[3] for key in client.keys(f"{BOOKKEEPING}*")}
     return kinds - {"clock", "ended", "branches"}

@@ -7,7 +7,7 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 
 from monitor import RollbackContaminationError, RolledBackElsewhere
-from monitor.sdk.adapters.redis.journal import JOURNALS
+from monitor.sdk.adapters.redis.adapter import BOOKKEEPING
 from tests.fleet.stores import bookkeeping, contents
 from tests.sdk.support import Taped
 from tests.sdk.test_langgraph import THREAD, build
@@ -204,8 +204,10 @@ def test_the_bookkeeping_does_not_grow_with_traffic(plain):
         with run.branch() as branch:
             db.pipeline().incr("hits").set("last", number).rpush("log", "same").execute()
         branch.commit() if number % 2 else branch.rollback()
-    assert len(plain.keys(f"{JOURNALS}*")) < 15
-    assert plain.hlen(f"{JOURNALS}db:branches") == 1 + plain.zcard(f"{JOURNALS}db:ended") == 1001
-    assert 0 < plain.hstrlen(f"{JOURNALS}db:versions:hits", "s") < 1000
+    assert len(plain.keys(f"{BOOKKEEPING}*")) < 15
+    assert (
+        plain.hlen(f"{BOOKKEEPING}db:branches") == 1 + plain.zcard(f"{BOOKKEEPING}db:ended") == 1001
+    )
+    assert 0 < plain.hstrlen(f"{BOOKKEEPING}db:versions:hits", "s") < 1000
     stuck.rollback()
     assert (plain.get("hits"), plain.llen("log"), bookkeeping(plain)) == ("600", 600, set())

@@ -29,7 +29,7 @@ class Adapter(Participant):
         return id(self)
 
     def attach(self, core: Core, channel: Channel) -> None:
-        if channel.keeper is not None or (self.is_shared and channel.last_seq):
+        if channel.shared_store is not None or (self.is_shared and channel.last_seq):
             raise UserError(
                 f"{printable(channel.name)!r} is already another store's name, and a shared store "
                 "orders its namespace itself: give each a name of its own"
@@ -38,11 +38,11 @@ class Adapter(Participant):
         self.digests, self.lock = core.digests, core.lock
         channel.sees_all |= self.is_private
         if self.is_shared:
-            channel.keeper = self
+            channel.shared_store = self
         try:
             self.open()
         except BaseException:
-            channel.keeper = None
+            channel.shared_store = None
             raise
 
     def open(self) -> None:

@@ -52,7 +52,7 @@ def _announce(core: Core, branches: Branches, generation: int | None) -> None:
         for branch in branches:
             if branch.state in ("open", "lost"):  # or another thread has just committed it
                 core.end(branch, "commit", generation=generation)
-                core.mark_committed(branch)
+                core.record_commit(branch)
 
 
 def _would_hold_up_tasks() -> bool:

@@ -56,7 +56,7 @@ def abort(
                 core.end(branch, "abort", labels=labels)
             if not branch.decided:
                 undecided.append(branch)
-        core.mark_lost(undecided)
+        core.record_loss(undecided)
 
 
 def exclusive(stores: Sequence[Participant]) -> AbstractContextManager[object]:

@@ -62,7 +62,7 @@ class Reporter:
             self.stream.attend(channel.name, channel)
 
     @property
-    def blind_spots(self) -> int:
+    def dropped(self) -> int:
         """Grows with each event that was dropped."""
         return self.stream.dropped if self.stream else 0
 
@@ -82,7 +82,7 @@ class Reporter:
         return event
 
     def _lived_through_a_drop(self, branch: BranchState) -> bool:
-        return branch.blind_spots_at_birth != self.blind_spots
+        return branch.dropped_at_birth != self.dropped
 
     def send(self, event: Event, in_doubt: bool = False) -> None:
         """An event with no source was ordered by its store, and is marked as this process's.

@@ -253,13 +253,13 @@ class Stream:
             self._notices, self._is_failing = set(), False
             gaps, self._gaps = self._gaps, {}
             for gap in gaps.items():
-                self._waiting += _gap_marker(*gap)
+                self._waiting += _gap_events(*gap)
             self._changed.notify_all()
         if gaps:
             log.warning("the buffer was full: %d events dropped so far", self.dropped)
 
 
-def _gap_marker(namespace: str, last: Event) -> list[Event]:
+def _gap_events(namespace: str, last: Event) -> list[Event]:
     """A branch with a gap. It shows a loss that no real branch would show."""
     who = OWN_NAME, f"dropped-events-{token_hex(4)}"
     fork = Event(

@@ -13,8 +13,8 @@ import redis.asyncio
 from redis.client import EMPTY_RESPONSE
 from redis.exceptions import RedisError, ResponseError
 
+from monitor.sdk.adapters.redis.adapter import RedisAdapter
 from monitor.sdk.adapters.redis.commands import Words
-from monitor.sdk.adapters.redis.journal import Journal
 from monitor.sdk.adapters.redis.plans import Plan, Route
 from monitor.sdk.adapters.redis.script import AS_BYTES
 
@@ -105,13 +105,13 @@ class _StandIn:
         return getattr(self._route.client, name)
 
     def __repr__(self) -> str:
-        return f"<watched Redis {self._route.journal.name!r}>"
+        return f"<watched Redis {self._route.adapter.name!r}>"
 
     def __del__(self) -> None:
         """The connections are the client's."""
 
     def client(self) -> Any:
-        return stand_in(self._route.journal, self._route.client.client())
+        return stand_in(self._route.adapter, self._route.client.client())
 
     def lock(self, *arguments: Any, **options: Any) -> Any:
         """A lock is no branch's state: a rollback must neither release it nor bring it back."""
@@ -125,7 +125,7 @@ class _StandIn:
 
     def roll_back_abandoned(self) -> None:
         """What every command does first: see to the branches whose leases have run out."""
-        self._route.journal.roll_back_abandoned()
+        self._route.adapter.roll_back_abandoned()
 
     def _pipeline_for(self, plan: Plan, words: Words, options: dict[str, Any]) -> Any:
         """A command and its notes must share a connection."""
@@ -272,9 +272,9 @@ class _AsyncPipeline(_Queue, redis.asyncio.client.Pipeline):  # type: ignore[mis
 
 
 def stand_in(
-    journal: Journal, client: object, counters: str | Iterable[str] = ()
+    adapter: RedisAdapter, client: object, counters: str | Iterable[str] = ()
 ) -> WatchedRedis | WatchedAsyncRedis:
-    journal.admit(client, counters)
-    route = Route(journal, client)
+    adapter.admit(client, counters)
+    route = Route(adapter, client)
     is_async = isinstance(client, redis.asyncio.Redis)
     return WatchedAsyncRedis(route) if is_async else WatchedRedis(route)

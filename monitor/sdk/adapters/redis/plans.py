@@ -13,6 +13,7 @@ from typing import Any
 
 from redis.exceptions import ExecAbortError, NoScriptError, OutOfMemoryError, ResponseError
 
+from monitor.sdk.adapters.redis.adapter import RedisAdapter
 from monitor.sdk.adapters.redis.commands import SCRIPTS, WIPES, Words, access, spelled_out
 from monitor.sdk.adapters.redis.followed import (
     FOLLOWED,
@@ -22,7 +23,6 @@ from monitor.sdk.adapters.redis.followed import (
     as_from_redis,
     notes_after,
 )
-from monitor.sdk.adapters.redis.journal import Journal
 from monitor.sdk.adapters.redis.requests import Request
 from monitor.sdk.adapters.redis.script import SHA, SOURCE
 from monitor.sdk.errors import RolledBackElsewhere, UnreportableCommand
@@ -33,10 +33,10 @@ _PAUSE_AFTER_REFUSAL = 1.0  # seconds
 
 
 class Route:
-    """From one client to the journal."""
+    """From one client to the adapter."""
 
-    def __init__(self, journal: Journal, client: Any) -> None:
-        self.journal = journal
+    def __init__(self, adapter: RedisAdapter, client: Any) -> None:
+        self.adapter = adapter
         self.client = client
         self.encoder = client.get_encoder()
         self.refusal: Exception | None = None  # why Redis last did not run an observer's script
@@ -44,11 +44,11 @@ class Route:
 
     def is_counter(self, *parts: object) -> bool:
         """Of a key, or of a key and a field."""
-        if not self.journal.counters:
+        if not self.adapter.counters:
             return False
         texts = [bytes(self.encoder.encode(each)).decode(errors="replace") for each in parts]
         names = texts[0], "#".join(texts)
-        return any(fnmatchcase(name, each) for each in self.journal.counters for name in names)
+        return any(fnmatchcase(name, each) for each in self.adapter.counters for name in names)
 
 
 @dataclass(slots=True)
@@ -72,7 +72,7 @@ class Plan:
         is_transaction: bool = False,
         is_watching: bool = False,
     ) -> None:
-        self._route, self._journal, self._branch = route, route.journal, route.journal.caller()
+        self._route, self._adapter, self._branch = route, route.adapter, route.adapter.caller()
         self._sent, self._commands = commands, [spelled_out(each) for each in commands]
         self._is_transaction, self._is_watching = is_transaction, is_watching
         self._steps: list[_Call | int] = []  # a number is the place of a command that goes as it is
@@ -99,9 +99,9 @@ class Plan:
         for call in self._calls:
             if not call.is_settled:
                 call.is_settled = True
-                self._journal.unanswered(call.request)
+                self._adapter.unanswered(call.request)
         if self.is_answered and self.wire:
-            self._journal.ran_unwatched(self._branch, "a note to the script got no answer")
+            self._adapter.ran_unwatched(self._branch, "a note to the script got no answer")
 
     def _lay_out(self) -> bool:
         """Returns whether the script has any part in it."""
@@ -112,10 +112,10 @@ class Plan:
             if self._is_transaction and followed and not followed.fits(words):
                 return False  # Redis is going to run none of them
             if words[0] == "MULTI" and len(self._commands) > 1:
-                self._journal.ran_unwatched(branch, "MULTI was sent as a command")
+                self._adapter.ran_unwatched(branch, "MULTI was sent as a command")
                 return False
         if route.refusal and time.monotonic() < route.refused_at + _PAUSE_AFTER_REFUSAL:
-            self._journal.ran_unwatched(branch, route.refusal)
+            self._adapter.ran_unwatched(branch, route.refusal)
             return False
         for place, words in enumerate(self._commands):
             followed = FOLLOWED.get(words[0])
@@ -138,14 +138,14 @@ class Plan:
         return words[0] in TOLD_AFTERWARDS and (is_last or not access(words).writes)
 
     def _refuse(self, words: Words) -> None:
-        journal, branch = self._journal, self._branch
-        if branch is None or not journal.core.guarded:
+        adapter, branch = self._adapter, self._branch
+        if branch is None or not adapter.core.guarded:
             return
         if words[0] in WIPES:
             raise UnreportableCommand(words[0])
         for key in access(words).writes if branch.lost else ():
-            journal.refuse_zombie(
-                branch, journal.rows.key_of(bytes(self._route.encoder.encode(key)))
+            adapter.refuse_zombie(
+                branch, adapter.rows.key_of(bytes(self._route.encoder.encode(key)))
             )
 
     def _follow(self, place: int, words: Words) -> None:
@@ -182,7 +182,7 @@ class Plan:
         call = self._steps[-1] if self._steps else None
         if not isinstance(call, _Call):
             branches = [] if self._branch is None else [self._branch]
-            call = _Call(self._journal.request("run", branches, only_notes=True, kinds={}))
+            call = _Call(self._adapter.request("run", branches, only_notes=True, kinds={}))
             self._steps.append(call)
             self._calls.append(call)
         call.places.append(place)
@@ -249,7 +249,7 @@ class Plan:
                 self._refused(step, reply)
             else:
                 step.is_settled = True
-                self._journal.refused(step.request)
+                self._adapter.refused(step.request)
         self.replies = [began, *self._results, replies]
         is_refused = any(_is_refusal(*each) for each in zip(steps, queued, strict=True))
         self._results = [None] * len(self._commands)
@@ -274,7 +274,7 @@ class Plan:
 
     @property
     def _may_run_unwatched(self) -> bool:
-        return self._branch is None or not self._journal.core.guarded
+        return self._branch is None or not self._adapter.core.guarded
 
     def _take(self, steps: Sequence[_Call | int], replies: list[Any]) -> list[int]:
         """Returns the places of the commands whose script Redis refused."""
@@ -287,7 +287,7 @@ class Plan:
             else:
                 step.is_settled = True
                 try:
-                    results = self._journal.take(step.request, reply)
+                    results = self._adapter.take(step.request, reply)
                 except RolledBackElsewhere as error:  # the other calls' events must still go out
                     loss = error
                     continue
@@ -303,11 +303,11 @@ class Plan:
 
     def _refused(self, call: _Call, error: Exception) -> list[int]:
         call.is_settled = True
-        self._journal.refused(call.request)
+        self._adapter.refused(call.request)
         if not isinstance(error, OutOfMemoryError):
             if self._may_run_unwatched or None in call.places:
-                self._journal.ran_unwatched(self._branch, error)
-            if not self._journal.core.guarded:
+                self._adapter.ran_unwatched(self._branch, error)
+            if not self._adapter.core.guarded:
                 self._route.refusal, self._route.refused_at = error, time.monotonic()
         places = [place for place in call.places if place is not None]
         for place in places:

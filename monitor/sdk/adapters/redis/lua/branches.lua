@@ -121,7 +121,7 @@ local function retire(branch)
   call('ZADD', P .. 'ended', whole(now), branch.id)
 end
 
-local function mark_decided(branch, state)
+local function decide(branch, state)
   branch.state, changed[branch.id] = state, true
   retire(branch)
   if branch.parent then call('SREM', P .. 'children:' .. branch.parent, branch.id) end
@@ -161,7 +161,7 @@ local function join(lineage)
   end
   for each, state in pairs(ended) do
     emit_outcome(each, state == 'lost' and 'abort' or 'commit')
-    if state == 'lost' then mark_decided(each, state) else each.state = state end
+    if state == 'lost' then decide(each, state) else each.state = state end
   end
   return branch
 end

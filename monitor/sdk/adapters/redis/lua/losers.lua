@@ -288,7 +288,7 @@ local function lose(branches, may_undo)
       end
     end
     emit_outcome(branch, 'abort')
-    mark_decided(branch, 'lost')
+    decide(branch, 'lost')
     wrote.drop_notes(branch)
   end
 end

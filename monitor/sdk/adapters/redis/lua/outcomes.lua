@@ -99,7 +99,7 @@ local function commit(branches)
   for index = #survivors, 1, -1 do
     local branch = survivors[index]
     make_writes_final(branch)
-    mark_decided(branch, 'survived')
+    decide(branch, 'survived')
     if branch.unsent then  -- its record must outlast any number of others
       call('ZREM', P .. 'ended', branch.id)
       call('ZADD', P .. 'leases', whole(now + request.away), branch.id)

@@ -110,10 +110,10 @@ function commands.expiry(branch, words)
   return run(words)
 end
 
-local function without_journals(names)
+local function without_bookkeeping(names)
   local shown = {}
   for _, name in ipairs(names) do
-    if name:sub(1, #request.journals) ~= request.journals then shown[#shown + 1] = name end
+    if name:sub(1, #request.bookkeeping) ~= request.bookkeeping then shown[#shown + 1] = name end
   end
   return shown
 end
@@ -128,7 +128,7 @@ function commands.scan(branch, words)
   end
   local reply = run(words)
   if has_failed(reply) then return reply end
-  return is_paged and {reply[1], without_journals(reply[2])} or without_journals(reply)
+  return is_paged and {reply[1], without_bookkeeping(reply[2])} or without_bookkeeping(reply)
 end
 
 local MOST_COUNTED = 10000  -- to go through more keys would hold Redis up
@@ -136,19 +136,19 @@ local MOST_COUNTED = 10000  -- to go through more keys would hold Redis up
 function commands.count_keys(_, words)
   local count = run(words)
   local names = not has_failed(count) and count <= MOST_COUNTED and try(false, 'KEYS', '*')
-  return names and #without_journals(names) or count
+  return names and #without_bookkeeping(names) or count
 end
 
 function commands.random_key(_, words)
   for _ = 1, 100 do
     local name = run(words)
-    if type(name) ~= 'string' or without_journals({name})[1] then return name end
+    if type(name) ~= 'string' or without_bookkeeping({name})[1] then return name end
   end
   -- Nearly all keys are bookkeeping, so the application has few.
   local cursor = '0'
   repeat
     local page = call('SCAN', cursor, 'COUNT', 1000)
-    local names = without_journals(page[2])
+    local names = without_bookkeeping(page[2])
     if names[1] then return names[seq % #names + 1] end
     cursor = page[1]
   until cursor == '0'

@@ -1,4 +1,4 @@
-"""This process's side of the journal that the script keeps in Redis.
+"""This process's side of the bookkeeping that the script keeps in Redis.
 
 Redis numbers and counts every event of the namespace, since any process may roll a branch back.
 This side only gives the events their digests and labels, and sends them on.
@@ -30,13 +30,13 @@ from monitor.sdk.tree import BranchState, named
 
 log = logging.getLogger("rollwatch")
 
-JOURNALS = "rollwatch:journal:"
+BOOKKEEPING = "rollwatch:journal:"  # the start of every key that the script keeps
 _RENEWALS_PER_LEASE = 6
 _UNWATCHED = "some of its commands ran unwatched, because Redis did not run the script"
 _UNRECORDED = "Redis could not record its outcome"
 
 
-class Journal(SharedAdapter):
+class RedisAdapter(SharedAdapter):
     def __init__(self, name: str, client: object, lease: float, blocking: Redis | None) -> None:
         if not 0 < lease <= 86400:
             raise UserError("lease must be a number of seconds, up to a day")
@@ -44,7 +44,7 @@ class Journal(SharedAdapter):
         self._blocking = blocking_client(client, blocking)
         super().__init__(name)
         self._lease = lease
-        self._prefix = f"{JOURNALS}{quote(self.name, safe='')}:"
+        self._prefix = f"{BOOKKEEPING}{quote(self.name, safe='')}:"
         self._slots = Slots()
         self._held: WeakKeyDictionary[BranchState, str] = WeakKeyDictionary()
         self._renewing_in: int | None = None  # the process in which a thread renews the leases
@@ -59,14 +59,14 @@ class Journal(SharedAdapter):
     def open(self) -> None:
         self.rows = Rows(self)
         self._common = {
-            "journals": JOURNALS,
+            "bookkeeping": BOOKKEEPING,
             "prefix": self._prefix,
             "lease": self._lease * 1000,
             "away": self.core.settings.timing.branch_timeout * 1000,
         }
 
     def admit(self, client: object, counters: str | Iterable[str]) -> None:
-        """Another client for the same name shares this journal."""
+        """Another client for the same name shares this adapter."""
         if address_of(client) != self._address:
             raise UserError(
                 f"{printable(self.name)!r} is already open on another Redis address or database: "
@@ -310,9 +310,9 @@ class Journal(SharedAdapter):
         return True
 
 
-def _renew(journal: "ref[Journal]", pause: float) -> None:
+def _renew(adapter: "ref[RedisAdapter]", pause: float) -> None:
     while True:
         time.sleep(pause)
-        if (alive := journal()) is None or not alive.renew():
+        if (alive := adapter()) is None or not alive.renew():
             return
         del alive
