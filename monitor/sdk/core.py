@@ -44,7 +44,11 @@ def merge_labels(
 
 
 class Core:
-    """`lock` covers all of the SDK's state, and makes `seq` agree with a private store's order."""
+    """An adapter's act comes to `emit`, which sends it to the outlets and the local engine.
+
+    `lock` covers all of the SDK's state. A private store acts and reports under it, so `seq` is
+    the true order of its acts.
+    """
 
     def __init__(self, settings: Settings, digests: Digests, memory: int, guarded: bool) -> None:
         self.lock = threading.RLock()
@@ -57,11 +61,13 @@ class Core:
         self.holds = Holds(self.lock)
         self.labels: dict[str, str] | None = None
         self.hazards = False
-        self.inherited_caller: Callable[[], BranchState | None] = lambda: None  # a new thread's
+        # Under `rollwatch run`, a new thread acts for the branch that started it.
+        self.inherited_caller: Callable[[], BranchState | None] = lambda: None
         self._on_alert: Callable[[Alert], object] = _log_alert
         self.alerts: deque[Alert] = deque(maxlen=KEPT_ALERTS)
         self.runs: WeakValueDictionary[str, RunState] = WeakValueDictionary()
-        self.travelled: dict[BranchName, bool] = {}  # whether each is in another process now
+        # The branches that have been handed over, and whether each is in another process now.
+        self.travelled: dict[BranchName, bool] = {}
         self.companions: dict[object, Any] = {}  # what adapters share; `wind_up` closes each
         self.effect_channels: dict[str, Channel] = {}  # held, so heartbeats go on between calls
         self._channels: WeakValueDictionary[str, Channel] = WeakValueDictionary()
@@ -89,7 +95,7 @@ class Core:
         _callers.set((*_callers.get(), (self, branch)))
 
     def leave(self, branch: BranchState) -> None:
-        # No token: several threads can be inside one branch, each with a context of its own.
+        # A reset token would not do, since several threads can be inside one branch.
         entered = _callers.get()
         last = len(entered) - 1
         while last >= 0 and entered[last][1] is not branch:
@@ -126,7 +132,7 @@ class Core:
         return run.undecided.get(name.branch) if run else None
 
     def stores_of(self, branches: Iterable[BranchState]) -> list[Participant]:
-        """Their descendants' too. In one order for all threads, which lock them in it."""
+        """The stores of the branches and their descendants, in the order in which to lock them."""
         stores: dict[Participant, object] = {}
         with self.lock:
             for branch in subtrees(branches):
@@ -200,11 +206,11 @@ class Core:
                 self.engine.feed(each)
 
     def _remind_of_loss(self, channel: Channel, branch: BranchState) -> None:
-        """An engine that has forgotten a loser would take its write for a new branch's."""
+        """Report the abort again, or an engine that has forgotten it would see a new branch."""
         since = time.time() - branch.aborted_at.get(channel, 0.0)
         is_recent = since < min(_REMIND_AFTER, self.settings.timing.retention / 2)
         is_known = is_recent and self.engine.knows_loser(channel.name, branch.id)
-        if not is_known and self.find(branch.id) is None:  # else the abort would hit a namesake
+        if not is_known and self.find(branch.id) is None:  # or it would abort a namesake
             branch.counts[channel] = 0
             self.emit(channel, branch, "fork", labels=branch.labels, run_id=branch.run_id)
             self.emit(channel, branch, "abort")
@@ -245,7 +251,7 @@ class Core:
             self.travelled[branch.id] = False
 
     def proven(self, alerts: Iterable[Alert]) -> list[Alert]:
-        """Without the guesses that the engine makes where it sees only a part."""
+        """Leave out the alerts that an unseen write of another process could explain."""
         return [
             alert
             for alert in alerts
@@ -268,7 +274,7 @@ class Core:
                 call_back(self.on_alert, alert)
 
     def _condemn(self, alert: Alert) -> None:
-        """The engine says a thing once, but the guard must refuse those commits from now on."""
+        """The engine raises an alert only once, so the branches that it invalidates keep it."""
         if alert.action == "invalidate_tree" and (run := self.runs.get(alert.culprit_run or "")):
             run.condemned = alert
         for name in alert.invalidate:
@@ -287,7 +293,7 @@ def _locking_order(store: Participant) -> tuple[str, int]:
 
 
 def _awaits_a_retry(alert: Alert) -> bool:
-    """Whether it is about a loser's one effect, and that has an idempotency key."""
+    """Whether the alert is about a single effect of a loser, which has an idempotency key."""
     is_a_losers = RULES[alert.rule].topic == "leftover"
     return is_a_losers and alert.key_count == 1 and any(e.idempotency_key for e in alert.evidence)
 
@@ -313,7 +319,7 @@ _forking = threading.local()
 
 @atexit.register
 def _stop_waiting() -> None:
-    """No compensation can follow the exit, and no later event would bring the alert out."""
+    """At exit, raise the alerts that were waiting for a compensation, since none can follow."""
     for core in list(_cores):
         if core.lock.acquire(timeout=1.0):  # a daemon thread may hold it
             try:
@@ -323,7 +329,7 @@ def _stop_waiting() -> None:
 
 
 def _before_fork() -> None:
-    """No other thread may be half-way through an event, since the child would stay there."""
+    """Take every lock, so that the child never inherits an event that is half reported."""
     _forking.held = sorted(_cores, key=id)
     for core in _forking.held:
         core.lock.acquire()

@@ -149,7 +149,7 @@ def tell_shared_stores(core: Core, branch: BranchState, token: Token) -> None:
 
 
 def _tell_own_engine(core: Core, branch: BranchState, channel: Channel, op: Op) -> None:
-    """A marker that another process sent. Its count shows the engine what it has not seen."""
+    """Repeat another process's fork or outcome. Its count shows that events are missing here."""
     fields = branch.fork_fields() if op == "fork" else {"count": branch.counts[channel] - 1}
     event = Event(channel.name, op, branch.run.name, branch.name, channel.last_seq, **fields)
     core.engine.feed(event)

@@ -41,8 +41,8 @@ class Channel:
     # Adds to each event's fields, under the lock. With a `seq`, the store gives the order.
     stamp: "Callable[[BranchState | None, Op, dict[str, Any]], None] | None" = None
     open: "WeakSet[BranchState]" = field(default_factory=WeakSet)
-    on_fork: "Callable[[BranchState], None] | None" = None  # takes the checkpoint that a fork marks
-    # It may put off the judging of an event in this process, and returns those that are due.
+    on_fork: "Callable[[BranchState], None] | None" = None  # takes the branch's checkpoint
+    # It may keep an event from the local engine for now, and returns the events that are due.
     hold: "Callable[[Any, BranchState | None], Sequence[tuple[Any, Any]]] | None" = None
 
 
@@ -53,7 +53,7 @@ class Step(Struct, frozen=True):
     channel: Channel
     events: list[Report]
     apply: Callable[[], object]
-    blunt: bool = False  # it takes no care of others' writes
+    blunt: bool = False  # it may overwrite another branch's write
 
     @property
     def key(self) -> str | None:
@@ -107,11 +107,11 @@ class Participant:
         """Report what the branch changed without telling, before its fate is decided."""
 
     def steps(self, losers: Collection["BranchState"]) -> Iterable[Step]:
-        """Plans, and changes nothing."""
+        """Plan the undo of their writes, and change nothing."""
         return ()
 
     def release(self, branch: "BranchState") -> None:
-        """Its fate is known, so what would undo it can go."""
+        """The branch's fate is final, so the store can drop what it kept for an undo."""
 
     def against_commit(
         self, branches: Sequence["BranchState"], losers: Collection["BranchState"]
@@ -164,7 +164,7 @@ class RunState:
         self._winner = branch if branch.parent else (branch.name, branch.counts)
 
     def free_name(self, stem: str) -> str:
-        # Events know a branch by its name and its run's, so namesake runs must not share one.
+        # Events know a branch only by name, so two runs of one name must not make up the same.
         tail = f"-{token_hex(3)}" if self.may_have_namesakes else ""
         while (name := f"{stem}-{next(self._numbers)}{tail}") in self.undecided:
             pass
@@ -173,13 +173,13 @@ class RunState:
 
 class BranchState:
     is_discovered = False  # an integration inferred it, and the application did not declare it
-    effects_fate: EffectsFate | None = None  # where it is not that of its writes
+    effects_fate: EffectsFate | None = None  # set if its effects do not share its own fate
     undo_scope: UndoScope | None = None  # set for the time of an automatic undo
     undo_answers: dict[tuple[str, str], bool] | None = None  # what `may_undo` has said
     standing: Callable[[], Standing] | None = None  # set while it waits to commit
     named_work_in: tuple[Channel, ...] = ()  # the namespaces that have heard of its `work`
-    is_cleared = False  # it has passed the guard together with others, which count on it
-    # Grounds to refuse it that the engine has forgotten, each with the writer that must lose.
+    is_cleared = False  # it has passed the guard in a group, whose members rely on its commit
+    # Reasons to refuse its commit that the engine has evicted. Each holds if its writer loses.
     remembered: "tuple[tuple[Alert, BranchState | None], ...]" = ()
 
     def __init__(
@@ -204,10 +204,10 @@ class BranchState:
         self.claims: Claims | None = parent.claims if parent else None  # where undo is automatic
         self.parent_name = parent.name if parent else None  # the parent may be another process's
         self.children: dict[BranchState, None] = {}  # the undecided ones
-        self.counts: dict[Channel, int] = {}  # events sent
+        self.counts: dict[Channel, int] = {}  # how many events it has sent to each
         self.aborted_at: dict[Channel, float] = {}  # when each last heard that it lost
-        self.checkpoints: set[Channel] = set()  # where the fork marks a real checkpoint
-        self.notes: dict[Participant, dict[Any, Any]] = {}  # of each store that it is enlisted in
+        self.checkpoints: set[Channel] = set()  # where its fork took a real checkpoint
+        self.notes: dict[Participant, dict[Any, Any]] = {}  # each enlisted store keeps its own
         self.suspect_writes: list[tuple[Any, str]] = []  # kept for `PartialView`
         self.is_irreversible = False  # it or a descendant did what cannot be undone, anywhere
         self._effects = 0

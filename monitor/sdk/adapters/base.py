@@ -88,7 +88,7 @@ class SharedAdapter(Adapter):
     is_shared = True
 
     def enlist(self, branch: BranchState) -> dict[Any, Any]:
-        """With its ancestors, whose outcomes decide its fate."""
+        """Enlists its ancestors too, since their outcomes decide its fate."""
         with self.lock:
             for each in branch.lineage():
                 if not each.decided:

@@ -123,7 +123,7 @@ def against_commit(
     generation: int | None = None,
     minds: Callable[[BranchName], bool] = lambda culprit: True,
 ) -> Objection:
-    """To committing after `draft`. Only the alerts whose culprit it `minds` count."""
+    """The objection to a commit after `draft`, counting only the culprits that `minds` accepts."""
     draft.core.engine.judge_batch()  # it may add to what a branch has `remembered`
     family = subtrees(branches)
 
@@ -157,7 +157,7 @@ def remember_grounds(core: Core, suspects: Iterable[BranchName]) -> None:
 
 
 def _deciders(writer: BranchState, readers: Sequence[BranchState]) -> list[BranchState]:
-    """Those of the writer and its ancestors that can still make it lose without the readers."""
+    """The writer and its ancestors, if they can still lose while the readers survive."""
     same_fate = {each for reader in readers for each in reader.lineage()}
     return [
         each
@@ -183,7 +183,7 @@ def undecided_sources(
 
 
 def barrier(draft: Draft, winner: BranchState) -> list[Alert]:
-    """The replays that the run owes for those that have lost, if all the rest go on to commit."""
+    """The alerts for replays that the run would still owe if all its open branches committed."""
     if not (run := winner.run).advanced:
         return []
     draft = draft.copy()
@@ -202,7 +202,7 @@ def barrier(draft: Draft, winner: BranchState) -> list[Alert]:
 def against_rollback(
     draft: Draft, losers: Sequence[BranchState], blunt: Collection[Channel]
 ) -> list[Alert]:
-    """`draft` holds the undos and the aborts. In `blunt`, those can hit others' writes."""
+    """`draft` holds the undos and aborts. In the `blunt` namespaces, an undo can erase a write."""
 
     def foresee(outcome: Outcome | None) -> list[Alert]:
         if outcome is None:

@@ -83,7 +83,7 @@ class _Commit:
         return [store for store in self._stores if isinstance(store, SharedAdapter)]
 
     def passes_guard(self) -> bool:
-        """False says to ask again later. It raises where waiting cannot help."""
+        """Returns False if waiting for a writer may help, and raises the refusal if it cannot."""
         try:
             self._ask_guard()
         except RollbackError as error:
@@ -107,17 +107,21 @@ class _Commit:
     def _commit_stores(self) -> None:
         self._await_local_writers()
         own = [store for store in self._stores if not store.is_shared]
-        is_last_word = self._checked and not any(store.can_fail_to_commit for store in own)
-        # A shared store can check as it concludes only if nothing has been made final by then.
+        checks_as_it_concludes = self._checked and not any(
+            store.can_fail_to_commit for store in own
+        )
+        # A shared store can check and commit in one step only if no other store has committed.
         if self._checked:
-            for shared in self._shared[1:] if is_last_word else self._shared:
+            for shared in self._shared[1:] if checks_as_it_concludes else self._shared:
                 self._patiently(partial(self._check, shared))
         for store in self._stores:
             store.prepare(self._branches)
         for store in own:
             store.commit(self._branches)
         for store in self._shared:
-            self._patiently(partial(store.conclude, self._branches, "commit", is_last_word))
+            self._patiently(
+                partial(store.conclude, self._branches, "commit", checks_as_it_concludes)
+            )
 
     def _check(self, store: SharedAdapter, waiting: bool) -> None:
         # Others may count on this commit only if no other shared store is going to refuse it.
@@ -167,7 +171,7 @@ class _Commit:
         return store.against_commit(self._branches, ())
 
     def _patiently(self, ask: Callable[[bool], object]) -> None:
-        """Asks while it rests on undecided writers. The last time, `waiting` is false."""
+        """Call `ask` again while its refusal is pending. Its argument is false the last time."""
         if self._pauses is None:
             self._pauses = pauses(self._seconds if self._checked else 0.0)
         for pause in self._pauses:

@@ -17,8 +17,8 @@ class Hold:
     def __init__(self, holds: "Holds", stores: set[Participant], timeout: float) -> None:
         self._holds, self._timeout = holds, timeout
         self.stores = stores
-        self.deadline = 0.0  # it has one, as the holder may wait for a thread that waits for it
-        self.insider: BranchState | None = None  # passes, with its descendants, on any thread
+        self.deadline = 0.0  # without one, the holder could wait for ever on a barred thread
+        self.insider: BranchState | None = None  # it and its descendants are never barred
         self.holder = os.getpid(), threading.get_ident()
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""Rollback and abort: ask the guard, act, and tell every namespace that was touched."""
+"""Rollback and abort: ask the guard, undo, and tell every namespace that was touched."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -117,7 +117,7 @@ class Rollback:
             return checks.against_rollback(self.draft(), self.losers, blunt)
 
     def owed_replays(self) -> list[Alert]:
-        """Where the winner committed first, the last loser's abort is the last chance to ask."""
+        """If the winner committed first, the last loser's rollback must ask for the replay."""
         run, losers = self._branches[0].run, set(self.losers)
         with self._core.lock:
             winner = run.winner if run.advanced else None

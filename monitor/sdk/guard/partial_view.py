@@ -43,7 +43,7 @@ class PartialView:
         self._highest: OrderedDict[tuple[str, str | None], _Highest] = OrderedDict()
 
     def translate(self, event: Event, branch: BranchState | None, real: bool) -> list[Event]:
-        """What to tell the engine in its place. One that is not `real` leaves no trace."""
+        """The events to give the engine for this one. A draft is not `real`, and is not noted."""
         if event.position is not None or event.generation is not None:
             event = self._without_race(event, branch, real)
         if event.key is None or event.op == "restore":
@@ -54,7 +54,7 @@ class PartialView:
         known = self._keys.get(place)
         shown = event.digest if event.op == "read" else event.before
         if known is not None and shown in known.suspects and shown != known.held:
-            # A loser's value is back. Another process may well have written the same.
+            # It looks like a loser's value, but another process may have written the same one.
             if event.op == "read":
                 return [replace(event, digest=None, inspect=True)]
             told.insert(0, Event(event.namespace, "write", key=event.key, digest=shown))
@@ -99,7 +99,7 @@ class PartialView:
             known.suspects.pop(digest, None)
 
     def _without_race(self, event: Event, branch: BranchState | None, real: bool) -> Event:
-        """A lower number proves nothing if its act may have come before the higher one's."""
+        """Hide a position or generation that goes back, if two threads may have raced."""
         is_log = event.position is not None
         value = event.position if is_log else event.generation
         if value is None or event.op in ("fork", "restore"):

@@ -57,13 +57,13 @@ class Reporter:
             self.stream.start_afresh(self.source)
 
     def attend(self, channel: Channel) -> None:
-        """Ahead of its first event, so that a death which takes all of them is still noticed."""
+        """Announce this process early, so that a crash before its first event is still noticed."""
         if self.stream is not None:
             self.stream.attend(channel.name, channel)
 
     @property
     def dropped(self) -> int:
-        """Grows with each event that was dropped."""
+        """How many events have not fitted in the buffer."""
         return self.stream.dropped if self.stream else 0
 
     def report(
@@ -85,7 +85,7 @@ class Reporter:
         return branch.dropped_at_birth != self.dropped
 
     def send(self, event: Event, in_doubt: bool = False) -> None:
-        """An event with no source was ordered by its store, and is marked as this process's.
+        """An event with no source was ordered by its store, and gets this process as its source.
 
         An outcome `in_doubt` streams with a gap, since its verdict may rest on what was dropped.
         """

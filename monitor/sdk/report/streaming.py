@@ -227,7 +227,7 @@ class Stream:
             return True
 
     def _next_batch(self, partitions: int) -> tuple[list[Event], int]:
-        """With the number of waiting events in it. Presence never waits behind a backlog."""
+        """Returns a batch, and how many waiting events it holds. Heartbeats go to its front."""
         with self._lock:
             presence, events = self._presence, self._waiting[:_MAX_BATCH]
             for namespace in {event.namespace for event in self._waiting}:
@@ -260,7 +260,7 @@ class Stream:
 
 
 def _gap_events(namespace: str, last: Event) -> list[Event]:
-    """A branch with a gap. It shows a loss that no real branch would show."""
+    """A made-up branch with a gap, since no real branch may be there to report the drop."""
     who = OWN_NAME, f"dropped-events-{token_hex(4)}"
     fork = Event(
         namespace, "fork", *who, last.seq, source=last.source, exact=last.exact, ts=last.ts

@@ -131,7 +131,7 @@ class RedisAdapter(SharedAdapter):
                 self._ask("renew", [], ids=())
 
     def ran_unwatched(self, branch: BranchState | None, cause: object) -> None:
-        """The branch's outcome will say so."""
+        """Warn of commands that the script did not see, and give the branch's outcome a gap."""
         self._warn(f"commands run unwatched in {self.name!r}: {cause}")
         if branch is not None and not branch.decided:
             with self.lock:

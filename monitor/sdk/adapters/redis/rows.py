@@ -11,7 +11,6 @@ from monitor.sdk.claims import is_meant_to_stay
 from monitor.sdk.errors import grounds
 from monitor.sdk.tree import BranchState
 
-_KEY_ESCAPES = str.maketrans({"%": "%25", "#": "%23"})
 # Cells that are no part of a value. An escaped key has no such ending.
 _ENDINGS = {b"s": "", b"?": "", b"e": "%expiry", b"p": "%channel", b"k": "%script"}
 _PARTS = {b"m": "#member:", b"z": "#score:"}  # a key may have been a hash with such a field
@@ -25,7 +24,7 @@ class Rows:
 
     def key_of(self, key: bytes, cell: bytes = b"s") -> str:
         """A string's key, or a key and "#" before a field or an entry, as events show it."""
-        text = key.decode(errors="surrogateescape").translate(_KEY_ESCAPES)
+        text = key.decode(errors="surrogateescape").replace("%", "%25").replace("#", "%23")
         if (ending := _ENDINGS.get(cell)) is None:
             ending = _PARTS.get(cell[:1], "#") + cell[1:].decode(errors="surrogateescape")
         return self._digests.key(text + ending)
