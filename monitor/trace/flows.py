@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from monitor.engine.engine import Engine
 from monitor.engine.history import judge
-from monitor.engine.order.stretch import MICROS
 from monitor.engine.rules.deeds import to_compensate
 from monitor.engine.state.deeds import calls_of, was_made
 from monitor.engine.state.namespace import Key, Space
@@ -28,6 +27,7 @@ from monitor.engine.state.rows import (
     Call,
     Step,
 )
+from monitor.engine.state.stamps import MICROS
 from monitor.engine.state.versions import (
     LOOK_BACK,
     below,

@@ -9,6 +9,7 @@ from msgspec import msgpack
 
 from monitor.engine import engine
 from monitor.engine.engine import Engine
+from monitor.engine.partition.sources import SILENCE
 from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.tables import StoreFailed
 from monitor.model.event import Event
@@ -54,6 +55,7 @@ def test_quiet_namespaces_lose_nothing_to_a_flood_beside_them():
     for rule in HALVES:
         driver.judge(vouched(halves(rule)[0] + halves(rule)[1]))  # the first half is sent again
     expected = alerts_of([event for rule in HALVES for half in halves(rule) for event in half])
+    driver.wait(SILENCE)  # a stale read waits for a writer that may be stalled
     assert sorted(a.id for a in driver.alerts) == sorted(a.id for a in expected)
     assert {alert.rule for alert in driver.alerts} >= {name.split()[-1] for name in HALVES}
 
@@ -94,8 +96,8 @@ def test_healthy_events_read_no_pack_and_a_stale_read_only_its_own():
     assert driver.judge(vouched(current)) == []
     assert (len(driver.rows["packs"]) > 20, driver.readings) == (True, [])
     stale = vouched(history("- read k lost", first_seq=10**7))
-    assert brief(driver.judge(stale)) == ["residue_read L"]
-    assert len(driver.readings) <= 3
+    assert brief(driver.judge(stale) + driver.wait(SILENCE)) == ["residue_read L"]
+    assert driver.readings.count("packs") <= 3
 
 
 def test_an_unreadable_row_stops_the_partition_and_blames_no_namespace():

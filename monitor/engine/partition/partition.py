@@ -15,9 +15,10 @@ from monitor.engine.partition.buffer import Buffer
 from monitor.engine.partition.clocks import Clocks
 from monitor.engine.partition.dedup import FORGOTTEN, LATE, REPEAT
 from monitor.engine.partition.reorder import Reorderer
-from monitor.engine.partition.sources import Sources
+from monitor.engine.partition.sources import SILENCE, Sources
 from monitor.engine.partition.stored import LATELY, Loss, Progress
 from monitor.engine.partition.work import SLOW, Work
+from monitor.engine.rules.unheard import uncovered_write
 from monitor.engine.state.namespace import Timer
 from monitor.engine.state.registry import EVERY_NAMESPACE
 from monitor.engine.state.rows import UNTIL_FURTHER_NOTICE
@@ -232,8 +233,8 @@ class Partition:
     def _release_what_is_heard(self, name: str, now: float) -> None:
         if (buffer := self._reorderer.buffers.get(name)) is None:
             return
-        self._release(buffer, cut := self._heard_until(name, now), now, bool(buffer.deaths))
-        if cut < now and buffer.next_due <= now:
+        self._release(buffer, self._heard_until(name, now), now, bool(buffer.deaths))
+        if buffer.next_due <= now:
             self._behind[name] = None
             self._plan_review(now)
 
@@ -286,7 +287,7 @@ class Partition:
     def _release(self, buffer: Buffer, cut: float, now: float, is_unheard: bool) -> None:
         """`is_unheard` says that events which belong among these may be missing."""
         name, engine = buffer.name, self._engine
-        if buffer.next_due > cut:
+        if buffer.next_due > cut or (not is_unheard and buffer.awaits_a_stranger(now - SILENCE)):
             return
         head = self._admit(name, now).head
         if buffer.marks.is_unvouched or self.sources.has_unvouched(name):
@@ -296,7 +297,8 @@ class Partition:
                 UNTIL_FURTHER_NOTICE,
                 next(iter(buffer.deaths), None),
             )
-        for turn in buffer.release(cut):
+        can_wait = not is_unheard and now >= head.unvouched_until
+        for turn in buffer.release(cut, now - SILENCE if can_wait else inf):
             if not isinstance(turn, Loss):
                 self._judge(*turn, now)
             elif turn.source is None:
@@ -392,11 +394,18 @@ class Partition:
 
     def _has_yet_to_hear(self, timer: Timer, now: float) -> bool:
         """A wait is not over while the events that could end it are on their way."""
-        due, name, _ = timer
+        due, name, row = timer
         if due <= now - LONGEST_HOLD:
             return False
         buffer = self._reorderer.buffers.get(name)
-        return (buffer is not None and buffer.next_due < due) or self._heard_until(name, due) < due
+        if (buffer is not None and buffer.arrivals[0].due < due) or self._heard_until(
+            name, due
+        ) < due:
+            return True
+        # A sender that reports no progress may have replaced a leftover before the abort.
+        write = uncovered_write(self._engine.find(name), row) if now < due + SILENCE else None
+        since = due - self._timing.reorder_wait
+        return write is not None and self.sources.has_silent_writer(name, since, write.source)
 
     def _fail(self, error: Exception, name: str | None, now: float) -> None:
         """State that was half changed proves nothing, so the namespace starts again."""

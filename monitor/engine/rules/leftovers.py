@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from math import inf
 
 from msgspec.structs import replace
 
@@ -159,8 +160,11 @@ def _racing_cover(space: Space, key: Key, aborter: Branch, moment: int) -> Step 
     cover = space.steps[key.steps[place]] if place < len(key.steps) else None
     if abort is None or cover is None or cover.kind != WRITE:
         return None
-    seconds = apart(abort, cover.event)
-    if seconds is None or abs(seconds) >= space.timing.clock_skew:
+    if (seconds := apart(abort, cover.event)) is None:
+        # A sender with no name has no clock to doubt, but its write may have come late.
+        is_late = cover.event.source is None and (cover.seq or inf) < (abort.seq or 0)
+        return cover if is_late and abort.clock is not None else None
+    if seconds >= space.timing.clock_skew:
         return None
     # A thread may report late, but does not act before its own fork.
     began_after = (
