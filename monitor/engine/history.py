@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from math import inf
+from math import inf, isinf
 from operator import attrgetter
 
 from monitor.engine.engine import Engine
 from monitor.engine.order.arrange import arranged
-from monitor.engine.order.loose import with_doubts
-from monitor.engine.order.offsets import in_step
-from monitor.engine.order.past import Judged
+from monitor.engine.order.recording import in_step, may_hide_damage
 from monitor.engine.order.screen import is_suspect
-from monitor.engine.order.stretch import MICROS, by_stamp
+from monitor.engine.order.stretch import Past, by_stamp
 from monitor.engine.partition.reorder import by_namespace
 from monitor.engine.store.encoding import fingerprint
 from monitor.model.alert import Alert
@@ -52,24 +50,19 @@ def _without_repeats(history: list[Event]) -> Iterator[Event]:
         yield event
 
 
-def _as_it_happened(
-    history: list[Event], engine: Engine, now: float
-) -> tuple[Iterable[Event], bool]:
-    """Also whether a rollback's place among them is unknown, since a clock could not be placed."""
+def _as_it_happened(history: list[Event], engine: Engine, now: float) -> Iterable[Event]:
     name, timing = history[0].namespace, engine.timing
-    past, sources = Judged(engine.find, name), set(map(_SOURCE, history))
-    is_adrift = False
-    if len(sources) > 1 and any(e.clock is not None and e.seq is not None for e in history):
+    past, has_clock = Past(engine.find, name), any(e.clock is not None for e in history)
+    if has_clock and len(set(map(_SOURCE, history))) > 1 and history[0].seq is not None:
         space = engine.admit(name, now)
         space.head.unvouched_until = inf  # a file does not say that it has every process
-        if timing.reorder_wait and (
-            placed := in_step(history, round(timing.reorder_wait * MICROS))
-        ):
-            history, is_adrift = with_doubts(placed)
-            if placed.is_moved:
-                timing = space.timing = timing._replace(clock_skew=timing.reorder_wait)
-                return arranged(history, past, timing), is_adrift
-    return arranged(history, past, timing) if is_suspect(history, past) else history, is_adrift
+        if timing.reorder_wait:
+            history, timing = in_step(history, past, timing)
+            space.timing = timing
+    if not is_suspect(history, past):
+        return history
+    ordered = arranged(history, past, timing)
+    return list(ordered) if isinf(timing.clock_skew) else ordered
 
 
 def judge(
@@ -87,13 +80,15 @@ def judge(
     histories = dict(_histories(event for event in events if event.op != "presence"))
     progress = iter(watch(chain.from_iterable(histories.values())))
     for name, history in histories.items():
-        (ordered, is_adrift), found = _as_it_happened(history, engine, now), list[Alert]()
+        ordered, found = _as_it_happened(history, engine, now), list[Alert]()
         for event, _ in zip(ordered, progress, strict=False):
             if alerts := feed(event, now):
                 found += alerts
                 yield from alerts
         yield from (last := engine.finish(now))
-        if is_adrift and all(alert.event_class == "hazard" for alert in (*found, *last)):
+        space = engine.find(name)
+        is_quiet = all(alert.event_class == "hazard" for alert in (*found, *last))
+        if space and is_quiet and may_hide_damage(ordered, space.timing):
             yield from engine.lose_events(name, _ADRIFT, now, always=True)
         engine.clear()  # so that a file costs the memory of its largest namespace, not of all
     next(progress, None)  # lets it finish

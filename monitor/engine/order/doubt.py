@@ -1,76 +1,110 @@
 """Which events keep a place that nothing proves. Damage that rests on them is unverified."""
 
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate
+from typing import Final
 
+from monitor.engine.order.register import MOST_CHOICES, Register, State
 from monitor.engine.order.search import Found
 from monitor.engine.order.stretch import Name, Stretch
-from monitor.engine.order.trial import Trial
+
+_STEPS_PER_EVENT: Final = 10
+_SPARE_STEPS: Final = 3000
 
 
-def unproven(stretch: Stretch, found: Found) -> Iterator[int]:
-    yield from found.unranked
-    yield from found.estranged
-    misfits = set(found.misfits)
-    places = {index: place for place, index in enumerate(found.order)}
-    trial = Trial(stretch)
-    for key, indexes in stretch.on_key.items():
-        if misfits:
-            yield from _around_misfits(stretch, indexes, misfits)
-        if doubtful := list(_among_equal_values(stretch, key)):
-            stamps = [stretch.stamps[each] for each in sorted(indexes, key=places.__getitem__)]
-            moved = max(top - own for top, own in zip(accumulate(stamps, max), stamps, strict=True))
-            if trial.may_be_harmless(key, max(stretch.skew, moved + 1)):
-                yield from doubtful
+def unproven(register: Register, found: Found) -> Iterator[int]:
+    """A change that fits nowhere leaves open which changes it came between. A value that is
+    written twice fits in several places, and only the clocks choose one."""
+    stamps, reach = register.stamps, register.stretch.reach
+    # With nothing shortly before it, a misfit's place is sure, and its `before` is evidence.
+    misfits = sorted(
+        stamps[at]
+        for at in found.misfits
+        if at and register.is_change[at] and stamps[at] - stamps[at - 1] < reach
+    )
+    for at, stamp in enumerate(stamps) if misfits else ():
+        if register.is_change[at] and _count_near(misfits, stamp, reach):
+            yield at
+    if doubtful := among_equal_values(register):
+        placed = [stamps[at] for at in found.order]
+        moved = max(top - own for top, own in zip(accumulate(placed, max), placed, strict=True))
+        if has_harmless_order(register, max(register.stretch.skew, moved + 1)) is not False:
+            yield from doubtful
 
 
-def _around_misfits(stretch: Stretch, indexes: list[int], misfits: set[int]) -> Iterator[int]:
-    """A change that fits nowhere leaves open which changes it came between.
-
-    With nothing shortly before it on its key, its place is sure, and its `before` is evidence.
-    """
-    stamps, reach = stretch.stamps, stretch.reach
-    centres = [
-        stamps[index]
-        for earlier, index in pairwise(indexes)
-        if index in misfits
-        and stretch.events[index].op != "read"
-        and stamps[index] - stamps[earlier] < reach
-    ]
-    for index in indexes if centres else ():
-        if stretch.events[index].op != "read" and _count_near(centres, stamps[index], reach):
-            yield index
-
-
-def _among_equal_values(stretch: Stretch, key: str) -> Iterator[int]:
-    """A value that is written twice fits in several places, and only the clocks choose one."""
-    events, stamps, indexes = stretch.events, stretch.stamps, stretch.on_key[key]
-    written = Counter(events[each].digest for each in indexes if events[each].op == "write")
-    written[stretch.start[key]] += 1
-    twice = {digest for digest, count in written.items() if count > 1 and digest is not None}
-    if not twice:
-        return
-    rewrites = [stamps[e] for e in indexes if events[e].op == "write" and events[e].digest in twice]
+def among_equal_values(register: Register) -> list[int]:
+    """The events that race another branch's change, near a write of a value that repeats."""
+    stamps, stretch, repeats = register.stamps, register.stretch, register.repeats()
+    if not repeats:
+        return []
+    rewrites = sorted(stamps[at] for digest in repeats for at in register.writers[digest])
     changes: list[float] = []
     by_branch: dict[Name, list[float]] = {}
-    for index in indexes:
-        if events[index].op != "read":
-            changes.append(stamps[index])
-            if events[index].branch is not None:
-                by_branch.setdefault(stretch.names[index], []).append(stamps[index])
-    for index in indexes:
-        event, stamp = events[index], stamps[index]
-        own = _count_near(by_branch.get(stretch.names[index], []), stamp, stretch.skew)
-        if (
-            event.clock is not None
-            and (event.op != "read" or event.digest in twice)
-            and _count_near(changes, stamp, stretch.skew) > own
-            and _count_near(rewrites, stamp, stretch.reach)
-        ):
-            yield index
+    for at, name in enumerate(register.names):
+        if register.is_change[at]:
+            changes.append(stamps[at])
+            if name[1] is not None:
+                by_branch.setdefault(name, []).append(stamps[at])
+    return [
+        at
+        for at, event in enumerate(register.events)
+        if event.clock is not None
+        and (register.is_change[at] or event.digest in repeats)
+        and _count_near(rewrites, stamps[at], stretch.reach)
+        and _count_near(changes, stamps[at], stretch.skew)
+        > _count_near(by_branch.get(register.names[at], []), stamps[at], stretch.skew)
+    ]
 
 
 def _count_near(stamps: list[float], stamp: float, distance: float) -> int:
     return bisect_left(stamps, stamp + distance) - bisect_right(stamps, stamp - distance)
+
+
+def has_harmless_order(register: Register, slack: float) -> bool | None:
+    """Whether in some order survivors read what they would alone, and their last write stays.
+
+    If not, the key is damaged whatever the clocks say. None says that it could not be told.
+    """
+    stretch, events = register.stretch, register.events
+    undoers = {register.names[at] for at, event in enumerate(events) if event.op == "undo"}
+    if any(register.is_change[at] and (e.digest is None or e.partial) for at, e in enumerate(events)):
+        return None
+    if not all(map(stretch.has_fork, undoers)):
+        return None  # they may be undoing what came before this stretch
+    fates = {name: _survives(stretch, name) for name in set(register.names)}
+    fates |= {name: None for name in undoers if fates[name]}
+    # Each state has what the register may rightfully hold, had the survivors run alone.
+    stack: list[tuple[State, frozenset[str | None]]]
+    stack = [(register.start, frozenset([register.start.held]))]
+    seen, is_exhaustive = set(stack), True
+    while stack and len(seen) < _SPARE_STEPS + _STEPS_PER_EVENT * len(events):
+        state, rightful = stack.pop()
+        if state.first == len(events):
+            if state.held in rightful or None in rightful:
+                return True
+            continue
+        choices = register.choices(state, slack)
+        is_exhaustive &= len(choices) < MOST_CHOICES
+        for at in reversed(choices):
+            event, found, fate = events[at], register.found[at], fates[register.names[at]]
+            right = frozenset([found]) if state.held is None else rightful
+            if event.op == "write" and fate is not False:
+                right = frozenset([event.digest]) if fate else right | {event.digest}
+            is_relied_on = event.op == "read" and fate and found is not None and not event.inspect
+            is_harmed = is_relied_on and found not in right and None not in right
+            following = register.after(state, at), right
+            if not is_harmed and register.is_free(state, at) and following not in seen:
+                seen.add(following)
+                stack.append(following)
+    return False if is_exhaustive and not stack else None
+
+
+def _survives(stretch: Stretch, name: Name) -> bool | None:
+    if name[1] is None:
+        return True
+    line = [name, *stretch.ancestors(name)]
+    if not stretch.reused.isdisjoint(line):
+        return None
+    outcomes = {stretch.outcomes.get(each) for each in line}
+    return False if "abort" in outcomes else outcomes == {"commit"} or None

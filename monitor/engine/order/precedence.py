@@ -1,66 +1,96 @@
-"""The order that a stretch must keep whatever its keys hold: branches, families and counters."""
+"""The order that events must keep whatever their keys hold, and sorting by such constraints."""
 
 from bisect import bisect_left
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from heapq import heapify, heappop, heappush
+from itertools import groupby, pairwise
 from math import inf
+from operator import itemgetter
+from typing import Final
 
-from monitor.engine.order.stretch import ROLLBACKS, Name, Stretch, ancestors
+from monitor.engine.order.stretch import ROLLBACKS, Name, Stretch
 
-Rung = tuple[int, int]
-"""A position or a generation, and the event that has it."""
+_MOST_LOWER: Final = 16
 
-
-def own_order(stretch: Stretch) -> dict[int, list[int]]:
-    """What each event follows for certain: the last of its branch, its chain, or exact `seq`s."""
-    follows = {later: [earlier] for each in stretch.chains for earlier, later in pairwise(each)}
-    last: dict[Name | None, int] = {}
-    for index, (event, name) in enumerate(zip(stretch.events, stretch.names, strict=True)):
-        chains: list[Name | None] = [name] if event.branch is not None else []
-        if event.clock is None or event.seq is None:
-            chains.append(None)
-        for chain in chains:
-            if chain in last:
-                follows.setdefault(index, []).append(last[chain])
-            last[chain] = index
-    return follows
+Edge = tuple[int, int]
+"""The first event must come before the second."""
 
 
-def family_order(stretch: Stretch) -> dict[int, list[int]]:
+def topological(order: list[int], edges: Iterable[Edge]) -> tuple[list[int], set[int]]:
+    """Changes the order as little as the edges allow, by pulling events forward.
+
+    Also returns the events at which a cycle of edges had to be broken.
+    """
+    places = {index: place for place, index in enumerate(order)}
+    earlier: list[list[int]] = [[] for _ in order]
+    waits_for = [0] * len(order)
+    for first, second in edges:
+        earlier[places[second]].append(places[first])
+        waits_for[places[first]] += 1
+    # It works from the end, and always takes the latest event that has no successor left.
+    ready = [-place for place, count in enumerate(waits_for) if not count]
+    heapify(ready)
+    result: list[int] = []
+    broken: set[int] = set()
+    for latest in reversed(range(len(order))):
+        while waits_for[latest] >= 0:
+            if not ready:
+                broken.add(order[latest])
+            place = -heappop(ready) if ready else latest
+            waits_for[place] = -1
+            result.append(order[place])
+            for other in earlier[place]:
+                waits_for[other] -= 1
+                if not waits_for[other]:
+                    heappush(ready, -other)
+    return result[::-1], broken
+
+
+def branch_order(stretch: Stretch, is_strict: bool) -> Iterator[Edge]:
+    """Unless `is_strict`, a branch's events on single keys may pass each other.
+
+    That changes no verdict, as long as each key keeps its own order.
+    """
+    events = stretch.events
+    yield from pairwise(at for at, e in enumerate(events) if e.clock is None or e.seq is None)
+    for life in stretch.lives.values():
+        barrier: list[int] = []
+        since: list[int] = []
+        for index in life:
+            if is_strict or events[index].key is None or events[index].op == "advance":
+                yield from ((each, index) for each in since or barrier)
+                barrier, since = [index], []
+            else:
+                yield from ((each, index) for each in barrier)
+                since.append(index)
+
+
+def family_order(stretch: Stretch) -> Iterator[Edge]:
     """A child starts after its parent and ends before its rollback, and a retry follows its try."""
-    events, names = stretch.events, stretch.names
-    lives: dict[Name, list[int]] = {}
-    for index, name in enumerate(names):
-        if name[1] is not None:
-            lives.setdefault(name, []).append(index)
-    # Where several branches have had one name, only the stamps tell which is meant.
-    lives = {
-        name: life
+    events = stretch.events
+    lives = {name: life for name, life in stretch.lives.items() if name not in stretch.reused}
+    rollbacks = {
+        name: _final_rollback(stretch, life)
         for name, life in lives.items()
-        if not any(events[each].op == "fork" for each in life[1:])
+        if stretch.outcomes.get(name) == "abort"
     }
-    rollbacks = {name: _final_rollback(stretch, life) for name, life in lives.items()}
-    follows: dict[int, list[int]] = {}
     for name, life in lives.items():
         first = events[life[0]]
         tried = (first.run, first.retry_of)
-        is_rolled_back = tried != name and rollbacks.get(tried) is not None
         # One process may well abort an attempt after its retry, which can still clean up.
-        if is_rolled_back and events[lives[tried][-1]].clock != first.clock:
-            follows.setdefault(life[0], []).append(lives[tried][-1])
-        for ancestor in ancestors(name, stretch.parents, stretch.past):
-            if ancestor in lives and events[lives[ancestor][0]].op == first.op == "fork":
-                follows.setdefault(life[0], []).append(lives[ancestor][0])
+        if tried != name and tried in rollbacks and events[lives[tried][-1]].clock != first.clock:
+            yield lives[tried][-1], life[0]
+        for ancestor in stretch.ancestors(name):
+            if ancestor in lives and stretch.has_fork(ancestor) and first.op == "fork":
+                yield lives[ancestor][0], life[0]
             if (rollback := rollbacks.get(ancestor)) is not None:
-                last = _last_before(stretch, life, rollback, lives[ancestor][-1])
-                follows.setdefault(rollback, []).extend(last)
-    return follows
+                for last in _last_before(stretch, life, rollback, lives[ancestor][-1]):
+                    yield last, rollback
 
 
-def _final_rollback(stretch: Stretch, life: list[int]) -> int | None:
+def _final_rollback(stretch: Stretch, life: list[int]) -> int:
     """The start of the rollback that a branch's abort completes."""
     ops = [stretch.events[each].op for each in life]
-    if "abort" not in ops:
-        return None
     place = ops.index("abort")
     while place and ops[place - 1] in ROLLBACKS:
         place -= 1
@@ -73,8 +103,6 @@ def _last_before(stretch: Stretch, life: list[int], rollback: int, abort: int) -
     if events[life[-1]].clock == events[rollback].clock:
         # One process rolls a family back as one set, in the order of the writes.
         life = [e for e in life if e < rollback or events[e].op not in (*ROLLBACKS, "abort")]
-        if not life:
-            return []
     write = next((each for each in reversed(life) if events[each].op == "write"), -1)
     skew = stretch.skew if events[write].clock != events[abort].clock else 0
     if write > abort and stamps[write] >= stamps[abort] + skew:
@@ -82,12 +110,28 @@ def _last_before(stretch: Stretch, life: list[int], rollback: int, abort: int) -
     return life[-1:]
 
 
-def ladders(stretch: Stretch) -> list[list[Rung]]:
-    """Each log's positions, and the generations, ascending.
+def counter_order(stretch: Stretch) -> Iterator[Edge]:
+    """Each log's positions ascend, and so do the generations."""
+    for numbered in _counters(stretch):
+        lower: list[int] = []
+        for _, group in groupby(sorted(_could_ascend(stretch, numbered)), key=itemgetter(0)):
+            equal = [index for _, index in group]
+            bound = [index for index in equal if _follows_lower_numbers(stretch, index)]
+            yield from ((each, index) for index in bound for each in lower)
+            lower = (equal if bound else lower + equal)[-_MOST_LOWER:]
 
-    Left out is what goes backwards in any order: within a branch, or by more than the reach.
-    """
-    found: dict[str | int, list[Rung]] = {}
+
+def _follows_lower_numbers(stretch: Stretch, index: int) -> bool:
+    """A commit may name an old generation, and the counter may go back with a loser."""
+    op = stretch.events[index].op
+    return op == "advance" or (
+        op != "commit" and stretch.outcomes.get(stretch.names[index]) != "abort"
+    )
+
+
+def _counters(stretch: Stretch) -> list[list[tuple[int, int]]]:
+    """For each counter, its numbers and their events. One that was set back counts as new."""
+    found: dict[str | int, list[tuple[int, int]]] = {}
     resets = 0
     taken: set[int] = set()  # the generations of writes, and those from before the last restore
     restored_over: set[int] = set()
@@ -101,35 +145,23 @@ def ladders(stretch: Stretch) -> list[list[Rung]]:
             taken = set()
         else:
             if event.op == "write":
-                if event.generation in restored_over:  # so the counter was really set back
+                if event.generation in restored_over:
                     resets, restored_over = resets + 1, set()
                 taken.add(event.generation)
             found.setdefault(resets, []).append((event.generation, index))
-    return [sorted(_could_ascend(stretch, rungs)) for rungs in found.values()]
+    return list(found.values())
 
 
-def _could_ascend(stretch: Stretch, rungs: list[Rung]) -> list[Rung]:
-    stamps, kept = stretch.stamps, []
+def _could_ascend(stretch: Stretch, numbered: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Leaves out what goes backwards in any order: within a branch, or by more than the reach."""
     own: dict[Name, int] = {}
     out_of_reach, old = -inf, 0
-    for number, index in rungs:
-        while stamps[rungs[old][1]] + stretch.reach <= stamps[index]:
-            out_of_reach = max(out_of_reach, rungs[old][0])
+    for number, index in numbered:
+        while stretch.stamps[index] - stretch.stamps[numbered[old][1]] >= stretch.reach:
+            out_of_reach = max(out_of_reach, numbered[old][0])
             old += 1
         name = stretch.names[index]
         if number >= max(out_of_reach, own.get(name, number)):
-            kept.append((number, index))
+            yield number, index
             if name[1] is not None:
                 own[name] = number
-    return kept
-
-
-def losers(stretch: Stretch) -> set[Name]:
-    """Branches seen to roll back. The counter may go back with them, so lower may follow higher."""
-    lost = set()
-    for event, name in zip(stretch.events, stretch.names, strict=True):
-        if event.op == "commit":
-            lost.discard(name)
-        elif event.op == "abort" or event.op in ROLLBACKS:
-            lost.add(name)
-    return lost

@@ -17,9 +17,8 @@ from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
 from monitor.engine.order.arrange import arrange, next_round
-from monitor.engine.order.past import Judged
 from monitor.engine.order.screen import Screen
-from monitor.engine.order.stretch import by_stamp, stamps_of
+from monitor.engine.order.stretch import Past, by_stamp, stamps_of
 from monitor.engine.partition.stored import Arrival, Clock, Loss, Marks, Row, Stamp
 from monitor.engine.store.encoding import encode_rows, fingerprint
 from monitor.engine.store.tables import encode, row_name
@@ -54,7 +53,7 @@ class Buffer:
         *("_screen", "_forget_at", "_saved", "_past", "_timing", "_totals"),
     )
 
-    def __init__(self, past: Judged, timing: Timing, totals: Totals) -> None:
+    def __init__(self, past: Past, timing: Timing, totals: Totals) -> None:
         self.name, self._past, self._timing, self._totals = past.namespace, past, timing, totals
         self.arrivals: deque[Arrival] = deque()
         self.marks = Marks()

@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec import msgpack
 
-from monitor.engine.order.past import Find, Judged
+from monitor.engine.order.stretch import Find, Past
 from monitor.engine.partition.buffer import Buffer, Totals
 from monitor.engine.partition.stored import Clock, Loss, Row
 from monitor.engine.store.tables import row_name
@@ -40,7 +40,7 @@ class Reorderer:
         self.queue = deque(sorted(turns))  # when each arrival is due, and in which namespace
 
     def _open(self, name: str) -> Buffer:
-        buffer = self.buffers[name] = Buffer(Judged(self._find, name), self._timing, self.totals)
+        buffer = self.buffers[name] = Buffer(Past(self._find, name), self._timing, self.totals)
         return buffer
 
     def hold(self, name: str, events: list[Event], now: float, loss: Loss | None = None) -> Buffer:

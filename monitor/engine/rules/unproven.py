@@ -1,11 +1,13 @@
 """The digests show that a rollback may have gone wrong, and cannot show that it did."""
 
 from collections.abc import Callable
+from itertools import combinations
 
 from monitor.engine import signals
-from monitor.engine.order.proof import hangs_on_order
+from monitor.engine.order.stretch import found_by
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import ROLLBACK, WRITE, Branch, Exhibit, Finding, Step
+from monitor.engine.state.stamps import covers, raced
 from monitor.engine.state.versions import LOOK_BACK, candidates, original
 from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict
@@ -70,7 +72,7 @@ def _doubt_the_order(space: Space, verdict: Verdict) -> None:
     if rule.event_class != "byzantine_rollback" or not rule.needs_order:
         return
     prove(proof)
-    if not hangs_on_order(proof.in_judged_order(), proof.effect_event(), space.timing.clock_skew):
+    if not _hangs_on_order(proof, space.timing.clock_skew):
         return
 
     def prove_with_stamps(proof: Proof) -> None:
@@ -82,6 +84,28 @@ def _doubt_the_order(space: Space, verdict: Verdict) -> None:
     why = f"by the clocks it is a case of {rule.name}, and no digest proves their order"
     verdict.downgrade(UNPROVEN_ORDER, why)
     verdict.prove = prove_with_stamps
+
+
+def _hangs_on_order(proof: Proof, skew: float) -> bool:
+    """A read that shows a loser's digest proves the damage, however it came about. A read of
+    another digest makes up for a missing `before`, but not for an order that values leave open."""
+    evidence, effect = proof.in_judged_order(), proof.effect_event()
+    if effect is not None and effect.op == "read" and effect.digest is not None:
+        return effect.unordered
+    if any(event.unordered for event in evidence):
+        return True
+    reads = [event for event in evidence if event.op == "read"]
+    return not (reads and reads[-1].digest is not None) and any(
+        first.op in ("write", "undo")
+        and second.op in ("read", "write", "undo")
+        and found_by(second) is None
+        and raced(first, second, skew)
+        and (
+            covers(first, second.key or second.prefix or "")
+            or covers(second, first.key or first.prefix or "")
+        )
+        for first, second in combinations(evidence, 2)
+    )
 
 
 @signals.RACED.listen

@@ -1,0 +1,145 @@
+"""How far the clocks of a recorded history can be trusted, with no broker to measure them by.
+
+Stamps are believed until the values or the branches show that a clock is off. Then the clocks are
+moved into step, if enough values tie them together. Otherwise stamps only order the events of
+one process, and the values have to prove the rest.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from math import inf, isinf
+from typing import Final
+
+from msgspec.structs import replace
+
+from monitor.engine.order.arrange import unordered
+from monitor.engine.order.doubt import among_equal_values, has_harmless_order
+from monitor.engine.order.offsets import clock_offsets
+from monitor.engine.order.precedence import family_order
+from monitor.engine.order.register import Register, events_by_key, with_sweeps
+from monitor.engine.order.search import search
+from monitor.engine.order.stretch import MICROS, Past, Stretch, by_stamp, found_by, is_change
+from monitor.model.event import Event
+from monitor.model.timing import Timing
+
+_FEWEST_STALE_READS: Final = 3  # fewer are taken for what they seem
+_FEWEST_HANDOVERS: Final = 5
+_SAME_SESSION: Final = 60 * MICROS
+
+
+def in_step(history: list[Event], past: Past, timing: Timing) -> tuple[list[Event], Timing]:
+    """The history with its clocks corrected, and the `clock_skew` that is left."""
+    unclocked = timing._replace(clock_skew=inf)
+    stretch = Stretch(history, past, unclocked)
+    keys, wait = _shared_keys(stretch), stretch.lateness
+    if not _shows_a_wrong_clock(stretch, keys, timing):
+        return _with_doubts_across_sessions(stretch, keys), timing
+    offsets = clock_offsets(([history[at] for at in each] for each in keys.values()), inf, 1)
+    history = by_stamp([_shifted(event, offsets.get(event.clock, 0)) for event in history])
+    took, gave, misfits = Counter[str | None](), Counter[str | None](), Counter[str | None]()
+    for indexes in _shared_keys(Stretch(history, past, timing)).values():
+        events = [history[at] for at in indexes]
+        misfits.update(event.clock for event in _out_of_time(events, wait))
+        for giver, taker in pairwise(events):
+            is_handed_over = giver.clock != taker.clock and found_by(taker) == giver.digest
+            if is_handed_over and (taker.seq or 0) - (giver.seq or 0) < wait:
+                took[taker.clock] += 1
+                gave[giver.clock] += 1
+    clocks = {event.clock for event in history if event.clock is not None}
+    if all(min(took[c], gave[c]) >= _FEWEST_HANDOVERS * (1 + misfits[c]) for c in clocks):
+        return history, timing._replace(clock_skew=timing.reorder_wait)
+    return history, unclocked
+
+
+def may_hide_damage(judged: Iterable[Event], timing: Timing) -> bool:
+    """Whether the verdict on a rollback could change with a clock that has not been placed."""
+    if not isinf(timing.clock_skew) or all(e.op not in ("undo", "restore", "abort") for e in judged):
+        return False
+    return any(
+        event.unordered
+        or (event.op == "read" and event.digest is None)
+        or (is_change(event) and None in (event.before, event.digest))
+        for event in judged
+    )
+
+
+def _shared_keys(stretch: Stretch) -> dict[str, list[int]]:
+    on_key = events_by_key(stretch, list(range(len(stretch.events))))
+    clocks = [event.clock for event in stretch.events]
+    return {key: each for key, each in on_key.items() if len({clocks[at] for at in each}) > 1}
+
+
+def _shows_a_wrong_clock(stretch: Stretch, keys: dict[str, list[int]], timing: Timing) -> bool:
+    """Whether relatives or values are out of order by the stamps, and another order explains it."""
+    events, stamps = stretch.events, stretch.stamps
+    for first, second in family_order(stretch):
+        # A child may well go on after its parent's rollback, but it does not begin after it.
+        start = stretch.lives[stretch.names[first]][0]
+        is_late = stamps[start] - stamps[second] > stretch.lateness
+        if is_late and events[start].op == "fork" and events[start].clock != events[second].clock:
+            return True
+    clocked, stale_reads = Stretch(events, stretch.past, timing), 0
+    sweeps = [at for at, event in enumerate(events) if event.key is None and is_change(event)]
+    for key, own in keys.items():
+        indexes = with_sweeps(clocked, key, own, sweeps)
+        if any(_out_of_time([events[at] for at in indexes], stretch.lateness)):
+            register = Register(clocked, key, indexes, {})
+            misfits = search(register, inf).misfits
+            if len(search(Register(stretch, key, indexes, {}), inf).misfits) < len(misfits):
+                if not all(_may_be_stale(register, at) for at in misfits):
+                    return True
+                stale_reads += len(misfits)
+    return stale_reads >= _FEWEST_STALE_READS
+
+
+def _may_be_stale(register: Register, at: int) -> bool:
+    found = register.found[at]
+    was_held = register.finders[found][0] < at or register.givers.get(found, [at])[0] < at
+    return was_held and not register.is_change[at]
+
+
+def _out_of_time(events: list[Event], wait: float) -> Iterator[Event]:
+    """Those of one key that find a value which nobody had at about that time."""
+    met: dict[str | None, list[tuple[int, int]]] = {}
+    for at, event in enumerate(events):
+        for digest in {found_by(event), event.digest}:
+            met.setdefault(digest, []).append((event.seq or 0, at))
+    held, near = None, 0.75 * wait  # what a round puts right by itself, with some margin
+    for at, event in enumerate(events):
+        found, seq = found_by(event), event.seq or 0
+        if held is not None and found not in (None, held):
+            start = bisect_left(met[found], (seq - near,))
+            others = (each for time, each in met[found][start : start + 8] if time < seq + near)
+            if not any(each < at or events[each].clock != event.clock for each in others):
+                yield event
+        if is_change(event) or (held is None and found is not None):
+            held = event.digest
+
+
+def _shifted(event: Event, offset: int) -> Event:
+    if not offset or event.seq is None or abs(event.seq + offset) >= 2**63:
+        return event
+    return replace(event, seq=event.seq + offset, shift=offset)
+
+
+def _with_doubts_across_sessions(stretch: Stretch, keys: dict[str, list[int]]) -> list[Event]:
+    """Nothing compares the clocks of processes that were never at work at about one time.
+
+    So where equal values also fit a harmless order of such processes, their order is not proven.
+    """
+    events, stamps = stretch.events, stretch.stamps
+    ends = {event.clock: stamps[at] for at, event in enumerate(events)}
+    sessions, end = [0], ends[events[0].clock]
+    for at in range(1, len(events)):
+        sessions.append(sessions[-1] + (stamps[at] - end > _SAME_SESSION))
+        end = max(end, ends[events[at].clock])
+    marked = events.copy()
+    for key, indexes in keys.items():
+        if sessions[indexes[0]] != sessions[indexes[-1]]:
+            register = Register(stretch, key, indexes, {})
+            if (doubtful := among_equal_values(register)) and has_harmless_order(register, inf):
+                for index in (indexes[at] for at in doubtful):
+                    marked[index] = unordered(events[index])
+    return marked
