@@ -4,6 +4,7 @@ from math import inf
 
 import pytest
 
+from monitor.model.event import Event
 from tests.effects.histories import calls
 from tests.engine.driving import Driver
 from tests.engine.histories import NOW, brief, damage
@@ -43,3 +44,13 @@ def test_the_repeat_goes_out_once_those_that_took_part_have_caught_up():
     alerts = pages(TWICE.format("p2"), p1=stalled, other=dead)
     assert brief(alerts) == ["repeated_effect B"]
     assert 20 < alerts[0].detected_at - NOW < 24
+
+
+def test_nor_does_it_behind_more_waiting_events_than_can_be_looked_at():
+    dead, busy, payer = Link("dead", dies=0, ends=inf), Link("busy"), Link("p1")
+    reads = (Event("ns", "read", str(n // 5), "only", key="k") for n in range(12_000))
+    busy.acts = [(1 + n / 2000, event) for n, event in enumerate(reads)]
+    twice = calls("A pays; A abort; B fork retry_of=A; B pays; B commit")
+    payer.acts = [(20 + n / 10, event) for n, event in enumerate(twice)]
+    (alert,) = damage(deliver([dead, busy, payer]).alerts)
+    assert (alert.rule, alert.detected_at - NOW < 28) == ("repeated_effect", True)

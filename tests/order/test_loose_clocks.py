@@ -27,7 +27,25 @@ def test_clocks_an_hour_apart_give_no_false_damage_and_hide_none(without):
             if careful or execution.differs():
                 tally[careful, verdict(execution.as_reported(skew=AN_HOUR))] += 1
     assert tally[True, "damage"] == tally[False, "silent"] == 0
-    assert tally[False, "damage"] > 50
+    assert tally[False, "damage"] >= 0.95 * (tally[False, "damage"] + tally[False, "warning"])
+    assert tally[True, "warning"] <= (3 if "equal_values" in without else 100)
+
+
+@pytest.mark.parametrize(("pause", "expected"), [(3000, "damage"), (350_000, "warning")])
+def test_equal_values_do_not_order_processes_that_never_ran_at_one_time(pause, expected):
+    """If W's clock is ahead, W wrote first, and the undo rightly left its value."""
+    events = reported(f"""
+        p1 L fork; p1 L write k y before=x; p1 L undo k y before=y; p1 L abort; +{pause}
+        p2 W fork; p2 W write k y before=y; p2 W commit""")
+    assert verdict(events) == expected
+
+
+def test_a_child_that_begins_before_its_parent_shows_a_wrong_clock():
+    events = reported("""
+        p2 C fork parent=P; p2 C commit; +9000
+        p3 M fork; p3 M write k x before=x; p3 M undo k o before=x; p3 M abort; +9000
+        p1 P fork; p1 P write k x before=o; p1 P undo k x before=x; p1 P abort""")
+    assert verdict(events) == "warning"
 
 
 def test_right_clocks_are_not_doubted_for_the_values_that_a_restore_brings_back():
@@ -44,7 +62,7 @@ def test_a_child_whose_clock_is_ahead_is_no_zombie():
     events = reported("""
         p1 P fork; p1 P undo k old before=new; p1 P abort; +300000
         p2 C fork parent=P; p2 C write k new before=old; p2 C commit""")
-    assert verdict(events) == "warning"
+    assert verdict(events) == "silent"
 
 
 def test_a_clock_that_many_values_hold_in_place_proves_a_leftover():

@@ -45,7 +45,7 @@ def run(timed, reload_chance=0.0, batched=False):
     assert driver.partition.stats.late == 0
     driver.save()
     assert not driver.rows.get("held")
-    driver.wait(60)
+    driver.wait(100)
     return driver.alerts
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from monitor.doctor.fleet import examine_fleet
 from monitor.engine.partition.partition import LONGEST_HOLD
+from monitor.engine.partition.sources import SILENCE
 from monitor.model.event import Event
 from monitor.transport.roster import summarise
 from tests.engine.driving import Driver
@@ -71,7 +72,7 @@ def test_among_senders_that_report_no_progress_an_equal_digest_is_no_proof(pause
 def test_once_all_have_been_heard_a_stale_read_is_damage():
     text = "0 L write k 4 before=5; 0.1 L undo k 5; 0.2 L abort; 9 R read k 4; 9.1 R commit"
     (alert,) = deliver(fleet(text, W={"stall": (8, 28), "ends": 40})).alerts
-    assert (alert.rule, 28 < alert.detected_at - NOW < 32) == ("residue_read", True)
+    assert (alert.rule, 0 < alert.detected_at - NOW - 9 - SILENCE < 3) == ("residue_read", True)
 
 
 @pytest.mark.parametrize("trouble", [{"ends": 30}, {"stall": (0, 50), "ends": 60}, {"dies": 0}])
@@ -220,7 +221,57 @@ def test_the_roster_and_doctor_show_a_clock_that_is_off_and_a_source_that_is_beh
     assert 'the last 20 s of "stalled" have not arrived' in said
 
 
-def test_a_value_that_nobody_wrote_shows_that_a_process_may_be_missing():
-    """W is stalled from its start, so the worker does not know that it should wait."""
-    text = f"0 R read j 1; 0.5 W write j 2 before=1; 0.8 R read j 2; {SALE.format(5)}"
-    assert damage(deliver(fleet(text, W={"stall": (-9, 20)})).alerts) == []
+@pytest.mark.parametrize("after_each", [id, Driver.reload])
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("late", [5, 60])
+def test_a_process_that_is_stalled_from_its_start_is_waited_for(late, exact, after_each):
+    links = fleet(SALE.format(5), exact, R={"ends": 9}, W={"stall": (-9, 5 + late)})
+    assert deliver(links, after_each=after_each).alerts == []
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_so_it_is_on_a_busy_counter_from_its_first_change_that_shows(seed):
+    """The turns that it undid before then left no sign, so they come too late."""
+    links = fleet(counting(random.Random(seed)), B={"stall": (-9, 40)})
+    ends = [event.op for _, event in links[0].acts if event.op in ("commit", "abort")]
+    alerts = deliver(links).alerts
+    assert {(alert.rule, alert.culprit) for alert in alerts} <= {("evidence_gap", "B")}
+    assert len(alerts) <= ends.index("commit")
+    assert len({alert.incident for alert in alerts}) <= 1
+
+
+def test_a_writer_that_never_reports_is_waited_for_once():
+    looks = "0 R read j 1; 1 R read j 2; 100 R read j 3; 100.1 R write k a before=o; 100.2 R abort"
+    (alert,) = deliver(fleet(looks)).alerts
+    assert (alert.rule, alert.detected_at - NOW < 103) == ("incomplete_undo", True)
+
+
+@pytest.mark.parametrize("late", [3, 60])
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_late_cover_by_a_sender_that_reports_no_progress_leaves_no_leftover(is_named, late):
+    driver = Driver()
+    early, write, abort, cover = (
+        reported(text, start)
+        for text, start in (
+            ("p2 - write j 1", 0),
+            ("p1 L write k a before=o", 5000),
+            ("p1 L abort", 7000),
+            ("p2 - write k b before=a", 6000),
+        )
+    )
+    for pause, (event,) in ((0, early), (5, write), (2, abort), (late, cover)):
+        driver.wait(pause)
+        driver.send([event if is_named or event.source == "p1" else replace(event, source=None)])
+    assert driver.alerts + driver.wait(200) == []
+
+
+@pytest.mark.parametrize(("heard_after", "paged_by"), [(2, 5), (inf, SILENCE + 3)])
+def test_a_leftover_waits_only_until_such_a_sender_is_heard_or_given_up(heard_after, paged_by):
+    driver = Driver()
+    driver.send(reported("p2 - write j 1; p1 L write k a before=o; p1 L abort"))
+    if heard_after < inf:
+        driver.wait(heard_after)
+        driver.send(reported("p2 - read j 1", 2000))
+    driver.wait(200)
+    (alert,) = driver.alerts
+    assert (alert.rule, alert.detected_at - NOW < paged_by) == ("incomplete_undo", True)

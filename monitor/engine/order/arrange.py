@@ -26,7 +26,8 @@ from monitor.engine.order.precedence import (
 from monitor.engine.order.register import Register, events_by_key, with_sweeps
 from monitor.engine.order.screen import is_suspect
 from monitor.engine.order.search import search
-from monitor.engine.order.stretch import MICROS, ROLLBACKS, Name, Past, Stretch, stamps_of
+from monitor.engine.order.stretch import ROLLBACKS, Name, Past, Stretch, stamps_of
+from monitor.engine.state.stamps import MICROS
 from monitor.model.event import Event
 from monitor.model.timing import Timing
 
@@ -38,6 +39,7 @@ _FEWEST_COMPARISONS: Final = 20
 class Round(NamedTuple):
     events: list[Event]
     early: list[Event]  # those among them that were taken from a later round
+    is_strained: bool = False  # equal values fit only further from their stamps than `clock_skew`
 
 
 def next_round(first: float, timing: Timing) -> tuple[float, float]:
@@ -62,7 +64,7 @@ def arranged(history: list[Event], past: Past, timing: Timing) -> Iterator[Event
         end = bisect_right(stamps, cut)
         own = [event for event in history[start:end] if id(event) not in early]
         later = [e for e in history[end : bisect_right(stamps, horizon)] if id(e) not in early]
-        events, pulled = arrange(own + later, len(own), past, timing)
+        events, pulled, _ = arrange(own + later, len(own), past, timing)
         early.update(map(id, pulled))
         yield from events
         start = end
@@ -76,10 +78,10 @@ def arrange(events: list[Event], count: int, past: Past, timing: Timing) -> Roun
     if not count or not timing.reorder_wait or not is_suspect(events, past):
         return Round(events[:count], [])
     stretch = Stretch(events, past, timing)
-    order, doubtful = _true_order(stretch, stretch.stamps[count - 1] + stretch.reach)
+    order, doubtful, is_strained = _true_order(stretch, stretch.stamps[count - 1])
     del order[1 + max(place for place, at in enumerate(order) if at < count) :]
     marked = [unordered(events[at]) if at in doubtful else events[at] for at in order]
-    return Round(marked, [events[at] for at in order if at >= count])
+    return Round(marked, [events[at] for at in order if at >= count], is_strained)
 
 
 def unordered(event: Event) -> Event:
@@ -87,8 +89,8 @@ def unordered(event: Event) -> Event:
     return replace(event, unordered=True) if can_say_so else event
 
 
-def _true_order(stretch: Stretch, trusted_until: float) -> tuple[list[int], set[int]]:
-    """The likeliest order, and the events whose place in it is not proven."""
+def _true_order(stretch: Stretch, cut: float) -> tuple[list[int], set[int], bool]:
+    """The likeliest order, the events whose place in it is not proven, and `is_strained`."""
     events, stamps = stretch.events, stretch.stamps
     relatives = [e for e in family_order(stretch) if stamps[e[0]] - stamps[e[1]] < stretch.reach]
     edges = [*relatives, *counter_order(stretch)]
@@ -101,10 +103,12 @@ def _true_order(stretch: Stretch, trusted_until: float) -> tuple[list[int], set[
     for edge in relatives:
         family.setdefault(stretch.names[edge[0]], []).append(edge)
     sweeps = [at for at in order if events[at].key is None and events[at].op in ROLLBACKS]
+    is_strained = False
     for key, indexes in events_by_key(stretch, order).items():
         if _is_contested(stretch, indexes):
             register = Register(stretch, key, with_sweeps(stretch, key, indexes, sweeps), family)
-            found = search(register, trusted_until)
+            found = search(register, cut + stretch.reach)
+            is_strained |= found.moved >= stretch.skew and bool(register.repeats())
             doubtful.update(register.indexes[at] for at in unproven(register, found))
             indexes = [register.indexes[at] for at in found.order]
         edges += pairwise(indexes)
@@ -113,7 +117,7 @@ def _true_order(stretch: Stretch, trusted_until: float) -> tuple[list[int], set[
         merged, broken = topological(order, chain(edges, branch_order(stretch, is_strict)))
         if not broken:
             break
-    return merged, doubtful | broken
+    return merged, doubtful | broken, is_strained
 
 
 def _correct_clocks(stretch: Stretch) -> list[int]:

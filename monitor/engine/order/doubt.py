@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Final
 
 from monitor.engine.order.register import MOST_CHOICES, Register, State
@@ -26,11 +25,10 @@ def unproven(register: Register, found: Found) -> Iterator[int]:
     for at, stamp in enumerate(stamps) if misfits else ():
         if register.is_change[at] and _count_near(misfits, stamp, reach):
             yield at
-    if doubtful := among_equal_values(register):
-        placed = [stamps[at] for at in found.order]
-        moved = max(top - own for top, own in zip(accumulate(placed, max), placed, strict=True))
-        if has_harmless_order(register, max(register.stretch.skew, moved + 1)) is not False:
-            yield from doubtful
+    slack = max(register.stretch.skew, found.moved + 1)
+    doubtful = among_equal_values(register)
+    if doubtful and has_harmless_order(register, slack) is not False:
+        yield from doubtful
 
 
 def among_equal_values(register: Register) -> list[int]:
@@ -68,7 +66,9 @@ def has_harmless_order(register: Register, slack: float) -> bool | None:
     """
     stretch, events = register.stretch, register.events
     undoers = {register.names[at] for at, event in enumerate(events) if event.op == "undo"}
-    if any(register.is_change[at] and (e.digest is None or e.partial) for at, e in enumerate(events)):
+    if any(
+        register.is_change[at] and (e.digest is None or e.partial) for at, e in enumerate(events)
+    ):
         return None
     if not all(map(stretch.has_fork, undoers)):
         return None  # they may be undoing what came before this stretch

@@ -20,7 +20,8 @@ from monitor.engine.order.offsets import clock_offsets
 from monitor.engine.order.precedence import family_order
 from monitor.engine.order.register import Register, events_by_key, with_sweeps
 from monitor.engine.order.search import search
-from monitor.engine.order.stretch import MICROS, Past, Stretch, by_stamp, found_by, is_change
+from monitor.engine.order.stretch import Past, Stretch, by_stamp, found_by, is_change
+from monitor.engine.state.stamps import MICROS
 from monitor.model.event import Event
 from monitor.model.timing import Timing
 
@@ -55,7 +56,9 @@ def in_step(history: list[Event], past: Past, timing: Timing) -> tuple[list[Even
 
 def may_hide_damage(judged: Iterable[Event], timing: Timing) -> bool:
     """Whether the verdict on a rollback could change with a clock that has not been placed."""
-    if not isinf(timing.clock_skew) or all(e.op not in ("undo", "restore", "abort") for e in judged):
+    if not isinf(timing.clock_skew) or all(
+        e.op not in ("undo", "restore", "abort") for e in judged
+    ):
         return False
     return any(
         event.unordered

@@ -4,12 +4,12 @@ It is a beam search. Each step places one more event, in each way that fits, and
 best partial orders: those with the fewest flaws, and among them the nearest to the stamps.
 """
 
+from itertools import accumulate
 from typing import Final, NamedTuple
 
 from monitor.engine.order.register import MOST_CHOICES, Register, State
 
 _MISFIT: Final = 3  # flaws; a step that only looks wrong is one
-_NARROW: Final = 1
 _WIDE: Final = 12
 _SPARE_STEPS: Final = 5000  # a short history gets a wider beam
 
@@ -27,34 +27,45 @@ class Path(NamedTuple):
 class Found(NamedTuple):
     order: list[int]
     misfits: list[int]  # placed though the register held another value
+    moved: float  # the furthest that an event was pulled forward
 
 
 def search(register: Register, trusted_until: float) -> Found:
     """Misfits stamped from `trusted_until` on do not count: what they need may be yet to come."""
+    skew, reach = register.stretch.skew, register.stretch.reach
     # If values repeat or are not told, wrong orders fit too, and only a wide beam compares them.
     is_telling = not register.repeats() and None not in register.givers
-    widths = [_NARROW, _WIDE] if is_telling else [_WIDE]
-    widest = _SPARE_STEPS // len(register.events)
-    for width in [*widths, widest] if widest > 2 * _WIDE else widths:
-        order: list[int] = []
-        misfits: list[int] = []
-        path = _best_path(register, width)
-        while path.before is not None:
-            order.append(path.last)
-            if path.is_misfit and register.stamps[path.last] < trusted_until:
-                misfits.append(path.last)
-            path = path.before
-        if not misfits:
+    widest = max(_SPARE_STEPS // len(register.events), _WIDE)
+    attempts: list[tuple[int, Path]] = []
+    for width, slack in dict.fromkeys([(1, reach), (_WIDE, min(skew, reach)), (widest, reach)]):
+        last = _best_path(register, width, slack)
+        trusted = (step for step in _steps_of(last) if register.stamps[step.last] < trusted_until)
+        attempts.append((sum(step.is_misfit for step in trusted), last))
+        if not attempts[-1][0] and (is_telling or not (last.flaws or last.distance) or width > 1):
             break
-    return Found(order[::-1], misfits)
+    steps = _steps_of(min(attempts, key=lambda each: (each[0], each[1][:2]))[1])
+    order = [step.last for step in steps]
+    misfits = [s.last for s in steps if s.is_misfit and register.stamps[s.last] < trusted_until]
+    stamps = [register.stamps[at] for at in order]
+    passed = zip(accumulate(stamps, max), stamps, strict=True)
+    moved = max((top - own for top, own in passed if top < trusted_until), default=0.0)
+    return Found(order, misfits, moved)
 
 
-def _best_path(register: Register, width: int) -> Path:
+def _steps_of(path: Path) -> list[Path]:
+    steps = []
+    while path.before is not None:
+        steps.append(path)
+        path = path.before
+    return steps[::-1]
+
+
+def _best_path(register: Register, width: int, slack: float) -> Path:
     beam = [(register.start, Path(0, 0.0, -1, False, None))]
     for _ in register.events:
         reached: dict[State, Path] = {}
         for state, path in beam:
-            for at, is_misfit in _steps(register, state):
+            for at, is_misfit in _next_events(register, state, slack):
                 following = register.after(state, at)
                 flaws = _MISFIT if is_misfit else _flaws(register, state, path.last, at, following)
                 distance = path.distance + _distance(register, state, path.last, at)
@@ -65,17 +76,17 @@ def _best_path(register: Register, width: int) -> Path:
     return beam[0][1]
 
 
-def _steps(register: Register, state: State) -> list[tuple[int, bool]]:
+def _next_events(register: Register, state: State, slack: float) -> list[tuple[int, bool]]:
     """The events that can go next, each with whether it is a misfit there."""
     steps: list[tuple[int, bool]] = []
-    wanted, reach = register.found[state.first], register.stretch.reach
+    wanted = register.found[state.first]
     if state.held is not None and wanted is not None and wanted != state.held:
         steps.append((state.first, True))
         if not _givers(register, state, wanted):
             return steps
     elif state.held is not None and not register.is_change[state.first]:
         return [(state.first, False)]
-    for at in register.choices(state, reach):
+    for at in register.choices(state, slack):
         if register.is_free(state, at):
             steps.append((at, False))
             if state.held is not None and not register.is_change[at]:

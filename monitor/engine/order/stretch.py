@@ -5,11 +5,11 @@ from math import inf, isinf
 from typing import Final
 
 from monitor.engine.partition.dedup import NO_SEQ
+from monitor.engine.state.stamps import MICROS
 from monitor.engine.store.resident import Resident
 from monitor.model.event import Event
 from monitor.model.timing import Timing
 
-MICROS: Final = 1_000_000
 ROLLBACKS: Final = ("undo", "restore")
 _MOST_ANCESTORS: Final = 16
 
@@ -24,17 +24,20 @@ class Past:
     def __init__(self, find: Find, namespace: str) -> None:
         self._find, self.namespace = find, namespace
 
+    def space(self) -> Resident | None:
+        return self._find(self.namespace)
+
     def highest(self) -> int:
         """The highest stamp that has been judged."""
-        space = self._find(self.namespace)
+        space = self.space()
         return space.ledger.high if space else NO_SEQ
 
     def digest(self, key: str) -> str | None:
-        space = self._find(self.namespace)
+        space = self.space()
         return space.digest_of(key) if space else None
 
     def has_families(self) -> bool:
-        space = self._find(self.namespace)
+        space = self.space()
         return space is not None and bool(space.children)
 
     def ancestors(self, name: Name, parents: Mapping[Name, str | None]) -> Iterator[Name]:
@@ -47,7 +50,7 @@ class Past:
             yield name
 
     def _parent(self, name: Name) -> str | None:
-        space = self._find(self.namespace)
+        space = self.space()
         branch = space.named(*name) if space else None
         if space is None or branch is None or not branch.ancestors:
             return None

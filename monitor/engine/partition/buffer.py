@@ -2,11 +2,12 @@
 
 When an arrival's turn comes, its events go, and with them all that have a lower stamp, however
 late those came. If the screen suspects the order, they go in rounds, in the order of their values.
+If they show a value that no known source has left, they wait for its writer to turn up.
 """
 
 from bisect import bisect_left, bisect_right
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 
 from monitor.engine.order.arrange import arrange, next_round
 from monitor.engine.order.screen import Screen
+from monitor.engine.order.strangers import shows_a_stranger
 from monitor.engine.order.stretch import Past, by_stamp, stamps_of
 from monitor.engine.partition.stored import Arrival, Clock, Loss, Marks, Row, Stamp
 from monitor.engine.store.encoding import encode_rows, fingerprint
@@ -47,12 +49,6 @@ class Totals:
 
 
 class Buffer:
-    __slots__ = (
-        *("name", "arrivals", "marks", "count", "size", "deaths", "foreseen", "rows"),
-        *("sources", "_top", "_highest", "_events", "_stamps", "_is_packed", "_unpacked_at"),
-        *("_screen", "_forget_at", "_saved", "_past", "_timing", "_totals"),
-    )
-
     def __init__(self, past: Past, timing: Timing, totals: Totals) -> None:
         self.name, self._past, self._timing, self._totals = past.namespace, past, timing, totals
         self.arrivals: deque[Arrival] = deque()
@@ -71,6 +67,7 @@ class Buffer:
         self._is_packed = False  # those two lists were dropped for room
         self._screen: Screen | None = None  # until an event has a clock
         self._forget_at = -inf
+        self._stranger_after = 0  # while it waits for a stranger, how many sources it knew
 
     def load(self, rows: dict[int, Row]) -> None:
         self.marks = rows[max(rows)].marks
@@ -112,18 +109,24 @@ class Buffer:
             self._screen_again(self._screen, len(self.arrivals) - 1)
             self._look_at(self._screen, events, due)
 
-    def release(self, cut: float) -> Iterator[Turn | Loss]:
-        """What was due by then. Judge each turn before taking the next."""
+    def release(self, cut: float, patient_after: float) -> Iterator[Turn | Loss]:
+        """What was due by `cut`. Judge each turn before taking the next.
+
+        What was due after `patient_after` can still wait for a stranger.
+        """
         arrivals, marks = self.arrivals, self.marks
+        if self._stranger_after == len(self.sources) > 0 and self.next_due > patient_after:
+            return
+        self._stranger_after = 0
         while marks.ripe < len(arrivals) and (arrival := arrivals[marks.ripe]).due <= cut:
             if self._is_packed:
                 self._unpack()
             marks.ripe += 1
-            marks.cut = arrival.due
+            marks.cut, can_wait = arrival.due, arrival.due > patient_after
             if arrival.top > self._top:
                 self._top = arrival.top
             if arrival.loss is not None:
-                yield from self._rounds(is_last=True)
+                yield from self._rounds(True, False)
                 yield arrival.loss
                 if arrival.loss.source is not None:
                     del self.deaths[0]
@@ -131,15 +134,20 @@ class Buffer:
                 continue
             elif marks.early or arrivals[0].due <= marks.calm_at:
                 is_last = marks.ripe == len(arrivals) or marks.cut >= marks.calm_at
-                patience = _PATIENCE * self._timing.reorder_wait
-                yield from self._rounds(is_last or marks.cut >= arrivals[0].due + patience)
+                is_overdue = marks.cut >= arrivals[0].due + _PATIENCE * self._timing.reorder_wait
+                yield from self._rounds(is_last or is_overdue, can_wait)
+            elif can_wait and shows_a_stranger(self._events[: self._end(self._top)], self._past):
+                yield from self._rounds(True, True)  # it may only be a repeat, or late
             elif events := self._take(self._top):
                 yield events, None
+            if self._stranger_after:
+                marks.ripe -= 1
+                return
         if self._screen is not None and arrivals and marks.cut >= self._forget_at:
             self._screen.forget(marks.cut)
             self._forget_at = arrivals[-1].due
 
-    def _rounds(self, is_last: bool) -> Iterator[Turn]:
+    def _rounds(self, is_last: bool, can_wait: bool) -> Iterator[Turn]:
         """A round looks beyond its own events, so it waits until those have had their turn too."""
         judged, stamps, early = self._past.highest(), self._stamps, self.marks.early
         if stamps and stamps[0] <= judged:
@@ -150,8 +158,12 @@ class Buffer:
                 if not is_last:
                     break
                 cut = horizon = self._top
-            events, own = self._unjudged(bisect_right(stamps, horizon))
-            arranged, pulled = arrange(events, bisect_right(own, cut), self._past, self._timing)
+            places = self._unjudged(range(self._end(horizon)))
+            events, own = [self._events[at] for at in places], bisect_left(places, self._end(cut))
+            arranged, pulled, is_strained = arrange(events, own, self._past, self._timing)
+            if can_wait and (is_strained or shows_a_stranger(arranged, self._past)):
+                self._stranger_after = len(self.sources)
+                return
             stamped = self._take(cut)
             if early:
                 early.difference_update(map(_identity, stamped))
@@ -160,29 +172,48 @@ class Buffer:
         if self.marks.ripe and (not stamps or stamps[0] > self._top):
             self._take(self._top)  # which lets go of the arrivals that have no events left
 
-    def _unjudged(self, end: int) -> tuple[list[Event], list[Stamp]]:
-        """Of the events before that place, each once."""
-        events, stamps, early = self._events[:end], self._stamps[:end], self.marks.early
-        if not early and len(set(stamps)) == len(stamps):
-            return events, stamps
-        places, seen = [], set(early)
-        for place, event in enumerate(events):
-            if (identity := _identity(event)) not in seen:
-                places.append(place)
-                if event.seq is not None:
+    def _end(self, stamp: Stamp) -> int:
+        return bisect_right(self._stamps, stamp)
+
+    def _unjudged(self, places: Sequence[int]) -> Sequence[int]:
+        """Without repeats, and without the events that a round has taken early."""
+        seen = set(self.marks.early)
+        if not seen and len({self._stamps[at] for at in places}) == len(places):
+            return places
+        kept = []
+        for at in places:
+            if (identity := _identity(self._events[at])) not in seen:
+                kept.append(at)
+                if self._events[at].seq is not None:
                     seen.add(identity)
-        return [events[at] for at in places], [stamps[at] for at in places]
+        return kept
 
     def look_ahead(self, now: float, most: int, unheard: frozenset[str]) -> list[Event]:
-        """The first events that are due and have to wait for a source, if there is any news."""
-        due = [arrival.top for arrival in self.arrivals if arrival.due <= now]
+        """Up to `most` events that are due and have to wait for a source, if there is any news."""
+        due = [arrival for arrival in self.arrivals if arrival.due <= now]
         end, (seen, without) = self.marks.first + len(due), self.foreseen
         if self._is_packed or not due or (seen == end and without <= unheard):
             return []
         self.foreseen = end, unheard
-        events, stamps = self._unjudged(min(bisect_right(self._stamps, max(due)), most))
-        events = events[bisect_right(stamps, self._past.highest()) :]
-        return arrange(events, len(events), self._past, self._timing)[0]
+        places: Sequence[int]
+        places = range(self._end(self._past.highest()), self._end(max(each.top for each in due)))
+        if len(places) > most:
+            news = due[max(seen - self.marks.first, 0) :] if without <= unheard else due
+            runs = self._runs_with_news(news, most)
+            places = [at for at in places if self._events[at].run in runs]
+        events = [self._events[at] for at in self._unjudged(places)]
+        return arrange(events, len(events), self._past, self._timing).events
+
+    def _runs_with_news(self, news: list[Arrival], most: int) -> set[str | None]:
+        """As many whole runs as fit in `most` events: those with effects first, then the latest."""
+        fresh = [event for arrival in reversed(news) for event in _unpack(arrival.events)]
+        fresh.sort(key=lambda event: not event.irreversible)
+        sizes, runs = Counter(event.run for event in self._events), set[str | None]()
+        for event in fresh:
+            if event.run not in runs and sizes[event.run] <= most:
+                runs.add(event.run)
+                most -= sizes[event.run]
+        return runs
 
     def correct(self, clock: Clock) -> None:
         """After the clock's offset has been revised."""
@@ -252,7 +283,7 @@ class Buffer:
         held[start:end] = map(stamps.__getitem__, order)
 
     def _take(self, stamp: Stamp) -> list[Event]:
-        end, gone, totals = bisect_right(self._stamps, stamp), self.marks.gone, self._totals
+        end, gone, totals = self._end(stamp), self.marks.gone, self._totals
         events = self._events[:end]
         del self._events[:end], self._stamps[:end]
         self.count -= end

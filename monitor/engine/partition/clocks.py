@@ -12,7 +12,6 @@ from typing import Final
 
 from msgspec import msgpack
 
-from monitor.engine.order.stretch import MICROS
 from monitor.engine.partition.stored import (
     HIGHEST,
     LEAST_GUESS,
@@ -20,6 +19,7 @@ from monitor.engine.partition.stored import (
     Clock,
     Epoch,
 )
+from monitor.engine.state.stamps import MICROS
 from monitor.model.event import Event
 
 _STEADY: Final = 50_000  # two delays this close are the same

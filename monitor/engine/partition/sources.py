@@ -14,9 +14,9 @@ from typing import Final, NamedTuple
 
 from msgspec import msgpack
 
-from monitor.engine.order.stretch import MICROS
 from monitor.engine.partition.clocks import Clocks
 from monitor.engine.partition.stored import Clock, Source
+from monitor.engine.state.stamps import MICROS
 from monitor.model.event import Event
 from monitor.model.text import quoted
 
@@ -147,6 +147,18 @@ class Sources:
     def has_unvouched(self, namespace: str) -> bool:
         """Whether a live source says nothing of its progress."""
         return namespace in self._unvouched
+
+    def has_silent_writer(self, namespace: str, since: float, besides: str | None) -> bool:
+        """Whether a source that reports no progress may have written, and not been heard since."""
+        others = (each for each in self._others.values() if each.namespace == namespace)
+        writers = {s.name: s.heard for s in others if s.has_written and s.is_reporting(since)}
+        writers |= dict.fromkeys(self._unvouched.get(namespace, ()), -inf)
+        writers.pop(besides, None)
+        clocks = self.clocks.known
+        return any(
+            (clocks[name].heard if name is not None and name in clocks else heard) < since
+            for name, heard in writers.items()
+        )
 
     def _reports_progress(self, name: str | None) -> bool:
         clock = self.clocks.known.get(name or "")

@@ -9,8 +9,8 @@ from typing import Final, Literal, NamedTuple
 from msgspec import Raw, Struct
 from msgspec.structs import force_setattr
 
-from monitor.engine.order.stretch import MICROS
 from monitor.engine.state.rows import often_changed
+from monitor.engine.state.stamps import MICROS
 from monitor.model.event import Event
 
 Stamp = int | float

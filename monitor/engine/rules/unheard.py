@@ -10,6 +10,7 @@ from monitor.engine.state.versions import read_back_undo
 from monitor.engine.verdicts.evidence import Proof, Verdict
 from monitor.engine.verdicts.findings import Inquiry, file, judges
 from monitor.model.event import Event
+from monitor.model.parts import is_row_change
 
 _MOST_UNWRITTEN = 32
 _UNHEARD = "events of another process are missing, and could explain it"
@@ -21,6 +22,8 @@ def _doubt_the_record(space: Space, verdict: Verdict) -> None:
     head, rule = space.head, verdict.rule
     if head.unheard == UNTIL_FURTHER_NOTICE and rule.event_class == "unverified_rollback":
         verdict.source = verdict.source or head.unheard_source
+    elif space.late and rule is EVIDENCE_GAP:
+        verdict.source = verdict.culprit.first.source  # its backlog is one incident
     if not rule.needs_everyone:
         return
     if _began_by(space, verdict, head.unheard) and not _is_a_sure_dirty_read(space, verdict):
@@ -69,10 +72,23 @@ def _follows_a_read_back(space: Space, verdict: Verdict) -> bool:
     return at > undo.id if seconds is None else seconds >= space.timing.clock_skew
 
 
+def uncovered_write(space: Space | None, finding_id: int) -> Event | None:
+    """If the finding is a leftover that nothing has read back, the loser's write."""
+    finding = space.findings.get(finding_id) if space else None
+    if space is None or finding is None or finding.kind != "leftover" or not finding.paused:
+        return None
+    value = space.steps[finding.step]
+    return None if value.undone or value.revived_by else value.event
+
+
 @signals.SAW_UNREPORTED.listen
 def _suspect_a_stranger(space: Space, look: signals.Look) -> None:
     """Whoever wrote it is not being waited for, and may write a loser's value just as well."""
-    if look.event.clock is not None and space.timing.hears_others:
+    if (
+        look.event.source is not None
+        and not is_row_change(look.event)
+        and space.timing.hears_others
+    ):
         until = space.now + space.timing.retention
         space.head.unvouched_until = max(space.head.unvouched_until, until)
 

@@ -1,6 +1,10 @@
 """What stamps prove. A `seq` with a `source` is microseconds on that process's own clock."""
 
+from typing import Final
+
 from monitor.model.event import Event
+
+MICROS: Final = 1_000_000
 
 
 def apart(first: Event, second: Event) -> float | None:
@@ -9,7 +13,7 @@ def apart(first: Event, second: Event) -> float | None:
         return None
     if first.branch is not None and (first.run, first.branch) == (second.run, second.branch):
         return None
-    return (second.seq - first.seq) / 1e6
+    return (second.seq - first.seq) / MICROS
 
 
 def raced(first: Event, second: Event, skew: float) -> bool:
