@@ -78,7 +78,8 @@ def arrange(events: list[Event], count: int, past: Past, timing: Timing) -> Roun
     if not count or not timing.reorder_wait or not is_suspect(events, past):
         return Round(events[:count], [])
     stretch = Stretch(events, past, timing)
-    order, doubtful, is_strained = _true_order(stretch, stretch.stamps[count - 1])
+    stretch.horizon = stretch.stamps[count - 1] + stretch.reach
+    order, doubtful, is_strained = _true_order(stretch)
     del order[1 + max(place for place, at in enumerate(order) if at < count) :]
     marked = [unordered(events[at]) if at in doubtful else events[at] for at in order]
     return Round(marked, [events[at] for at in order if at >= count], is_strained)
@@ -89,7 +90,7 @@ def unordered(event: Event) -> Event:
     return replace(event, unordered=True) if can_say_so else event
 
 
-def _true_order(stretch: Stretch, cut: float) -> tuple[list[int], set[int], bool]:
+def _true_order(stretch: Stretch) -> tuple[list[int], set[int], bool]:
     """The likeliest order, the events whose place in it is not proven, and `is_strained`."""
     events, stamps = stretch.events, stretch.stamps
     relatives = [e for e in family_order(stretch) if stamps[e[0]] - stamps[e[1]] < stretch.reach]
@@ -107,7 +108,7 @@ def _true_order(stretch: Stretch, cut: float) -> tuple[list[int], set[int], bool
     for key, indexes in events_by_key(stretch, order).items():
         if _is_contested(stretch, indexes):
             register = Register(stretch, key, with_sweeps(stretch, key, indexes, sweeps), family)
-            found = search(register, cut + stretch.reach)
+            found = search(register)
             is_strained |= found.moved >= stretch.skew and bool(register.repeats())
             doubtful.update(register.indexes[at] for at in unproven(register, found))
             indexes = [register.indexes[at] for at in found.order]

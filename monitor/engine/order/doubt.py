@@ -84,6 +84,8 @@ def has_harmless_order(register: Register, slack: float) -> bool | None:
             if state.held in rightful or None in rightful:
                 return True
             continue
+        if register.stamps[state.first] >= stretch.horizon:
+            return None
         choices = register.choices(state, slack)
         is_exhaustive &= len(choices) < MOST_CHOICES
         for at in reversed(choices):

@@ -89,8 +89,8 @@ def _shows_a_wrong_clock(stretch: Stretch, keys: dict[str, list[int]], timing: T
         indexes = with_sweeps(clocked, key, own, sweeps)
         if any(_out_of_time([events[at] for at in indexes], stretch.lateness)):
             register = Register(clocked, key, indexes, {})
-            misfits = search(register, inf).misfits
-            if len(search(Register(stretch, key, indexes, {}), inf).misfits) < len(misfits):
+            misfits = search(register).misfits
+            if len(search(Register(stretch, key, indexes, {})).misfits) < len(misfits):
                 if not all(_may_be_stale(register, at) for at in misfits):
                     return True
                 stale_reads += len(misfits)

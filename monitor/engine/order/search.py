@@ -10,7 +10,8 @@ from typing import Final, NamedTuple
 from monitor.engine.order.register import MOST_CHOICES, Register, State
 
 _MISFIT: Final = 3  # flaws; a step that only looks wrong is one
-_WIDE: Final = 12
+_NARROW: Final = 3
+_WIDE: Final = 8
 _SPARE_STEPS: Final = 5000  # a short history gets a wider beam
 
 
@@ -30,26 +31,26 @@ class Found(NamedTuple):
     moved: float  # the furthest that an event was pulled forward
 
 
-def search(register: Register, trusted_until: float) -> Found:
-    """Misfits stamped from `trusted_until` on do not count: what they need may be yet to come."""
+def search(register: Register) -> Found:
     skew, reach = register.stretch.skew, register.stretch.reach
-    # If values repeat or are not told, wrong orders fit too, and only a wide beam compares them.
-    is_telling = not register.repeats() and None not in register.givers
-    widest = max(_SPARE_STEPS // len(register.events), _WIDE)
-    attempts: list[tuple[int, Path]] = []
-    for width, slack in dict.fromkeys([(1, reach), (_WIDE, min(skew, reach)), (widest, reach)]):
-        last = _best_path(register, width, slack)
-        trusted = (step for step in _steps_of(last) if register.stamps[step.last] < trusted_until)
-        attempts.append((sum(step.is_misfit for step in trusted), last))
-        if not attempts[-1][0] and (is_telling or not (last.flaws or last.distance) or width > 1):
-            break
-    steps = _steps_of(min(attempts, key=lambda each: (each[0], each[1][:2]))[1])
-    order = [step.last for step in steps]
-    misfits = [s.last for s in steps if s.is_misfit and register.stamps[s.last] < trusted_until]
-    stamps = [register.stamps[at] for at in order]
+    best = _best_path(register, 1, reach)
+    if best.flaws or best.distance:
+        # Where each write brings a new value, few orders fit, and a narrow beam has them all.
+        is_telling = not register.repeats() and None not in register.givers
+        width = _NARROW if is_telling else _WIDE
+        best = min(best, _best_path(register, width, min(skew, reach)), key=_cost)
+    if best.flaws >= _MISFIT:
+        widest = max(_SPARE_STEPS // len(register.events), _WIDE)
+        best = min(best, _best_path(register, widest, reach), key=_cost)
+    steps = _steps_of(best)
+    stamps = [register.stamps[step.last] for step in steps]
     passed = zip(accumulate(stamps, max), stamps, strict=True)
-    moved = max((top - own for top, own in passed if top < trusted_until), default=0.0)
-    return Found(order, misfits, moved)
+    moved = max((top - own for top, own in passed if top < register.stretch.horizon), default=0.0)
+    return Found([step.last for step in steps], [s.last for s in steps if s.is_misfit], moved)
+
+
+def _cost(path: Path) -> tuple[int, float]:
+    return path.flaws, path.distance
 
 
 def _steps_of(path: Path) -> list[Path]:
@@ -65,14 +66,18 @@ def _best_path(register: Register, width: int, slack: float) -> Path:
     for _ in register.events:
         reached: dict[State, Path] = {}
         for state, path in beam:
+            if register.stamps[state.first] >= register.stretch.horizon:
+                last = Path(path.flaws, path.distance, state.first, False, path)
+                reached.setdefault(register.after(state, state.first), last)
+                continue
             for at, is_misfit in _next_events(register, state, slack):
                 following = register.after(state, at)
                 flaws = _MISFIT if is_misfit else _flaws(register, state, path.last, at, following)
                 distance = path.distance + _distance(register, state, path.last, at)
                 longer = Path(path.flaws + flaws, distance, at, is_misfit, path)
-                if following not in reached or longer[:2] < reached[following][:2]:
+                if following not in reached or _cost(longer) < _cost(reached[following]):
                     reached[following] = longer
-        beam = sorted(reached.items(), key=lambda each: each[1][:2])[:width]
+        beam = sorted(reached.items(), key=lambda each: _cost(each[1]))[:width]
     return beam[0][1]
 
 

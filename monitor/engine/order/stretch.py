@@ -69,6 +69,8 @@ class Stretch:
         # less than `reach` apart on two.
         self.lateness = timing.reorder_wait * MICROS
         self.reach = inf if isinf(self.skew) else self.lateness
+        # From this stamp on, what an event needs may be yet to come, so a misfit means nothing.
+        self.horizon = inf
         self._parents = {(e.run, e.branch): e.parent for e in events if e.op == "fork"}
         # By branch, its events.
         self.lives: dict[Name, list[int]] = {}

@@ -88,6 +88,9 @@ class Buffer:
         """Of the first arrival that has not had its turn."""
         return self.arrivals[self.marks.ripe].due if self.marks.ripe < len(self.arrivals) else inf
 
+    def awaits_a_stranger(self, patient_after: float) -> bool:
+        return self._stranger_after == len(self.sources) > 0 and self.next_due > patient_after
+
     def add(self, events: list[Event], now: float, due: float, loss: Loss | None = None) -> None:
         self.sources.update(map(_SOURCE, events))
         base, stamps = self._highest, list(map(_SEQ, events))
@@ -115,8 +118,6 @@ class Buffer:
         What was due after `patient_after` can still wait for a stranger.
         """
         arrivals, marks = self.arrivals, self.marks
-        if self._stranger_after == len(self.sources) > 0 and self.next_due > patient_after:
-            return
         self._stranger_after = 0
         while marks.ripe < len(arrivals) and (arrival := arrivals[marks.ripe]).due <= cut:
             if self._is_packed:
