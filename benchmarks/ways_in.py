@@ -31,9 +31,9 @@ from msgspec.structs import replace
 from benchmarks.builds import BASELINE, baseline_tree, compiled_tree
 from benchmarks.report import TIMES, print_row, start_table
 from benchmarks.rig import process_cpu
-from benchmarks.tracing import history as chain
 from benchmarks.workloads import fleet
 from monitor.codec.jsonl import event_to_dict
+from monitor.model.event import Event
 from monitor.settings import load_settings
 from monitor.transport.topics import connect_admin, ensure_topics
 from tests.engine.histories import history
@@ -67,6 +67,18 @@ def as_typed(fields: dict[str, Any]) -> dict[str, Any]:
     """As a program in another language might write it."""
     moment = datetime.fromtimestamp(fields["ts"], UTC).isoformat()
     return fields | {"ts": moment, "labels": {"team": "búsqueda"}, "host": "agent-7"}
+
+
+def chain(size: int) -> Iterator[Event]:
+    """The harm of one leftover reaches one branch in ten, each through the one before."""
+    yield Event("n", "write", "lost", "x", key="link-0", digest="bad", before="good")
+    yield Event("n", "abort", "lost", "x")
+    for number in range(size // 4):
+        who = ("n", f"run-{number}", "main")
+        keys = (f"link-{number}", f"link-{number + 10}") if number % 10 == 0 else ("a", "b")
+        for op, key in zip(("fork", "read", "write", "commit"), (None, *keys, None), strict=True):
+            digest = f"{number:032x}" if op == "write" else None
+            yield Event(who[0], op, *who[1:], key=key, digest=digest)
 
 
 def bad_deploy(incidents: int) -> Iterator[dict[str, Any]]:

@@ -119,7 +119,11 @@ def _read_array(
 def split_document(text: str) -> list[msgspec.Raw]:
     """The items of an array, or else the one value, each still as JSON. Raises InvalidEvent."""
     text = text.strip(_BLANKS)
-    return _parse(_split_array, text) if text.startswith("[") else [_parse(_delimit, text)]
+    try:
+        return _parse(_split_array, text) if text.startswith("[") else [_parse(_delimit, text)]
+    except InvalidEvent:
+        parse_json(text)  # which names the fault more exactly
+        raise
 
 
 def read_items(
