@@ -24,10 +24,10 @@ def test_each_namespace_comes_back_whole_and_in_order():
 def test_it_holds_less_than_the_events_would():
     def memory_of(hold):
         tracemalloc.start()
-        held = hold(interleaved(BATCH, 10))
+        held = hold(interleaved(2 * BATCH, 10))
         size, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert len(held) == BATCH
+        assert len(held) == 2 * BATCH
         return size
 
     assert memory_of(Spool) < memory_of(list) / 2
