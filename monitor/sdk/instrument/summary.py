@@ -31,7 +31,8 @@ def summary(seen: Seen, apart: int) -> str:
     if seen.withheld_alerts and not os.environ.get("ROLLWATCH_KAFKA"):
         lines.append(
             f"Not verified: {_counted(seen.withheld_alerts, 'finding')} about failed attempts "
-            "whose retry did not run in the same process. The retry may have kept what they left. "
+            "whose retry or error handler did not run in the same process, and may have kept or "
+            "removed what they left. "
             "To find out, set Kafka, or use --record and then `rollwatch check`."
         )
     if apart > 1:

@@ -72,6 +72,8 @@ def end(task: Any, state: str | None = None, retval: object = None, **_: Any) ->
         is_requeued = state == "REJECTED" and getattr(retval, "requeue", False)
         if isinstance(scope, QueuedAttempt) and (state == "RETRY" or is_requeued):
             shielded(scope.will_be_retried)(_delays(task, getattr(retval, "when", None) or 0))
+        elif isinstance(scope, QueuedAttempt) and state == "FAILURE" and task.request.errbacks:
+            scope.goes_on_elsewhere()
         turns().end(scope.turn, "finished" if state in _FINISHED else "failed")
 
 

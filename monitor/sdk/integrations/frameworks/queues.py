@@ -38,4 +38,8 @@ class QueuedAttempt(TurnScope):
         if upcoming := list(islice(delays, _MOST_RETRIES_COUNTED)):
             later = min(sum(upcoming[1:]), _LONGEST_WAIT_FOR_LATER_RETRIES)
             self.turn.abort_labels = {RETRY_WITHIN: str(ceil(max(upcoming[0] + later, 0)))}
-            seen.await_attempt(self._run, self._number + 1)
+            self.goes_on_elsewhere()
+
+    def goes_on_elsewhere(self) -> None:
+        """A retry or an error handler is queued, and any process may get it."""
+        seen.await_attempt(self._run, self._number + 1)
