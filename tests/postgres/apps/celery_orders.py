@@ -21,8 +21,16 @@ def order(task, way):
             missing = sorted(set(missing).difference(sku for _, sku in done))
         for sku in missing:
             connection.execute("INSERT INTO orders (sku, status) VALUES (%s, %s)", [sku, way])
+    if way == "fails":
+        raise TimeoutError
     if not is_retry:
         raise task.retry()
+
+
+@app.task(name="cancel")
+def cancel(way):
+    with psycopg.connect(DATABASE, autocommit=True) as connection:
+        connection.execute("DELETE FROM orders WHERE status = %s", [way])
 
 
 if __name__ == "__main__":
@@ -34,5 +42,8 @@ if __name__ == "__main__":
         try:
             for way in ("keeps", "resumes", "repeats"):
                 order.delay(way).get(timeout=100)
+            cancelled = (errback := cancel.si("fails")).freeze()
+            order.apply_async(["fails"], link_error=errback)
+            cancelled.get(timeout=100)
         finally:
             worker.terminate()
