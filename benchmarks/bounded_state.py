@@ -11,6 +11,7 @@ of a save level off. Nothing is old enough to expire, so the two budgets alone m
 """
 
 import argparse
+import gc
 import re
 import sys
 import time
@@ -146,9 +147,13 @@ def measure(shape: str, branches: int, variables: dict[str, str]) -> bool:
 
 def measure_steady_state(shapes: list[str], scale: Fraction) -> bool:
     peaks = ("peak of memory_budget", "peak of redis_budget", "of it, tombstones")
-    start_table(f"at {scale} of the scale", "events", "proven", "other alerts", *peaks, "CPU, s")
+    start_table(
+        f"At {scale} of the scale", "fleet", "events", "proven", "other alerts", *peaks, "CPU, s"
+    )
     is_right = True
+    gc.disable()  # the fleet holds millions of objects, and makes no cycles of them
     for shape in shapes:
+        gc.collect()
         started = time.process_time()
         outcome = steady_fleet.run_fleet(shape, float(scale))
         print_row(

@@ -163,6 +163,15 @@ def deed(run):
     yield 0
 
 
+def resent(run):
+    """Its producer missed the acknowledgement, and sends the events again."""
+    start = len(run.fleet.events)
+    run.with_its_own_keys().commit_a_write(f"{run.name}/file")
+    events = run.fleet.events[start:]
+    yield 10
+    run.fleet.events += events
+
+
 def idempotent_retry(run, key="once"):
     run.fork("first")
     run.pay("first", idempotency_key=key)
@@ -247,7 +256,7 @@ def leftover(run):
     run.expect("residue_read", "a")
 
 
-HEALTHY = (long_commit, long_undo, long_restore, long_snapshot, idempotent_retry)
+HEALTHY = (long_commit, long_undo, long_restore, long_snapshot, idempotent_retry, resent)
 FAULTY = (
     *(long_leftover, long_dirty_write, long_dirty_read, long_restore_over_a_survivor),
     *(long_victim, leftover, repeated_deed),
@@ -289,6 +298,8 @@ class Fleet:
                 if not self._started % every:
                     self._start(scripts[self._started // every % len(scripts)], now)
             self._started += 1
+        if len(self.stores) > 2000:  # each run has a namespace of its own
+            self.stores, self.idle = defaultdict(dict), defaultdict(list)
         self.events, self.seq = [], int((NOW + now) * 1e6)
         while self._due and self._due[0][0] <= now:
             _, number, script = heappop(self._due)

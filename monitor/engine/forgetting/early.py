@@ -29,6 +29,7 @@ _ROWS_AT_A_TIME: Final = 20_000
 _FEWEST_KEYS_TO_KEEP: Final = 32
 _ROWS_FOR_A_KEPT_KEY: Final = 32  # so that evicting frees much more than it keeps
 _RETENTIONS_OF_A_NEW_DEED: Final = 2
+_RESENT_WITHIN: Final = 30.0  # seconds
 
 Measure = Callable[[Resident], int]
 
@@ -82,14 +83,17 @@ def _evict_segments(
 ) -> bool:
     """Evicts the oldest, and as much of the ledger. Returns whether that reached the goal.
 
-    What open branches need is copied from them into a new segment, if it `keeps_needed`.
+    If it `keeps_needed`, what open branches need is copied into a new segment, and the ledger
+    keeps the events that a producer may still send again.
     """
     ledger, record, end = space.ledger, space.record, space.record.segments_to
+    newest = space.now - _RESENT_WITHIN if keeps_needed else inf
     while (size := measure(space)) > goal:
         share, left = 1 - goal / size, end - record.segments_from
-        if not left and len(ledger.chunks) <= 1:
+        old = sum(chunk.closed <= newest for chunk in ledger.chunks[:-1])
+        if not left and not old:
             return False
-        ledger.forget_oldest(min(ceil(share * len(ledger.chunks)), len(ledger.chunks) - 1))
+        ledger.forget_oldest(min(ceil(share * len(ledger.chunks)), old))
         going, has_kept = space.archive.segments[: ceil(share * left)], False
         for batch in _in_batches(going):
             has_kept |= _compact(engine, space, batch, keeps_needed)
