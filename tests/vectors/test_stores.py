@@ -1,4 +1,7 @@
-"""Qdrant's client in its local mode, and Chroma on a real server. The functions run in an agent."""
+"""Chroma on a real server, and Qdrant's client in its local mode and against a mock of the server.
+
+The functions run in an agent.
+"""
 
 import asyncio
 import sys
@@ -14,9 +17,10 @@ from tests.postgres import support
 from tests.postgres.support import Agent
 from tests.run.both_ways import both_ways
 from tests.support.processes import Process
+from tests.vectors.qdrant_stand_in import qdrant_stand_in
 
 QUIET = {"ANONYMIZED_TELEMETRY": "False"}
-STORES = ("qdrant", "qdrant-async", "chroma", "chroma-async")
+STORES = ("qdrant", "qdrant-async", "qdrant-rest", "qdrant-rest-async", "chroma", "chroma-async")
 VECTOR = [1.0, 0.0]
 
 
@@ -27,23 +31,25 @@ def agent():
 
 
 @pytest.fixture(scope="module")
-def port(tmp_path_factory):
+def ports(tmp_path_factory):
     port, program = free_port(), Path(sys.executable).with_name("chroma")
     words = ["run", "--host", "127.0.0.1", "--port", port, "--path", tmp_path_factory.mktemp("db")]
-    with Process(*words, env=QUIET, command=[program]) as server:
+    with Process(*words, env=QUIET, command=[program]) as server, qdrant_stand_in() as qdrant:
         server.wait_for_output("listening")
-        yield port
+        yield {"chroma": port, "qdrant": qdrant}
 
 
 class Memory:
     """One new collection, behind one blocking interface."""
 
-    def __init__(self, store, port):
+    def __init__(self, store, ports):
         self._loop, name, is_async = asyncio.new_event_loop(), token_hex(4), "async" in store
         if store.startswith("qdrant"):
             from qdrant_client import AsyncQdrantClient, QdrantClient, models
 
-            client = (AsyncQdrantClient if is_async else QdrantClient)(":memory:")
+            place = f"http://127.0.0.1:{ports['qdrant']}" if "rest" in store else ":memory:"
+            connect = AsyncQdrantClient if is_async else QdrantClient
+            client = connect(place, check_compatibility=False)
             self._await(client.create_collection(name, models.VectorParams(size=2, distance="Dot")))
 
             def point(key):
@@ -69,7 +75,7 @@ class Memory:
         import chromadb
 
         connect = chromadb.AsyncHttpClient if is_async else chromadb.HttpClient
-        client = self._await(connect("127.0.0.1", port))
+        client = self._await(connect("127.0.0.1", ports["chroma"]))
         points = self._await(client.create_collection(name, embedding_function=None))
         self.calls = {
             "put": lambda key, text: points.upsert(key, VECTOR, {"text": text}, text),
@@ -89,8 +95,8 @@ class Memory:
         self._await(self.calls[verb](*arguments))
 
 
-def play(store, port, script):
-    memory, run, branches = Memory(store, port), support.watch.run(), {}
+def play(store, ports, script):
+    memory, run, branches = Memory(store, ports), support.watch.run(), {}
     memory("put", "old", "kept")
     for who, verb, *arguments in map(str.split, script.split("; ")):
         branch = branches.get(who) or branches.setdefault(who, run.branch(who))
@@ -135,9 +141,9 @@ CASES = {
 
 @pytest.mark.parametrize("store", STORES)
 @pytest.mark.parametrize("case", CASES)
-def test_verdict(agent, port, store, case):
+def test_verdict(agent, ports, store, case):
     script, rules = CASES[case]
-    seen = agent(play, store, port, script)
+    seen = agent(play, store, ports, script)
     if store.startswith("chroma") and case == "erases a winner's":
         rules = [*rules, "unproven_read"]  # its upsert keeps the metadata that it does not name
     assert seen.rules() == rules
