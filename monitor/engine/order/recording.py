@@ -8,6 +8,7 @@ one process, and the values have to prove the rest.
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from itertools import pairwise
 from math import inf, isinf
 from typing import Final
@@ -83,12 +84,13 @@ def _shows_a_wrong_clock(stretch: Stretch, keys: dict[str, list[int]], timing: T
         is_late = stamps[start] - stamps[second] > stretch.lateness
         if is_late and events[start].op == "fork" and events[start].clock != events[second].clock:
             return True
-    clocked, stale_reads = Stretch(events, stretch.past, timing), 0
+    # Most histories give no cause to make it.
+    clocked, stale_reads = cache(partial(Stretch, events, stretch.past, timing)), 0
     sweeps = [at for at, event in enumerate(events) if event.key is None and is_change(event)]
     for key, own in keys.items():
-        indexes = with_sweeps(clocked, key, own, sweeps)
+        indexes = with_sweeps(clocked(), key, own, sweeps) if sweeps else own
         if any(_out_of_time([events[at] for at in indexes], stretch.lateness)):
-            register = Register(clocked, key, indexes, {})
+            register = Register(clocked(), key, indexes, {})
             misfits = search(register).misfits
             if len(search(Register(stretch, key, indexes, {})).misfits) < len(misfits):
                 if not all(_may_be_stale(register, at) for at in misfits):
@@ -106,19 +108,26 @@ def _may_be_stale(register: Register, at: int) -> bool:
 def _out_of_time(events: list[Event], wait: float) -> Iterator[Event]:
     """Those of one key that find a value which nobody had at about that time."""
     met: dict[str | None, list[tuple[int, int]]] = {}
-    for at, event in enumerate(events):
-        for digest in {found_by(event), event.digest}:
-            met.setdefault(digest, []).append((event.seq or 0, at))
     held, near = None, 0.75 * wait  # what a round puts right by itself, with some margin
     for at, event in enumerate(events):
         found, seq = found_by(event), event.seq or 0
         if held is not None and found not in (None, held):
+            met = met or _meetings(events)
             start = bisect_left(met[found], (seq - near,))
             others = (each for time, each in met[found][start : start + 8] if time < seq + near)
             if not any(each < at or events[each].clock != event.clock for each in others):
                 yield event
         if is_change(event) or (held is None and found is not None):
             held = event.digest
+
+
+def _meetings(events: list[Event]) -> dict[str | None, list[tuple[int, int]]]:
+    """By digest, the stamp and the index of each event that found it or left it."""
+    met: dict[str | None, list[tuple[int, int]]] = {}
+    for at, event in enumerate(events):
+        for digest in {found_by(event), event.digest}:
+            met.setdefault(digest, []).append((event.seq or 0, at))
+    return met
 
 
 def _shifted(event: Event, offset: int) -> Event:
@@ -133,6 +142,8 @@ def _with_doubts_across_sessions(stretch: Stretch, keys: dict[str, list[int]]) -
     So where equal values also fit a harmless order of such processes, their order is not proven.
     """
     events, stamps = stretch.events, stretch.stamps
+    if all(later - earlier <= _SAME_SESSION for earlier, later in pairwise(stamps)):
+        return events
     ends = {event.clock: stamps[at] for at, event in enumerate(events)}
     sessions, end = [0], ends[events[0].clock]
     for at in range(1, len(events)):

@@ -71,18 +71,15 @@ class Stretch:
         self.reach = inf if isinf(self.skew) else self.lateness
         # From this stamp on, what an event needs may be yet to come, so a misfit means nothing.
         self.horizon = inf
-        self._parents = {(e.run, e.branch): e.parent for e in events if e.op == "fork"}
+        forks = [(at, self.names[at]) for at, event in enumerate(events) if event.op == "fork"]
+        self._parents = {name: events[at].parent for at, name in forks}
         # By branch, its events.
         self.lives: dict[Name, list[int]] = {}
         for index, name in enumerate(self.names):
             if name[1] is not None:
                 self.lives.setdefault(name, []).append(index)
         # Where several branches have had one name, only the stamps tell which is meant.
-        self.reused = {
-            name
-            for index, name in enumerate(self.names)
-            if events[index].op == "fork" and self.lives[name][0] != index
-        }
+        self.reused = {name for at, name in forks if self.lives[name][0] != at}
         self.outcomes = {(e.run, e.branch): e.op for e in events if e.op in ("commit", "abort")}
 
     def ancestors(self, name: Name) -> Iterator[Name]:
@@ -96,8 +93,9 @@ def stamps_of(events: Sequence[Event], highest: float = -inf) -> list[float]:
     """An event with no `seq` counts as stamped with the highest that came before it."""
     stamps: list[float] = []
     for event in events:
-        stamps.append(highest if event.seq is None else event.seq)
-        highest = max(highest, stamps[-1])
+        stamps.append(stamp := highest if event.seq is None else event.seq)
+        if stamp > highest:
+            highest = stamp
     return stamps
 
 
