@@ -26,7 +26,7 @@ from benchmarks.frameworks import EncodingProducer, encoding_watch, tracer_provi
 from benchmarks.report import print_row, start_table
 from monitor.local.kafka_jars import cache_folder
 from monitor.sdk.instrument.seen import seen
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 from tests.support.waiting import wait_for
 
 CALLS_A_RUN, RUNS_A_TURN = 10, 15
@@ -254,7 +254,7 @@ def start_up(rounds, http_port, folder):
 def main(rounds=9):
     os.environ.pop("ROLLWATCH_KAFKA", None)
     print(f"Measured from a load of {os.getloadavg()[0]:.1f}.")
-    ports = free_port(), free_port()
+    ports = reserved_port(), reserved_port()
     serve = [sys.executable, "-u", "-c", SERVERS, *map(str, ports)]
     with (
         tempfile.TemporaryDirectory() as folder,

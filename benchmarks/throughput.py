@@ -15,7 +15,7 @@ from benchmarks.rig import Record, Rig, as_the_sdk_batches, one_a_record, produc
 from benchmarks.turn_taking import WARM_SHARE, Contestant, race
 from benchmarks.workloads import EVENTS_A_SECOND, NAMESPACES, Workload, fleet
 from monitor.codec.avro import EVENTS_V2
-from monitor.local.servers import RedisServer, free_port
+from monitor.local.servers import RedisServer
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 
@@ -95,7 +95,7 @@ def _rates(
             redis = stack.enter_context(RedisServer())
             env = rig.env | {
                 "ROLLWATCH_REDIS": redis.url,
-                "ROLLWATCH_WORKER_LISTEN": str(free_port()),
+                "ROLLWATCH_WORKER_LISTEN": "0",
                 "ROLLWATCH_CANARY_INTERVAL": "0",  # they would lengthen the others' backlog
                 "ROLLWATCH_BRANCH_TIMEOUT": str(timeout),
             }

@@ -297,7 +297,7 @@ def _show(incident: _Incident, log: KafkaIncidentLog, format_name: str) -> None:
             "namespace": alert.namespace,
             "summary": summary_under(plan, alert),
         }
-        print(to_json(row | headline))
+        print(to_json({**row, **headline}))
         return
     state = "open again" if row["reopened"] else row["state"]
     last = f"{counted(row['alerts'], 'alert')}, the last at {rfc3339(row['last_detected_at'])}"
@@ -309,6 +309,7 @@ def _show(incident: _Incident, log: KafkaIncidentLog, format_name: str) -> None:
         f"  {summary_under(plan, alert)}",
         f"  {plan.advice}" + (left and f" The plan: {left}."),
     ]
-    if row["by"]:
-        lines.append(f"  {row['by']}, {rfc3339(row['at'])}" + (row["note"] and f": {row['note']}"))
+    if row["by"] and row["at"] is not None:
+        note = f": {row['note']}" if row["note"] else ""
+        lines.append(f"  {row['by']}, {rfc3339(row['at'])}{note}")
     print(*map(printable, lines), "", sep="\n")

@@ -53,7 +53,10 @@ class BadLine(NamedTuple):
 
 
 def read_events(
-    stream: IO[bytes], on_ignored: OnIgnored | None = None, is_live: bool = False
+    stream: IO[bytes],
+    on_ignored: OnIgnored | None = None,
+    is_live: bool = False,
+    max_array_chars: int = MAX_ARRAY_CHARS,
 ) -> Iterator[tuple[int, Event | BadLine]]:
     """Each line that is not blank, by its number. With `is_live`, none waits for the next.
 
@@ -69,7 +72,8 @@ def read_events(
                 has_begun = True
                 if _OPENS_AN_ARRAY.match(content.partition("\n")[0].rstrip(_BLANKS)):
                     number += chunk.count("\n", 0, len(chunk) - len(content))
-                    yield from _read_array(content + text.read(MAX_ARRAY_CHARS), number, on_ignored)
+                    content += text.read(max_array_chars)
+                    yield from _read_array(content, number, max_array_chars, on_ignored)
                     return
             lines = chunk.removesuffix("\n").split("\n")
             if len(chunk) <= MAX_LINE_CHARS and (events := _parse_plain(lines)):
@@ -100,11 +104,11 @@ def _read_lines(
 
 
 def _read_array(
-    text: str, line: int, on_ignored: OnIgnored | None
+    text: str, line: int, max_chars: int, on_ignored: OnIgnored | None
 ) -> Iterator[tuple[int, Event | BadLine]]:
     try:
-        if len(text) > MAX_ARRAY_CHARS:
-            limit = f"the array is longer than the limit of {MAX_ARRAY_CHARS:,} characters"
+        if len(text) > max_chars:
+            limit = f"the array is longer than the limit of {max_chars:,} characters"
             raise InvalidEvent(f"{limit}; put each event on a line, as jq -c '.[]' does")
         items = split_document(text)
     except InvalidEvent as error:

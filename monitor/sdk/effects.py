@@ -20,7 +20,6 @@ from monitor.sdk.tree import BranchState, Channel
 log = logging.getLogger("rollwatch")
 
 NAMESPACE = EFFECTS
-SEND_WAIT = 2.0  # the most seconds that Kafka is given to take a `sent` or a compensation
 
 State = Literal["new", "sent", "done", "failed", "kept", "compensated"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -57,7 +56,7 @@ class Effect:
         """Report `sent`, as the current caller. Make the call after this returns.
 
         With `guard`, it raises RepeatedEffectError if an earlier attempt may have done the deed.
-        With `wait`, it returns once Kafka has the event, or after `SEND_WAIT` seconds.
+        With `wait`, it returns once Kafka has the event, or after `Waits.effect` seconds.
         """
         core, fields = self._core, self._describe()
         with core.lock:  # so that of two hedges, only one passes the guard
@@ -71,7 +70,7 @@ class Effect:
             self._report("sent")
         if wait:
             try:
-                self._hurry(SEND_WAIT)
+                self._hurry()
             except BaseException:  # it was interrupted, so the call will not be made
                 self.failed()
                 raise
@@ -82,7 +81,7 @@ class Effect:
         self.begin(guard=guard, wait=False)
         if wait and self._core.reporter.stream is not None:
             try:
-                await asyncio.to_thread(self._hurry, SEND_WAIT)
+                await asyncio.to_thread(self._hurry)
             except BaseException:
                 self.failed()
                 raise
@@ -129,11 +128,11 @@ class Effect:
             if self.state != "new":
                 self.state = "compensated"
         # If it died with the process, on-call would be told to refund a second time.
-        self._hurry(0 if is_on_a_loop() else SEND_WAIT)
+        self._hurry(wait=not is_on_a_loop())
 
-    def _hurry(self, timeout: float) -> None:
+    def _hurry(self, wait: bool = True) -> None:
         if (stream := self._core.reporter.stream) is not None:
-            stream.hurry(timeout)
+            stream.hurry(stream.waits.effect if wait else 0)
 
     def __enter__(self) -> Self:
         return self._afresh().begin()._enclose()
@@ -258,7 +257,8 @@ class Effect:
         self.state = status
         self._core.emit(self._channel, self._branch, "write", status=status, **self._fields)
         if status != "sent" and not self._discovered:
-            self._hurry(0)  # a wait would widen the gap in which a crash leads to a second payment
+            # A wait would widen the gap in which a crash leads to a second payment.
+            self._hurry(wait=False)
 
 
 def _value_of(

@@ -29,6 +29,7 @@ from monitor.sdk.instrument.hedging import Hedging
 from monitor.sdk.report.digests import UNKNOWN, Digests
 from monitor.sdk.report.reporter import Recording
 from monitor.sdk.report.secret import digest_secret
+from monitor.sdk.report.waits import USUAL_WAITS, Waits
 from monitor.settings import Settings, load_settings
 from monitor.workspace.ignoring import IGNORED
 
@@ -63,6 +64,7 @@ class Watch(Hedging):
         digest_key: str | None = None,
         hash_keys: bool = False,
         buffer: int = 100_000,
+        waits: Waits = USUAL_WAITS,
         memory: int = 64 * 2**20,
     ) -> None:
         settings = load_settings() if settings is None else settings
@@ -80,7 +82,9 @@ class Watch(Hedging):
         if on_event is not None:
             core.reporter.outlets.append(on_event)
         if brokers:
-            core.reporter.stream_to_kafka(buffer, core.wind_up, core.digests.sample, core.labels)
+            core.reporter.stream_to_kafka(
+                buffer, waits, core.wind_up, core.digests.sample, core.labels
+            )
         core.engine.before_forgetting = partial(remember_grounds, core)
         self._opening = threading.RLock()
         self._adapters: WeakValueDictionary[tuple[str, type, object], Any] = WeakValueDictionary()

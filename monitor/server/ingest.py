@@ -6,6 +6,7 @@ from itertools import islice
 
 from aiohttp import web
 
+from monitor.server.api_types import AcceptedJson, BadLineJson
 from monitor.server.body import MAX_REPORTED, Batch, decompress, read_batch
 from monitor.server.openapi import openapi_document
 from monitor.server.publisher import LoopPublisher
@@ -19,15 +20,15 @@ MAX_BODIES = 32
 SMALL_BODY = 64 * 1024
 """Always let in, so that stalled uploads stop no agent. A connection buffers as much anyway."""
 
-UPLOAD_SECONDS = 30
 _RETRY_SOON = {"Retry-After": "1"}
 
 
 class Ingest:
-    def __init__(self, producer: EventProducer, max_body: int) -> None:
+    def __init__(self, producer: EventProducer, max_body: int, upload_seconds: float = 30) -> None:
         self._producer = producer
         self._publisher = LoopPublisher(producer)
         self._max_body = max_body
+        self._upload_seconds = upload_seconds
         self._threads = ThreadPoolExecutor(16, "ingest")
         self._waiting = 0
         self._held_bytes = 0
@@ -52,7 +53,7 @@ class Ingest:
     async def _receive(self, request: web.Request, body: bytearray) -> web.Response | None:
         """An upload is charged for what it has sent, so one that stalls costs little."""
         try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
+            async with asyncio.timeout(self._upload_seconds):
                 async for piece in request.content.iter_any():
                     body += piece
                     self._held_bytes += len(piece)
@@ -63,7 +64,7 @@ class Ingest:
         except web.RequestPayloadError:
             return problem(400, "the body does not match its length")
         except TimeoutError:
-            return problem(408, f"the body took more than {UPLOAD_SECONDS} seconds to arrive")
+            return problem(408, f"the body took more than {self._upload_seconds} seconds to arrive")
         return None
 
     async def _queue(self, request: web.Request, body: bytearray) -> web.Response:
@@ -86,7 +87,7 @@ class Ingest:
         if not isinstance(batch, Batch):
             return batch
         ignored = list(islice(batch.ignored, MAX_REPORTED))
-        return web.json_response({"accepted": len(batch.events), "ignored_fields": ignored})
+        return web.json_response(AcceptedJson(accepted=len(batch.events), ignored_fields=ignored))
 
     def _too_large(self) -> web.Response:
         return problem(413, f"the body is over the limit of {self._max_body:,} bytes")
@@ -108,7 +109,7 @@ class Ingest:
         batch = read_batch(body)
         if batch.bad:
             # All or nothing: an abort that arrived without its undo would page someone falsely.
-            lines = [{"line": bad.number, "cause": bad.cause} for bad in batch.bad]
+            lines = [BadLineJson(line=bad.number, cause=bad.cause) for bad in batch.bad]
             return problem(400, "nothing was published: mend the bad lines", bad_lines=lines)
         if not body.strip():
             return problem(400, "the body is empty")

@@ -24,9 +24,6 @@ _HEADERS = {
     "Cache-Control": "no-store",
     "Server": "rollwatch",
 }
-IDLE_SECONDS = 75.0
-"""For a request's line and headers to arrive. It outlasts the 60 s after which proxies let go."""
-
 _SHUTDOWN_SECONDS = 5.0  # aiohttp waits twice for this long
 
 
@@ -67,8 +64,14 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 
 @asynccontextmanager
-async def serve(app: web.Application, address: Address) -> AsyncIterator[Server]:
-    """Leaving the block lets the requests in progress finish."""
+async def serve(
+    app: web.Application, address: Address, idle_seconds: float = 75
+) -> AsyncIterator[Server]:
+    """Leaving the block lets the requests in progress finish.
+
+    A request's line and headers must arrive within `idle_seconds`. The default outlasts the 60 s
+    after which proxies close an idle connection.
+    """
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     stop = asyncio.Event()
     loop = asyncio.get_running_loop()
@@ -78,7 +81,7 @@ async def serve(app: web.Application, address: Address) -> AsyncIterator[Server]
         except NotImplementedError:  # on Windows
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
     runner = web.AppRunner(
-        app, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS, keepalive_timeout=IDLE_SECONDS
+        app, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS, keepalive_timeout=idle_seconds
     )
     await runner.setup()
     try:

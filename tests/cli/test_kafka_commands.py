@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Producer
 from confluent_kafka.admin import NewTopic
 from msgspec.structs import replace
 
@@ -18,13 +18,14 @@ from monitor.codec.jsonl import event_to_json, parse_event
 from monitor.engine.history import in_order
 from monitor.model.event import Event
 from monitor.transport.alert_reader import AlertReader
-from monitor.transport.clients import consumer_config, producer_config
+from monitor.transport.clients import producer_config
 from monitor.transport.producer import EventProducer, NotAcknowledged
+from monitor.transport.topic_reader import every_record
 from monitor.transport.topics import connect_admin, ensure_topics, partition_for
 from tests.codec.samples import ALERT, DEAD_LETTER, LARGEST_ALERT
 from tests.support.pipeline import settings_from
 from tests.support.processes import ROLLWATCH, Process, run_rollwatch
-from tests.support.servers import RedisServer, free_port
+from tests.support.servers import RedisServer, reserved_port
 from tests.support.waiting import PATIENCE, wait_for
 
 CASES = sorted((Path(__file__).parents[1] / "cases").glob("*.jsonl"))
@@ -35,23 +36,8 @@ def settings(pipeline_env):
     return settings_from(pipeline_env)
 
 
-def records_in(settings, topic):
-    consumer = Consumer(consumer_config(settings, {"enable.partition.eof": True}))
-    unread = ensure_topics(settings, topic)[topic]
-    consumer.assign([TopicPartition(topic, number, 0) for number in range(unread)])
-    records = []
-    while unread:
-        message = consumer.poll(PATIENCE)
-        if message.error():
-            unread -= 1
-        else:
-            records.append(message)
-    consumer.close()
-    return records
-
-
 def events_in(settings):
-    records = records_in(settings, settings.events_topic)
+    records = list(every_record(settings, settings.events_topic))
     return [event for record in records for event in avro.decode_events(record.value())]
 
 
@@ -86,7 +72,7 @@ def test_send_publishes_in_judging_order_keyed_and_with_no_seq_made_up(pipeline_
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
     assert f"Sent {len(events)} events" in result.stderr
     assert by_namespace(events_in(settings)) == by_namespace(in_order(events))
-    for record in records_in(settings, settings.events_topic):
+    for record in every_record(settings, settings.events_topic):
         namespace = avro.decode_events(record.value())[0].namespace
         assert record.key() == namespace.encode()
         assert record.partition() == partition_for(namespace, settings.partitions)
@@ -132,7 +118,7 @@ def test_what_kafka_refuses_is_not_called_sent(pipeline_env, settings):
 
 @pytest.mark.parametrize("command", [("send", "-"), ("alerts",)], ids=lambda words: words[0])
 def test_a_missing_or_unreachable_kafka_gets_one_line(command):
-    nobody = f"127.0.0.1:{free_port()}"
+    nobody = f"127.0.0.1:{reserved_port()}"
     for flags, message in (
         ((), "no Kafka is set"),
         (("--kafka", nobody, "--connect-timeout", "0.5"), f"cannot reach Kafka at {nobody}"),
@@ -165,7 +151,7 @@ def test_alerts_shows_only_committed_alerts_and_names_what_it_skips(pipeline_env
 
 def test_alerts_starts_at_the_end_and_prints_at_once(pipeline_env, settings):
     publish(settings, settings.alerts_topic, avro.encode_alert(replace(ALERT, id="earlier")))
-    wait_for(lambda: records_in(settings, settings.alerts_topic), "the commit")
+    wait_for(lambda: list(every_record(settings, settings.alerts_topic)), "the commit")
     with Process("alerts", env=pipeline_env) as alerts:
         alerts.wait_for_output("Reading")
         publish(settings, settings.alerts_topic, avro.encode_alert(ALERT))
@@ -183,7 +169,7 @@ def test_the_largest_alert_and_dead_letter_fit_their_topics(settings):
         (settings.dead_letter_topic, avro.encode_dead_letter(letter)),
     ):
         publish(uncompressed, topic, record)
-        (stored,) = wait_for(lambda topic=topic: records_in(settings, topic), "the commit")
+        (stored,) = wait_for(lambda topic=topic: list(every_record(settings, topic)), "the commit")
         assert stored.value() == record
         assert len(record) > avro.MAX_OUTPUT_BYTES - 20
 
@@ -218,7 +204,7 @@ def test_doctor_says_what_to_change_and_changes_nothing(pipeline_env, settings):
 
 
 def test_doctor_reports_both_services_when_neither_is_there():
-    result = run_rollwatch("doctor", "--redis", f"redis://127.0.0.1:{free_port()}")
+    result = run_rollwatch("doctor", "--redis", f"redis://127.0.0.1:{reserved_port()}")
     assert result.returncode == 1
     assert "FAIL  no Kafka is set" in result.stdout
     assert "FAIL  cannot reach Redis at" in result.stdout

@@ -34,8 +34,8 @@ def raw(text):
     return line()[:-1] + ", " + text + "}"
 
 
-def read(data):
-    return [item for _, item in read_events(io.BytesIO(data))]
+def read(data, **limits):
+    return [item for _, item in read_events(io.BytesIO(data), **limits)]
 
 
 @SEEDED
@@ -111,15 +111,15 @@ def test_an_array_may_be_longer_than_a_line_and_may_be_empty():
     assert read(b" [ ]\n") == []
 
 
-def test_the_faults_of_an_array_are_named(monkeypatch):
+def test_the_faults_of_an_array_are_named():
     assert read(f"[{line()}, 17]".encode()) == [
         WRITE,
         BadLine(2, "item 2 of the array: an event is a JSON object, and this is a bare value"),
     ]
     assert "truncated" in read(f"[{line()},".encode())[0].cause
     assert read(f"[INFO] started\n{line()}".encode())[1] == WRITE
-    monkeypatch.setattr("monitor.codec.jsonl.MAX_ARRAY_CHARS", 100)
-    assert "limit of 100 characters" in read(f"[{line()},\n{line()}]".encode())[0].cause
+    (refusal,) = read(f"[{line()},\n{line()}]".encode(), max_array_chars=100)
+    assert "limit of 100 characters" in refusal.cause
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from monitor.engine.history import judge
 from monitor.transport.alert_reader import AlertReader
 from tests.support.pipeline import settings_from
 from tests.support.processes import Process, Worker, run_rollwatch
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 
 RULES = [
     "repeated_effect",
@@ -69,7 +69,7 @@ def test_with_kafka_a_worker_raises_the_same_alerts(pipeline_env):
 
 
 def test_a_kafka_that_is_down_gets_one_line():
-    env = {"ROLLWATCH_KAFKA": f"127.0.0.1:{free_port()}", "ROLLWATCH_CONNECT_TIMEOUT": "0.5"}
+    env = {"ROLLWATCH_KAFKA": f"127.0.0.1:{reserved_port()}", "ROLLWATCH_CONNECT_TIMEOUT": "0.5"}
     result = run_rollwatch("demo", env=env)
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.startswith("rollwatch demo: cannot reach Kafka")

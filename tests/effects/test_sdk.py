@@ -16,12 +16,12 @@ from monitor import RepeatedEffectError, RollbackDivergenceError
 from monitor.codec.avro import decode_events
 from monitor.codec.jsonl import event_to_json
 from monitor.model.policy import Mute, Policy
-from monitor.sdk import effects
+from monitor.sdk.report.waits import Waits
 from monitor.settings import Settings
 from tests.effects.agent import post
 from tests.sdk.support import KEY, Taped, run_python
 from tests.support.processes import Process
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 
 
 def statuses(watch):
@@ -342,9 +342,8 @@ async def main(watch):
     async with watch.effect("charge/7", 40):
         os.kill(os.getpid(), 9)
 
-from monitor.sdk import effects
-effects.SEND_WAIT = 60  # the machine may be busy
-with Watch() as watch, watch.run().branch():
+from monitor.sdk.report.waits import Waits
+with Watch(waits=Waits(effect=60)) as watch, watch.run().branch():
     if sys.argv[1] == "async":
         asyncio.run(main(watch))
     if sys.argv[1] == "refunded":
@@ -367,20 +366,21 @@ def test_a_process_that_is_killed_has_told_kafka(style, new_pipeline):
     assert told == (["sent", "undo"] if style == "refunded" else ["sent"])
 
 
-def test_with_kafka_down_only_the_first_call_waits(monkeypatch):
-    monkeypatch.setattr(effects, "SEND_WAIT", 0.05)
-    watch = Taped(settings=replace(Settings(), kafka=f"127.0.0.1:{free_port()}"))
-    watch.effect("mail/1", 1).begin().done()
-    monkeypatch.setattr(effects, "SEND_WAIT", 3600)
-    watch.effect("mail/2", 2).begin().done()
-    assert statuses(watch) == ["sent", "done"] * 2
+def test_with_kafka_down_only_the_first_call_waits():
+    watch = Taped(
+        settings=replace(Settings(), kafka=f"127.0.0.1:{reserved_port()}"), waits=Waits(effect=1)
+    )
+    for number in range(3600):
+        watch.effect(f"mail/{number}", number).begin().done()
+    assert statuses(watch) == ["sent", "done"] * 3600
     watch.close(0)
 
 
 @pytest.mark.parametrize(("key", "rules"), [("order-7", []), (None, ["irreversible_effect"])])
-def test_a_process_that_streams_leaves_room_for_a_retry_in_another(monkeypatch, key, rules):
-    monkeypatch.setattr(effects, "SEND_WAIT", 0)
-    watch = Taped(settings=replace(Settings(), kafka=f"127.0.0.1:{free_port()}"))
+def test_a_process_that_streams_leaves_room_for_a_retry_in_another(key, rules):
+    watch = Taped(
+        settings=replace(Settings(), kafka=f"127.0.0.1:{reserved_port()}"), waits=Waits(effect=0)
+    )
     with watch.run("order-7").branch() as branch, watch.effect("charge/7", 40, key):
         pass
     branch.abort()

@@ -12,9 +12,9 @@ from monitor import Watch
 from monitor.sdk.report.canonical import canonical
 from monitor.transport.alert_reader import AlertReader
 from monitor.transport.roster import read_roster
+from tests.server.support import url_of
 from tests.support.pipeline import settings_from
 from tests.support.processes import Process, Worker
-from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE
 
 ROOT = Path(__file__).parents[2]
@@ -88,21 +88,21 @@ def test_python_and_node_agree_on_random_values():
 
 def test_a_node_agents_read_of_a_python_agents_loser_is_proven(pipeline_env, tmp_path):
     env = pipeline_env | {"ROLLWATCH_DIGEST_KEY": SECRET}
-    settings, address, path = settings_from(env), f"127.0.0.1:{free_port()}", tmp_path / "p.json"
+    settings, path = settings_from(env), tmp_path / "p.json"
     rightful, dirty = {"price": 100}, {"price": 1.0, "stock": 1e23, "name": "é"}
 
     def save(widget):
         path.write_text(json.dumps({"widget": widget}))
 
-    with Worker(env) as worker, Process("serve", "--listen", address, env=env) as server:
-        server.wait_for_output(address)
+    with Worker(env) as worker, Process("serve", "--listen", "127.0.0.1:0", env=env) as server:
+        url = url_of(server)
         worker.wait_until_ready()
         with Watch(settings=settings) as watch, watch.run() as run, run.branch("python") as loser:
             save(dirty)
             prices = watch.namespace("prices")
             prices.write("widget", dirty, before=rightful, undo=lambda: save(rightful))
             assert watch.flush(PATIENCE)
-            said = node("examples/node/agent.mjs", path, f"http://{address}")
+            said = node("examples/node/agent.mjs", path, url)
             loser.rollback()
         with AlertReader(settings, from_start=True) as reader:
             (alert,) = worker.wait_until(reader.poll, "an alert")

@@ -18,7 +18,7 @@ from tests.frameworks.variants import (
 )
 from tests.run.both_ways import ROOT
 from tests.support.processes import ROLLWATCH, Process
-from tests.support.servers import RedisServer, free_port
+from tests.support.servers import RedisServer, reserved_port
 from tests.support.waiting import wait_for
 from tests.worker.harness import Pipeline
 
@@ -27,7 +27,7 @@ APP_ENV = QUIET | {"PYTHONPATH": str(ROOT)}
 
 @pytest.fixture(scope="module")
 def temporal(tmp_path_factory):
-    port = free_port()
+    port = reserved_port()
     options = ["--headless", "--ip", "127.0.0.1", "--port", port]
     options += ["--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
     # A home of its own, so that it finds nobody's profile.

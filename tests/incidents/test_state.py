@@ -11,7 +11,7 @@ from monitor.settings import Settings
 from monitor.transport.clients import producer_config
 from tests.relay.alerts import make_alert, make_change
 from tests.support.pipeline import settings_from
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 from tests.support.waiting import PATIENCE, wait_for
 
 
@@ -65,7 +65,7 @@ def test_two_servers_agree_whatever_else_is_in_the_topic(pipeline_env):
 
 
 def test_without_kafka_nothing_is_taken_as_recorded():
-    settings = Settings(kafka=f"127.0.0.1:{free_port()}", connect_timeout=0.2)
+    settings = Settings(kafka=f"127.0.0.1:{reserved_port()}", connect_timeout=0.2)
     with KafkaIncidentLog(settings) as log:
         with pytest.raises(UserError, match="cannot reach Kafka"):
             log.record(make_change("resolved", make_alert(incident="i")))

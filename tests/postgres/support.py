@@ -5,12 +5,11 @@ import multiprocessing
 import os
 import re
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -26,6 +25,7 @@ from monitor.model.policy import Policy
 from monitor.postgres import scripts
 from monitor.sdk.instrument.seen import seen
 from monitor.settings import load_settings
+from tests.support.servers import reserved_port
 from tests.support.waiting import PATIENCE, wait_for
 
 DRIVERS = ("psycopg", "psycopg-async", "psycopg-client-side", "asyncpg")
@@ -223,8 +223,7 @@ def pgbouncer(url):
     target = psycopg.conninfo.conninfo_to_dict(url)
     user = "postgres" if os.getuid() == 0 else None
     with tempfile.TemporaryDirectory() as folder:
-        with closing(socket.create_server(("127.0.0.1", 0))) as probe:
-            port = probe.getsockname()[1]
+        port = reserved_port()
         Path(folder, "pgbouncer.ini").write_text(
             f"[databases]\npooled = host=127.0.0.1 port={target['port']} "
             f"dbname={target['dbname']} user=test\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"

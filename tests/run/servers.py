@@ -9,7 +9,7 @@ from urllib.request import urlopen
 
 from tests.run.both_ways import ROOT
 from tests.support.processes import Process
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 from tests.support.waiting import PATIENCE
 
 
@@ -17,7 +17,7 @@ from tests.support.waiting import PATIENCE
 def serving(folder, source, policy, env, record=None):
     (folder / "service.py").write_text(dedent(source))
     (config := folder / "service.toml").write_text(dedent(policy))
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserved_port()}"
     launcher = ["run", "--config", config, "--record", record or folder / "service.jsonl", "--"]
     command = [sys.executable, "-m", "gunicorn", "-b", address, "--chdir", folder, "service:app"]
     own = {"PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(folder), "HOME": str(folder)}

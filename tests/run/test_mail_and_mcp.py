@@ -4,7 +4,7 @@ from aiosmtpd.controller import Controller
 
 from tests.run.both_ways import both_ways
 from tests.run.test_http import by_run
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 
 
 class Inbox(list):
@@ -41,7 +41,7 @@ def test_mail_that_a_retry_sends_again(tmp_path):
         attempts("two", lambda: (send("bo@example.com"), send("cy@example.com")))
         attempts("refused", *[lambda: send("di@example.com", "spam")] * 2)
     """
-    server = Controller(inbox := Inbox(), "127.0.0.1", free_port(), server_hostname="localhost")
+    server = Controller(inbox := Inbox(), "127.0.0.1", reserved_port(), server_hostname="localhost")
     server.start()
     try:
         outcome = both_ways(tmp_path, app, server.port, world=inbox.take)

@@ -11,7 +11,7 @@ import redis
 from tests.run.both_ways import both_ways, run_once
 from tests.run.test_http import by_run
 from tests.support.processes import Process
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 from tests.support.waiting import wait_for
 
 ATOMIC = '[[atomic]]\nnamespace = "redis/*"\nkey = "*"'
@@ -184,7 +184,7 @@ def test_a_retry_that_finds_its_change_already_made_is_clean(tmp_path, env):
 def cluster(tmp_path):
     """The ports of two nodes, each of which has half of the slots."""
     with ExitStack() as stack:
-        ports, buses = [free_port(), free_port()], [free_port(), free_port()]
+        ports, buses = [reserved_port(), reserved_port()], [reserved_port(), reserved_port()]
         for port, bus, slots in zip(ports, buses, [(0, 8191), (8192, 16383)], strict=True):
             options = ["--bind", "127.0.0.1", "--port", port, "--cluster-port", bus, "--save", ""]
             options += ["--cluster-enabled", "yes", "--cluster-config-file", tmp_path / f"{port}"]

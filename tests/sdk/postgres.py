@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import psycopg
 
+from tests.support.servers import reserved_port
 from tests.support.waiting import wait_for
 
 
@@ -25,16 +25,14 @@ def _program(name):
 def postgres(fsync=False, primary=None):
     """Gives a URL without the name of a database. With a primary's URL, it is its replica."""
     user = "postgres" if os.getuid() == 0 else None  # it refuses to run as root
-    with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
+    with tempfile.TemporaryDirectory() as folder:
         if user:
             shutil.chown(folder, user)
         options = {"user": user, "cwd": folder, "stdout": subprocess.DEVNULL}
         initdb = [_program("initdb"), "-D", "data", "-U", "test", "-A", "trust", "-E", "UTF8", "-N"]
         backup = [_program("pg_basebackup"), "-D", "data", "-d", primary, "-R", "-N", "-c", "fast"]
         subprocess.run(backup if primary else initdb, check=True, **options)
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-        probe.close()
+        port = reserved_port()
         command = [_program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(port)]
         command += ["-k", "", "-c", f"fsync={fsync}", "-c", "max_prepared_transactions=4"]
         server = subprocess.Popen(command, stderr=subprocess.STDOUT, **options)

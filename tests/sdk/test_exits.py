@@ -22,10 +22,11 @@ from tests.support.waiting import PATIENCE
 
 AGENT = """
 import asyncio, multiprocessing, os, signal, sys, time
+from functools import partial
 from monitor import Watch
-from monitor.sdk.report import streaming
-from monitor.sdk.report.presence import heartbeats
-streaming.EXIT_WAIT = streaming.HANDLER_WAIT = 100  # for a loaded machine
+from monitor.sdk.report.waits import Waits
+PATIENT = Waits(exit=100, sigterm=100)  # for a loaded machine
+Watch = partial(Watch, waits=PATIENT)
 
 def harm(watch, name="prices"):
     prices, run = watch.mapping(name), watch.run()
@@ -161,10 +162,9 @@ def test_a_pool_that_is_terminated_loses_nothing(run_agent, method):
     assert all(re.fullmatch(r"(s[.a]*e)+", story) for story in comings_and_goings(events))
 
 
-def idle_agent(env, heartbeat="heartbeats.HEARTBEAT"):
+def idle_agent(env, heartbeat="PATIENT.heartbeat"):
     code = f"""
-        heartbeats.HEARTBEAT = {heartbeat}
-        watch = Watch()
+        watch = Watch(waits=PATIENT._replace(heartbeat={heartbeat}))
         prices = watch.mapping("prices")
         assert watch.flush(100)
         print("ready", flush=True)

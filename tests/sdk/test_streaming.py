@@ -1,19 +1,18 @@
 """Against real Kafka and Redis. What arrives on the topic is judged as the worker would."""
 
 import pytest
-from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from monitor import RollbackContaminationError, Watch
 from monitor.codec.avro import decode_events
 from monitor.errors import UserError
 from monitor.settings import Settings
 from monitor.transport.alert_reader import AlertReader
-from monitor.transport.clients import consumer_config
+from monitor.transport.topic_reader import every_record
 from monitor.transport.topics import ensure_topics, partition_for
 from tests.sdk.support import KEY, Taped, run_python, verdicts
 from tests.support.pipeline import settings_from
 from tests.support.processes import Worker
-from tests.support.servers import KafkaServer, free_port
+from tests.support.servers import KafkaServer, reserved_port
 from tests.support.waiting import PATIENCE, wait_for
 
 
@@ -31,18 +30,10 @@ def settings(env):
 
 def records_of(settings):
     """Everything that is there now, each namespace in the order sent."""
-    consumer = Consumer(consumer_config(settings, {"enable.partition.eof": True}))
-    unread, events = set(range(settings.partitions)), []
-    consumer.assign([TopicPartition(settings.events_topic, n, OFFSET_BEGINNING) for n in unread])
-    while unread:
-        message = consumer.poll(PATIENCE)
-        if message.error():
-            assert message.error().name() == "_PARTITION_EOF"
-            unread.discard(message.partition())
-        else:
-            assert message.partition() == partition_for(message.key().decode(), settings.partitions)
-            events += decode_events(message.value())
-    consumer.close()
+    events = []
+    for message in every_record(settings, settings.events_topic):
+        assert message.partition() == partition_for(message.key().decode(), settings.partitions)
+        events += decode_events(message.value())
     return events
 
 
@@ -92,10 +83,9 @@ def test_forks_and_exits_lose_nothing_and_repeat_nothing(env, settings):
     run_python(
         """
         import multiprocessing, os, sys
-        import monitor.sdk.report.streaming
+        from monitor.sdk.report.waits import Waits
         from monitor import Watch
-        monitor.sdk.report.streaming.EXIT_WAIT = 100  # for a loaded machine
-        watch = Watch()
+        watch = Watch(waits=Waits(exit=100))  # for a loaded machine
         store = watch.namespace("n")
         store.write("connected")
         assert watch.flush(100)
@@ -126,9 +116,8 @@ def test_a_langgraph_turn_is_committed_at_exit(env, settings):
         from langgraph.checkpoint.memory import InMemorySaver
         from monitor import Watch
         from tests.sdk.test_langgraph import THREAD, build, count
-        import monitor.sdk.report.streaming
-        monitor.sdk.report.streaming.EXIT_WAIT = 100
-        watch = Watch()
+        from monitor.sdk.report.waits import Waits
+        watch = Watch(waits=Waits(exit=100))
         watch.langgraph(build(count, saver=InMemorySaver())).invoke({}, THREAD)
         """,
         env=env,
@@ -139,16 +128,15 @@ def test_a_langgraph_turn_is_committed_at_exit(env, settings):
 def test_with_kafka_down_the_agent_runs_and_exits():
     output = run_python(
         """
-        import monitor.sdk.report.streaming
+        from monitor.sdk.report.waits import Waits
         from monitor import Watch
-        monitor.sdk.report.streaming.EXIT_WAIT = 0.2
-        watch = Watch(buffer=100)
+        watch = Watch(buffer=100, waits=Waits(exit=0.2))
         data = watch.mapping("m")
         for number in range(1000):
             data["k"] = number
         print(watch.dropped, watch.flush(0.1))
         """,
-        env={"ROLLWATCH_KAFKA": f"127.0.0.1:{free_port()}"},
+        env={"ROLLWATCH_KAFKA": f"127.0.0.1:{reserved_port()}"},
     )
     assert output == "900 False"
 

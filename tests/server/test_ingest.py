@@ -17,9 +17,9 @@ from monitor.codec.jsonl import event_from_dict, event_to_dict
 from monitor.model.event import Event
 from monitor.server.body import MAX_REPORTED
 from monitor.server.publisher import LoopPublisher
-from monitor.transport.alert_reader import TopicReader
 from monitor.transport.clients import consumer_config
 from monitor.transport.producer import EventProducer, NotAcknowledged
+from monitor.transport.topic_reader import TopicTail
 from monitor.transport.topics import ensure_topics
 from tests.server.support import CASES, TOKEN, case_events, client, url_of
 from tests.support.pipeline import fresh_pipeline_env, settings_from
@@ -188,7 +188,7 @@ def test_a_full_queue_only_delays_and_a_refused_record_fails_only_its_own_reques
         first, refused, *others = asyncio.run(publish_at_once(LoopPublisher(producer)))
     assert isinstance(refused, NotAcknowledged)
     assert [first, *others] == [None] * 3
-    with TopicReader(settings, settings.events_topic, from_start=True) as reader:
+    with TopicTail(settings, settings.events_topic, from_start=True) as reader:
         keys = []
         while not reader.caught_up:
             keys += [record.key().decode() for record in reader.records(0.1)]

@@ -7,7 +7,6 @@ from confluent_kafka import Producer, TopicPartition
 from msgspec.structs import replace
 
 from monitor.engine.history import judge
-from monitor.trace import kafka
 from monitor.trace.kafka import Tracer
 from monitor.trace.spread import trace
 from monitor.transport.clients import producer_config
@@ -34,9 +33,10 @@ def publish(settings):
         yield producer.publish
 
 
-def tracing(settings, events, max_events=10**6, incident=None):
+def tracing(settings, events, max_events=10**6, incident=None, delay=0):
     """A function that brings the trace up to date, and says how many records that took."""
-    alerts = [alert for alert in judge(events, time.time()) if alert.event_class != "hazard"]
+    judged = judge(events, time.time() + delay)
+    alerts = [alert for alert in judged if alert.event_class != "hazard"]
     incident = incident or alerts[0].incident
     tracer = Tracer(settings, max_events)
 
@@ -96,11 +96,11 @@ def test_a_leftover_that_nobody_read_costs_one_partition(settings, publish):
     assert (names(result), records) == ((set(), {("ns", "price")}, True), 1)
 
 
-def test_it_looks_further_back_for_the_cause(settings, publish, monkeypatch):
-    monkeypatch.setattr(kafka, "_LOOKBACKS", (-3600.0, 3600.0))
+def test_it_looks_further_back_for_the_cause(settings, publish):
     events = history(f"{LEFT} o/b fork; o/b read price bad; o/b commit")
     publish(events)
-    assert names(tracing(settings, events)()[0]) == names(trace(events)[0])
+    an_hour_later = tracing(settings, events, delay=3600)
+    assert names(an_hour_later()[0]) == names(trace(events)[0])
 
 
 def test_it_says_when_it_stops_at_its_limit(settings, publish):

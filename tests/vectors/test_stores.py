@@ -12,11 +12,11 @@ from uuid import NAMESPACE_URL, uuid5
 
 import pytest
 
-from monitor.local.servers import free_port
 from tests.postgres import support
 from tests.postgres.support import Agent
 from tests.run.both_ways import both_ways
 from tests.support.processes import Process
+from tests.support.servers import reserved_port
 from tests.vectors.qdrant_stand_in import qdrant_stand_in
 
 QUIET = {"ANONYMIZED_TELEMETRY": "False"}
@@ -32,7 +32,7 @@ def agent():
 
 @pytest.fixture(scope="module")
 def ports(tmp_path_factory):
-    port, program = free_port(), Path(sys.executable).with_name("chroma")
+    port, program = reserved_port(), Path(sys.executable).with_name("chroma")
     words = ["run", "--host", "127.0.0.1", "--port", port, "--path", tmp_path_factory.mktemp("db")]
     with Process(*words, env=QUIET, command=[program]) as server, qdrant_stand_in() as qdrant:
         server.wait_for_output("listening")

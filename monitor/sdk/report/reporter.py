@@ -16,6 +16,7 @@ from monitor.codec.jsonl import event_to_json
 from monitor.model.event import Event, Op
 from monitor.sdk.report.presence.clock import SteadyClock
 from monitor.sdk.report.presence.heartbeats import Presence
+from monitor.sdk.report.waits import Waits
 from monitor.sdk.tree import BranchState, Channel
 from monitor.settings import Settings
 
@@ -39,14 +40,15 @@ class Reporter:
     def stream_to_kafka(
         self,
         buffer: int,
+        waits: Waits,
         before_exit: Callable[[], None],
         digest_sample: str | None,
         labels: dict[str, str] | None,
     ) -> None:
         from monitor.sdk.report.streaming import Stream
 
-        presence = Presence(self.source, self._steady, digest_sample, labels)
-        self.stream = Stream(self._settings, buffer, presence)
+        presence = Presence(self.source, self._steady, digest_sample, labels, waits.heartbeat)
+        self.stream = Stream(self._settings, buffer, presence, waits)
         self.stream.before_exit = WeakMethod(before_exit)
         finalize(self, self.stream.retire).atexit = False
 

@@ -15,14 +15,13 @@ from msgspec.structs import replace
 from monitor.model.event import Event
 from monitor.sdk.report.presence.exits import flush_at_exit
 from monitor.sdk.report.presence.heartbeats import Presence
+from monitor.sdk.report.waits import Waits
 from monitor.settings import Settings
 from monitor.transport.producer import EventProducer
 from monitor.transport.topics import partition_for
 
 log = logging.getLogger("rollwatch")
 
-EXIT_WAIT = 5.0
-HANDLER_WAIT = 2.0  # before the application's own handler of SIGTERM
 OWN_NAME = "rollwatch-sdk"
 _SHUTDOWN = 60.0  # a process that outlives its SIGTERM by this much is taken to stay
 _WIND_UP_WAIT = 0.5
@@ -36,7 +35,8 @@ _MAX_GAPS = 1000
 class Stream:
     """Holds at most `capacity` events, those on their way included, and drops what comes after."""
 
-    def __init__(self, settings: Settings, capacity: int, presence: Presence) -> None:
+    def __init__(self, settings: Settings, capacity: int, presence: Presence, waits: Waits) -> None:
+        self.waits = waits
         self._settings = settings
         self._capacity = capacity
         self._presence = presence
@@ -124,7 +124,7 @@ class Stream:
         if not self._is_retired:  # or it has been waited for once
             if self._has_sent and (wind_up := self.before_exit()):
                 wind_up()
-            self._leave(inf, EXIT_WAIT)
+            self._leave(inf, self.waits.exit)
 
     def before_death(self) -> None:
         if self._has_sent and (wind_up := self.before_exit()):
@@ -133,11 +133,11 @@ class Stream:
                 helper = threading.Thread(target=wind_up, daemon=True)
                 helper.start()
                 helper.join(_WIND_UP_WAIT)
-        self._leave(inf, EXIT_WAIT)
+        self._leave(inf, self.waits.exit)
 
     def expect_death(self) -> None:
         if not self._is_leaving:
-            self._leave(time.monotonic() + _SHUTDOWN, 0 if self._is_failing else HANDLER_WAIT)
+            self._leave(time.monotonic() + _SHUTDOWN, 0 if self._is_failing else self.waits.sigterm)
 
     @property
     def _is_leaving(self) -> bool:

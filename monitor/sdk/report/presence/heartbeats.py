@@ -9,7 +9,6 @@ from weakref import ref
 from monitor.model.event import Event, Status
 from monitor.sdk.report.presence.clock import SteadyClock
 
-HEARTBEAT = 10.0
 _PROGRESS = 0.75  # within the worker's reorder wait, so that an idle process delays nobody
 _LATELY = 900.0
 _MOST_IDLE = 32
@@ -27,8 +26,14 @@ class Presence:
     """Not safe for threads: the stream's lock covers it."""
 
     def __init__(
-        self, source: str, clock: SteadyClock, digest_key: str | None, labels: dict[str, str] | None
+        self,
+        source: str,
+        clock: SteadyClock,
+        digest_key: str | None,
+        labels: dict[str, str] | None,
+        heartbeat: float,
     ) -> None:
+        self._heartbeat = heartbeat
         self.source = source
         self.clock = clock
         self.acked: int | None = None  # when Kafka acknowledged the last presence
@@ -77,7 +82,7 @@ class Presence:
         """
         now, events = time.monotonic(), []
         if now >= self._beat_at:
-            self._beat_at = now + HEARTBEAT
+            self._beat_at = now + self._heartbeat
             events += self._beat(now, sent_until)
         for name in self._unannounced:
             self._visits[name].is_announced = True
@@ -116,7 +121,7 @@ class Presence:
         for name, visit in latest_first:
             idle = now - visit.touched
             is_held = visit.holder is not None and visit.holder() is not None
-            stays = idle < HEARTBEAT or (is_held and (idle < _LATELY or staying < _MOST_IDLE))
+            stays = idle < self._heartbeat or (is_held and (idle < _LATELY or staying < _MOST_IDLE))
             staying += stays and is_held
             if visit.is_announced:
                 events.append(self._event(name, "alive" if stays else "end", sent_until))
