@@ -1,57 +1,49 @@
-"""The OpenAPI document. The fields and limits of events come from the validator's own tables."""
+"""The OpenAPI document. msgspec makes the schemas of the bodies from their types."""
 
-from typing import Any
+from typing import Any, Literal
 
-from monitor.codec.validate import (
-    ALL_FIELDS,
-    FLAG_FIELDS,
-    INTEGER_FIELDS,
-    MAX_LABELS,
-    STATUSES,
-    TEXT_LIMITS,
+import msgspec
+
+from monitor.incidents.json_types import TraceJson
+from monitor.incidents.state import VERBS
+from monitor.model.alert import EventClass
+from monitor.server.api import PAGE_SIZE
+from monitor.server.api_types import (
+    AcceptedJson,
+    BatchChange,
+    BatchJson,
+    IncidentChange,
+    IncidentDetailJson,
+    IncidentJson,
+    IncidentListJson,
+    RefusalJson,
+    TraceProgressJson,
 )
-from monitor.server.api_schema import incident_paths, incident_schemas
-from monitor.server.body import MAX_REPORTED
+from monitor.server.console.desk import STATE_CHOICES
+from monitor.server.event_schemas import Schema, event_schemas, reference
 from monitor.version import VERSION
 
-Schema = dict[str, Any]
-
-_MEANINGS = {
-    "namespace": "One piece of shared state, with one history.",
-    "op": "What happened.",
-    "run": "The fan-out, task or chat. An outsider has neither a run nor a branch.",
-    "branch": "The unit of work that will commit or be rolled back.",
-    "seq": "Grows with real order in the namespace. With it, sending an event twice is harmless.",
-    "source": "The process that reports. Unless exact is set, seq is microseconds on its clock.",
-    "exact": "A store gave seq, so it is no clock. An event with no source is exact too.",
-    "acked": "The source's clock, in microseconds, when its previous presence was acknowledged.",
-    "run_id": "Tells apart runs that share a name.",
-    "partial": "The undo took out only its own part of the value, or the write kept the rest.",
-    "since": "The seq at which an act on a database's row began.",
-    "unordered": "Nothing proves its place among its key's events. Set in alerts' evidence.",
-    "gap": "Why the reporter may have missed some of what the branch did.",
-    "status": "How far an effect has got. On presence: whether the process still reports here.",
-    "idempotency_key": "The receiver does the effect once for each such key.",
-    "discovered": "An integration inferred this; the application did not declare it.",
-    "ts": "Wall time, for people: RFC 3339 or epoch seconds.",
-    "labels": "Passed on to alerts.",
-    "parent": "The branch that this one is nested in.",
-    "retry_of": "The branch that this one runs again.",
-    "generation": "The namespace's counter.",
-    "key": "The key concerned.",
-    "prefix": "Every key that starts with this text.",
-    "digest": "An opaque hash of the value. Empty means absent.",
-    "before": "The digest that the write or undo replaced.",
-    "journal_key": "The key that the undo record was filed under.",
-    "position": "The slot taken in a shared log or counter.",
-    "expected": "The digest that the replay should end in.",
-    "count": "How many events the branch sent to this namespace before this one.",
-    "snapshot": "Reads the branch's checkpoint and its own writes.",
-    "inspect": "A judge or an audit looks on purpose, and depends on nothing.",
-    "irreversible": "The effect cannot be undone. On a commit: the branch had one anywhere.",
+_BODIES = (
+    AcceptedJson,
+    BatchChange,
+    BatchJson,
+    IncidentChange,
+    IncidentDetailJson,
+    IncidentJson,
+    IncidentListJson,
+    RefusalJson,
+    TraceJson,
+    TraceProgressJson,
+)
+_REFUSALS = {
+    400: "The request is wrong, and `error` says how.",
+    401: "The token is missing or wrong.",
+    403: "The token can only send events, or the request came from another web site.",
+    404: "The server has not read this incident, or no longer keeps it.",
+    409: "The server does not know `as_of`. Ask again without it.",
+    413: "The body is too large.",
+    503: "Kafka cannot be used just now. Try again.",
 }
-_REQUIRED = {"write": ["key"], "advance": ["key", "position"], "replay": ["expected"]}
-_OUTSIDER_OPS = ("read", "write", "advance")
 _EXAMPLE = [
     {"namespace": "prices", "op": "fork", "run": "task-7", "branch": "a", "seq": 1},
     {"namespace": "prices", "op": "write", "run": "task-7", "branch": "a", "seq": 2, "key": "eur"},
@@ -60,100 +52,27 @@ _EXAMPLE = [
 
 
 def openapi_document(max_body: int) -> Schema:
-    schemas = {op.title(): _event(op) for op in ALL_FIELDS}
-    schemas["Event"] = {
-        "oneOf": [_ref(op.title()) for op in ALL_FIELDS],
-        "discriminator": {
-            "propertyName": "op",
-            "mapping": {op: _ref(op.title())["$ref"] for op in ALL_FIELDS},
-        },
-    }
     return {
         "openapi": "3.1.0",
         "info": {"title": "rollwatch", "version": VERSION},
-        "paths": {"/v1/events": {"post": _operation(max_body)}} | incident_paths(),
+        "paths": {"/v1/events": {"post": _post_events(max_body)}} | _incident_paths(),
         "components": {
-            "schemas": schemas | _replies() | incident_schemas(),
+            "schemas": event_schemas() | _body_schemas(),
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
         "security": [{"token": []}],
     }
 
 
-def _ref(name: str) -> Schema:
-    return {"$ref": f"#/components/schemas/{name}"}
+def _body_schemas() -> Schema:
+    template = reference("{name}")["$ref"]
+    _, schemas = msgspec.json.schema_components(_BODIES, ref_template=template)
+    # A type's name ends a key, a title or a reference, and is published without `Json`.
+    return msgspec.json.decode(msgspec.json.encode(schemas).replace(b'Json"', b'"'), type=Schema)
 
 
-def _object(required: list[str], **properties: Schema) -> Schema:
-    return {"type": "object", "required": required, "properties": properties}
-
-
-def _field(name: str, op: str) -> Schema:
-    schema: Schema
-    if name in TEXT_LIMITS:
-        schema = {"type": "string", "maxLength": TEXT_LIMITS[name]}
-        schema |= {"minLength": 1} if name in ("namespace", "run", "branch") else {}
-        schema |= {"enum": list(STATUSES[op])} if name == "status" else {}
-    elif name in INTEGER_FIELDS:
-        schema = {"type": "integer", "format": "int64"}
-        schema |= {"minimum": 0} if name == "count" else {}
-    elif name in FLAG_FIELDS:
-        schema = {"type": "boolean"}
-    elif name == "labels":
-        values = {"type": "string"}
-        schema = {"type": "object", "additionalProperties": values, "maxProperties": MAX_LABELS}
-    elif name == "ts":
-        schema = {"type": ["string", "number"], "format": "date-time"}
-    else:
-        schema = {"type": "string", "const": op}
-    return schema | {"description": _MEANINGS[name]}
-
-
-def _event(op: str) -> Schema:
-    required = ["namespace", "op", *_REQUIRED.get(op, ())]
-    schema = _object(required, **{name: _field(name, op) for name in ALL_FIELDS[op]})
-    if op in _OUTSIDER_OPS:
-        schema["dependentRequired"] = {"run": ["branch"], "branch": ["run"]}
-    elif op == "presence":
-        required += ["source", "status"]
-    else:
-        required += ["run", "branch"]
-    if op in ("read", "undo"):
-        schema["oneOf"] = [{"required": ["key"]}, {"required": ["prefix"]}]
-    if op == "undo":
-        with_prefix = {"properties": {"digest": {"const": ""}}, "not": {"required": ["before"]}}
-        schema["dependentSchemas"] = {"prefix": with_prefix}
-    if op == "write":
-        effect = {"required": ["irreversible"], "properties": {"irreversible": {"const": True}}}
-        schema["dependentSchemas"] = dict.fromkeys(("status", "idempotency_key"), effect)
-    if op == "restore":
-        schema["not"] = {"required": ["key", "prefix"]}
-    return schema
-
-
-def _replies() -> Schema:
-    text, number = {"type": "string"}, {"type": "integer"}
-    bad_line = _object(["line", "cause"], line=number, cause=text)
-    return {
-        "Accepted": _object(
-            ["accepted", "ignored_fields"],
-            accepted=number,
-            ignored_fields={"type": "array", "items": text, "maxItems": MAX_REPORTED},
-        ),
-        "Refusal": _object(
-            ["error"],
-            error=text,
-            bad_lines={"type": "array", "items": bad_line, "maxItems": MAX_REPORTED},
-        ),
-    }
-
-
-def _operation(max_body: int) -> Schema:
-    def reply(description: str, schema: str = "Refusal") -> Schema:
-        content = {"application/json": {"schema": _ref(schema)}}
-        return {"description": description, "content": content}
-
-    events = {"oneOf": [_ref("Event"), {"type": "array", "items": _ref("Event")}]}
+def _post_events(max_body: int) -> Schema:
+    events = {"oneOf": [reference("Event"), {"type": "array", "items": reference("Event")}]}
     lines = {"type": "string", "description": "One Event a line."}
     return {
         "operationId": "postEvents",
@@ -167,14 +86,72 @@ def _operation(max_body: int) -> Schema:
             },
         },
         "responses": {
-            "200": reply("Kafka has every event.", "Accepted"),
-            "400": reply(
+            "200": _reply("Kafka has every event.", AcceptedJson),
+            "400": _reply(
                 "Nothing was published. `line` counts lines, or an array's items, from 1."
             ),
-            "401": reply("The token is missing or wrong."),
-            "403": reply("The request came from another web site, or names another host."),
-            "408": reply("The body arrived too slowly."),
-            "413": reply(f"The body is over {max_body:,} bytes, once decompressed."),
-            "503": reply("The server is busy, or Kafka may lack some events. Send them again."),
+            "401": _reply("The token is missing or wrong."),
+            "403": _reply("The request came from another web site, or names another host."),
+            "408": _reply("The body arrived too slowly."),
+            "413": _reply(f"The body is over {max_body:,} bytes, once decompressed."),
+            "503": _reply("The server is busy, or Kafka may lack some events. Send them again."),
         },
     }
+
+
+def _incident_paths() -> Schema:
+    incident = _parameter("id", str, "An alert's `incident`.") | {"in": "path", "required": True}
+    page = _parameter("page", int, f"From 1. A page has up to {PAGE_SIZE}.")
+    filters = [
+        _parameter("state", Literal[tuple(STATE_CHOICES)], "`unresolved` if it is not given."),
+        _parameter("q", str, "Words of a run, branch, key, namespace, label, rule or summary."),
+        _parameter("class", EventClass, "Of any of its alerts."),
+        _parameter("rule", str, "Of any of its alerts."),
+        _parameter("as_of", str, "From `next`. It keeps the pages from shifting."),
+        page,
+    ]
+    listing = _operation(
+        "listIncidents", "List incidents, newest first", filters, IncidentListJson, 400
+    )
+    show = _operation("getIncident", "Show an incident", [incident, page], IncidentDetailJson, 404)
+    trace = _operation("traceIncident", "Follow the harm", [incident], TraceJson, 404, 503)
+    trace["responses"]["202"] = _reply("It is being traced. Ask again.", TraceProgressJson)
+    paths = {"": {"get": listing}, "/{id}": {"get": show}, "/{id}/trace": {"get": trace}}
+    for verb, state in VERBS.items():
+        name, summary = f"{verb}Incident", f"Mark it {state}"
+        change = _operation(name, summary, [incident], IncidentJson, 400, 404, 413, 503)
+        paths[f"/{{id}}/{verb}"] = _post(change, IncidentChange)
+    for verb in ("ack", "resolve"):
+        name, summary = f"{verb}Matching", f"Mark all that match {VERBS[verb]}, or count them"
+        change = _operation(name, summary, [], BatchJson, 400, 409, 413, 503)
+        paths[f"/{verb}"] = _post(change, BatchChange)
+    return {f"/v1/incidents{path}": item for path, item in paths.items()}
+
+
+def _operation(
+    name: str, summary: str, parameters: list[Schema], result: type, *refusals: int
+) -> Schema:
+    replies = {str(code): _reply(_REFUSALS[code]) for code in sorted((401, 403, *refusals))}
+    return {
+        "operationId": name,
+        "summary": summary,
+        "parameters": parameters,
+        "responses": {"200": _reply("Done.", result)} | replies,
+    }
+
+
+def _post(operation: Schema, body: type) -> Schema:
+    return {"post": operation | {"requestBody": {"required": True, "content": _content(body)}}}
+
+
+def _parameter(name: str, kind: Any, description: str) -> Schema:
+    schema = msgspec.json.schema(kind)
+    return {"name": name, "in": "query", "schema": schema, "description": description}
+
+
+def _reply(description: str, body: type = RefusalJson) -> Schema:
+    return {"description": description, "content": _content(body)}
+
+
+def _content(body: type) -> Schema:
+    return {"application/json": {"schema": reference(body.__name__.removesuffix("Json"))}}

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from aiohttp import web
 
 from monitor.present.html.markup import Content, tag
 from monitor.present.html.page import brand, document
+from monitor.server.api_types import BadLineJson, RefusalJson
 
 
 def page(title: str, *content: Content, corner: Content = None, status: int = 200) -> web.Response:
@@ -17,14 +17,20 @@ def page(title: str, *content: Content, corner: Content = None, status: int = 20
 
 
 def problem(
-    status: int, error: str, headers: Mapping[str, str] | None = None, **more: Any
+    status: int,
+    error: str,
+    headers: Mapping[str, str] | None = None,
+    bad_lines: list[BadLineJson] | None = None,
 ) -> web.Response:
-    return web.json_response({"error": error, **more}, status=status, headers=headers)
+    body = RefusalJson(error=error)
+    if bad_lines is not None:
+        body["bad_lines"] = bad_lines
+    return web.json_response(body, status=status, headers=headers)
 
 
 def refusal(kind: type[web.HTTPError], error: str) -> web.HTTPError:
     """A `problem` that can be raised."""
-    return kind(text=json.dumps({"error": error}), content_type="application/json")
+    return kind(text=json.dumps(RefusalJson(error=error)), content_type="application/json")
 
 
 def redirect(path: str) -> web.Response:

@@ -8,19 +8,19 @@ from jsonschema import Draft202012Validator
 from monitor.errors import UserError
 from monitor.incidents.log import IncidentLog
 from monitor.server import api
-from monitor.server.api_schema import incident_paths, incident_schemas
+from monitor.server.openapi import openapi_document
 from tests.server.support import SPREAD, TOKEN, client, console, numbered, recorded
 from tests.support.waiting import wait_for
 
-COMPONENTS = {"schemas": incident_schemas() | {"Refusal": {"required": ["error"]}}}
+DOCUMENT = openapi_document(max_body=2**20)
 
 
 def conforms(reply):
     reply.read()
     path = re.sub(r"(?<=incidents/)(?!ack$|resolve$)[^/]+", "{id}", reply.url.path)
-    described = incident_paths()[path][reply.request.method.lower()]["responses"]
+    described = DOCUMENT["paths"][path][reply.request.method.lower()]["responses"]
     schema = described[str(reply.status_code)]["content"]["application/json"]["schema"]
-    Draft202012Validator(schema | {"components": COMPONENTS}).validate(reply.json())
+    Draft202012Validator(schema | {"components": DOCUMENT["components"]}).validate(reply.json())
 
 
 @pytest.fixture
