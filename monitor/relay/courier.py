@@ -19,24 +19,26 @@ from monitor.relay.records import Stopping
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_FIRST_WAIT = 1.0
 _LONGEST_WAIT = 60.0
 
 
-def backoff(failures: int, asked: float) -> float:
+def backoff(failures: int, asked: float, first_wait: float = 1.0) -> float:
     """Doubles, with jitter, and is never less than the destination asked for."""
-    ceiling = min(_FIRST_WAIT * 2.0 ** min(failures - 1, 16), _LONGEST_WAIT)
+    ceiling = min(first_wait * 2.0 ** min(failures - 1, 16), _LONGEST_WAIT)
     return max(asked, random.uniform(ceiling / 2, ceiling))
 
 
 class Courier:
     """Each method that waits raises Stopping when the relay is told to stop."""
 
-    def __init__(self, destination: Destination, meter: Meter, stop: Event) -> None:
+    def __init__(
+        self, destination: Destination, meter: Meter, stop: Event, first_wait: float = 1.0
+    ) -> None:
         self.problem: str | None = None
         self._destination = destination
         self._meter = meter
         self._stop = stop
+        self._first_wait = first_wait
         self._failures = 0
 
     def page(self, send: Callable[[], None]) -> str | None:
@@ -91,7 +93,7 @@ class Courier:
         self._failures += 1
         self._meter.failures.inc()
         self.problem = self._destination.redact(retry)
-        seconds = backoff(self._failures, retry.after)
+        seconds = backoff(self._failures, retry.after, self._first_wait)
         forever = math.isinf(seconds)
         plan = "no more attempts" if forever else f"next attempt in {seconds:.0f} s"
         log.warning("%s: %s; %s", self._destination.name, self.problem, plan)

@@ -22,14 +22,14 @@ from monitor.workspace.forwarding import claim_sending, start_sender
 from monitor.workspace.journal import Journal
 from monitor.workspace.news import Reply
 
-_PATIENCE = 10  # seconds to wait for another process's look
 _LONGEST_VISIT = 20  # seconds; less than the time-out that `install` sets
 
 
-def main(is_everywhere: bool = False) -> int:
+def main(is_everywhere: bool = False, patience: float = 10) -> int:
     """Always 0, and always JSON: anything else would block the agent or be read by its model.
 
-    If the hook `is_everywhere`, it was installed for the user and not for this project.
+    If the hook `is_everywhere`, it was installed for the user and not for this project. It waits up
+    to `patience` seconds for another process to finish with the journal.
     """
     payload, reply, failures = None, Reply(), []
     try:
@@ -43,7 +43,7 @@ def main(is_everywhere: bool = False) -> int:
         roots = _roots(payload, is_everywhere) if payload.moment else []
         for root in roots:  # the project's visit may add to them
             try:
-                _visit(Directory(root, _PATIENCE), payload, reply, roots)
+                _visit(Directory(root, patience), payload, reply, roots)
             except Exception as error:
                 failures.append(_failed(error))
     except Exception as error:

@@ -11,7 +11,6 @@ from monitor.workspace.opening import opened
 from monitor.workspace.work import Credits, turns_of
 
 AGE = 7 * 86400
-SIZE = 2 * 2**30
 _MOST_LOOSE = 8 * 2**20  # bytes of copies that git has not packed yet
 _INTERVAL = 3600
 _LONGEST_PACKING = 600
@@ -86,7 +85,7 @@ def claim_packing(journal: Journal) -> bool:
     return True
 
 
-def pack(root: str, folder: str) -> bool:
+def pack(root: str, folder: str, most_bytes: int = 2 * 2**30) -> bool:
     """Leaves one pack with the copies that are needed, and says whether git could make it.
 
     Hooks go on while git works.
@@ -107,8 +106,8 @@ def pack(root: str, folder: str) -> bool:
             spare = [name for name in store.loose() if name in objects or name not in needed]
             store.remove(spare, old_packs - new_packs)
             loose, packed = store.sizes()
-            if loose + packed > SIZE:
-                _make_room(journal, 1 - 0.9 * SIZE / (loose + packed))
+            if loose + packed > most_bytes:
+                _make_room(journal, 1 - 0.9 * most_bytes / (loose + packed))
             state |= {"loose_bytes": loose if is_packed else 0, "packed_bytes": packed}
             if not is_packed:
                 state["must_pack"] = bool(old_packs)
@@ -156,4 +155,4 @@ def _is_orphan(folder: str) -> bool:
 
 
 if __name__ == "__main__":
-    pack(*sys.argv[1:])
+    pack(sys.argv[1], sys.argv[2])

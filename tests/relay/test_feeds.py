@@ -16,14 +16,13 @@ from tests.relay.mocks import SplunkMock
 
 
 @pytest.fixture
-def deliver(monkeypatch):
+def deliver():
     """Sends until nothing is left, as the relay does, and returns the ids that were rejected."""
-    monkeypatch.setattr(courier, "_FIRST_WAIT", 0.001)
 
     def deliver(mock, alerts):
         target = destination(table_for(mock), secrets_for(mock))
         meter = Meter("it", lambda: None)
-        carrier = courier.Courier(target, meter, threading.Event())
+        carrier = courier.Courier(target, meter, threading.Event(), first_wait=0.001)
         return [alert.id for alert, _ in carrier.feed(target.receiver, alerts, meter.delivered)]
 
     return deliver

@@ -13,7 +13,6 @@ from standardwebhooks import Webhook
 
 from monitor.model.alert import BranchName
 from monitor.relay.courier import backoff
-from monitor.relay.destinations import slack as slack_module
 from monitor.relay.destinations.base import Rejected, TryAgain
 from monitor.relay.page import Links, flood_page
 from tests.relay import mocks
@@ -21,11 +20,6 @@ from tests.relay.alerts import FORGERY, alert_of, hard_alerts, make_alert
 from tests.relay.harness import LINKS, destination, page_of, receiver_for, secrets_for, table_for
 
 RUNBOOK = "https://console.example.com/rules/orphaned_effect"
-
-
-@pytest.fixture(autouse=True)
-def _no_pacing(monkeypatch):
-    monkeypatch.setattr(slack_module, "_MESSAGE_GAP", 0)
 
 
 def test_pagerduty_gets_the_summary_the_advice_and_the_runbook(pagerduty):
@@ -90,7 +84,7 @@ def test_a_webhook_gets_whole_names_as_data_and_their_counts_when_not_all_fit(we
 @pytest.mark.parametrize("name", ["pagerduty", "slack", "webhook"])
 def test_the_largest_pages_are_within_the_limits(name, request):
     mock = request.getfixturevalue(name)
-    pager, alerts = receiver_for(mock), hard_alerts()
+    alerts = hard_alerts()
     bare = make_alert(culprit=None, victim=None, keys=[], key_count=0, labels={})
     pages = [
         *map(page_of, alerts),
@@ -98,7 +92,7 @@ def test_the_largest_pages_are_within_the_limits(name, request):
         page_of(bare, Links()),
     ]
     for page in pages:
-        pager.send(page)
+        receiver_for(mock).send(page)  # a new sender each time, since Slack's paces itself
     assert len(mock.accepted) == len(pages)
 
 

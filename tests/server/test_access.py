@@ -1,3 +1,6 @@
+import time
+from unittest import mock
+
 import pytest
 
 from monitor.errors import UserError
@@ -82,7 +85,7 @@ def test_a_session_changes_an_incident_only_from_the_consoles_own_pages(guarded)
     assert guarded.post("/v1/incidents/i1/ack", json={"by": "x"}).status_code == 401
 
 
-def test_a_session_outlives_the_server_but_not_the_token_or_its_expiry(guarded, monkeypatch):
+def test_a_session_outlives_the_server_but_not_the_token_or_its_expiry(guarded):
     def cookie():
         return guarded.post("/login", data={"token": TOKEN}).headers["Set-Cookie"].split(";")[0]
 
@@ -90,8 +93,9 @@ def test_a_session_outlives_the_server_but_not_the_token_or_its_expiry(guarded, 
     for token, status in ((TOKEN, 200), (TOKEN + "-rotated", 401)):
         with serving(token) as url, client(url) as http:
             assert statuses(http, Cookie=good) == {status}
-    monkeypatch.setattr(access, "SESSION_SECONDS", -10)
-    expired = cookie()
+    long_ago = time.time() - access.SESSION_SECONDS - 10
+    with mock.patch("time.time", return_value=long_ago):
+        expired = cookie()
     assert statuses(guarded, Cookie=expired) == {401}
     assert statuses(guarded, Cookie=expired.replace("=", "=9")) == {401}
 

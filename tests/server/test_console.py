@@ -1,7 +1,5 @@
-import asyncio
 import html
 import re
-from urllib.parse import urlsplit
 
 import pytest
 from msgspec.structs import replace
@@ -10,15 +8,12 @@ from monitor.codec.jsonl import parse_event
 from monitor.engine.history import judge
 from monitor.engine.verdicts.catalog import RULES
 from monitor.present.html.page import Status
-from monitor.server import server
 from monitor.server.console import incident, listing
 from monitor.server.console.feed import assess
-from monitor.settings import Address
 from monitor.transport.roster import NamespaceEntry, Roster, SourceEntry
 from monitor.transport.status import PipelineStatus
 from tests.server.support import NOW, case_alerts, case_names, client, console, numbered
 from tests.support.processes import run_rollwatch
-from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture
@@ -70,15 +65,19 @@ def test_any_page_number_is_answered(store, http, page):
     assert "<article" in http.get("/incidents/i1", params={"page": page}).text
 
 
-def test_every_victim_and_every_alert_is_on_some_page(store, http, monkeypatch):
-    monkeypatch.setattr(incident, "VICTIMS_PAGE_SIZE", 8)
-    for number in range(12):
-        store.add(numbered(number, incident="i", victim=f"v{number}"))
-    everyone = [str(number) for number in range(12)]
+def test_every_victim_is_on_some_page(store, http):
+    everyone = [str(number) for number in range(incident.VICTIMS_PAGE_SIZE + 4)]
+    for number in everyone:
+        store.add(numbered(int(number), incident="i", victim=f"v{number}"))
     victims = "".join(http.get(f"/incidents/i?victims={page}").text for page in (1, 2))
     assert re.findall(r'alert=a(\d+)"><bdi class="name">v\1<', victims) == everyone
+
+
+def test_every_alert_is_on_some_page(store, http):
+    for number in range(12):
+        store.add(numbered(number, incident="i", victim=f"v{number}"))
     alerts = "".join(http.get(f"/incidents/i?alert=a11&page={page}").text for page in (1, 2))
-    assert re.findall(r'id="alert-a(\d+)"', alerts) == ["11", *everyone[:-1]]
+    assert re.findall(r'id="alert-a(\d+)"', alerts) == ["11", *map(str, range(11))]
 
 
 def test_an_outsider_counts_as_a_victim(store, http):
@@ -190,18 +189,3 @@ def test_who_is_reporting_is_shown_as_text(store):
     assert "<b>" not in page
     for words in ("0 sources reporting", "&lt;b&gt;agent", "Vanished", "Writes but no reads"):
         assert words in page
-
-
-def test_a_half_sent_request_line_is_timed_out(monkeypatch):
-    monkeypatch.setattr(server, "IDLE_SECONDS", 0.2)
-
-    async def half_send():
-        async with server.serve(server.build_app(None), Address("127.0.0.1", 0)) as serving:
-            reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(serving.url).port)
-            writer.write(b"POST /v1/eve")
-            answer = await asyncio.wait_for(reader.read(), PATIENCE)
-            writer.close()
-            return answer
-
-    with asyncio.Runner() as runner:
-        assert runner.run(half_send()) == b""

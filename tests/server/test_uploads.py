@@ -9,7 +9,7 @@ import pytest
 from aiohttp import ClientSession
 
 from monitor.codec.avro import decode_events
-from monitor.server import ingest, server
+from monitor.server import server
 from monitor.server.ingest import MAX_BODIES, MAX_WAITING, SMALL_BODY, Ingest
 from monitor.settings import Address
 from tests.support.waiting import PATIENCE
@@ -34,11 +34,11 @@ class Site(list):
     def raise_if_failed(self, receipts):
         pass
 
-    def run(self, visit):
+    def run(self, visit, upload_seconds=PATIENCE, idle_seconds=PATIENCE):
         async def main():
-            self.ingest, self.writers = Ingest(self, MAX_BODY), []
+            self.ingest, self.writers = Ingest(self, MAX_BODY, upload_seconds), []
             app = server.build_app(None, self.ingest)
-            async with server.serve(app, Address("127.0.0.1", 0)) as started:
+            async with server.serve(app, Address("127.0.0.1", 0), idle_seconds) as started:
                 self.url = started.url
                 try:
                     return await asyncio.wait_for(visit(), PATIENCE)
@@ -125,9 +125,7 @@ def test_large_stalled_uploads_hold_bounded_memory_and_keep_no_small_request_out
     site.run(visit)
 
 
-def test_a_half_sent_request_line_or_body_is_timed_out(monkeypatch):
-    monkeypatch.setattr(server, "IDLE_SECONDS", 1)
-    monkeypatch.setattr(ingest, "UPLOAD_SECONDS", 0.2)
+def test_a_half_sent_request_line_or_body_is_timed_out():
     site = Site()
 
     async def visit():
@@ -135,4 +133,4 @@ def test_a_half_sent_request_line_or_body_is_timed_out(monkeypatch):
         assert b" 408 " in await body.readline()
         assert await line.read() == b""
 
-    site.run(visit)
+    site.run(visit, upload_seconds=0.2, idle_seconds=1)

@@ -1,5 +1,6 @@
 """The hook never blocks or breaks the agent, and what it missed is unverified."""
 
+import io
 import json
 import sqlite3
 import subprocess
@@ -61,10 +62,10 @@ def test_a_git_that_fails(repo, first):
 
 def test_a_journal_that_another_holds_is_not_waited_for_long(repo, first, monkeypatch):
     first.sh("true")
-    monkeypatch.setattr(hook, "_PATIENCE", 0.05)
     other = sqlite3.connect(f"{folder_for(str(repo.root))}/{FILE_NAME}")
     other.execute("BEGIN IMMEDIATE")
-    assert repo.run("hook", given=first.payload(first.STOP))[0] == 0
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(first.payload(first.STOP))))
+    assert hook.main(patience=0.05) == 0
     other.close()
     assert_unverified(repo, "locked")
 

@@ -19,8 +19,8 @@ def journal_of(checkout):
     return Path(folder_for(str(checkout.root)), FILE_NAME)
 
 
-def pack(checkout):
-    assert keeping.pack(str(checkout.root), folder_for(str(checkout.root)))
+def pack(checkout, **limit):
+    assert keeping.pack(str(checkout.root), folder_for(str(checkout.root)), **limit)
 
 
 def wait_for_packing(checkout):
@@ -71,14 +71,13 @@ def test_a_turn_is_forgotten_whole(repo, first, wait):
     assert repo.alerts("--all") == []
 
 
-def test_over_the_size_lost_work_is_the_last_to_go(repo, first, second, monkeypatch):
-    monkeypatch.setattr(keeping, "SIZE", 1_000_000)
+def test_over_the_size_lost_work_is_the_last_to_go(repo, first, second):
     first.write("precious", "A's work\n" * 10_000)
     second.sh("git clean -f")
     for seed in range(8):
         second.write("churn", random.Random(seed).randbytes(150_000).hex())
-    pack(repo)
-    assert size_of(journal_of(repo).parent / "copies.git") <= keeping.SIZE
+    pack(repo, most_bytes=1_000_000)
+    assert size_of(journal_of(repo).parent / "copies.git") <= 1_000_000
     assert repo.recover() == (0, ["restored: precious"])
 
 
