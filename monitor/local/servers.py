@@ -6,15 +6,15 @@ Without a `folder` of its own, a server's data is thrown away at the end.
 
 import base64
 import os
-import random
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
@@ -38,10 +38,19 @@ def is_free(port: int) -> bool:
     return True
 
 
-def free_port() -> int:
-    """Below the range that clients draw from, so that it stays free while a server restarts."""
-    while not is_free(port := random.SystemRandom().randrange(10_000, 32_000)):
-        pass
+def reserve_port(until: ExitStack) -> int:
+    """Returns a port for a server that must be told its own, and holds it until `until` closes.
+
+    It is held by a socket that is bound and does not listen. Linux then gives the port to nobody
+    who asks for a free one, and still lets a server that sets SO_REUSEADDR listen there, as often
+    as it restarts. While no server does, connections are refused.
+    """
+    holder = until.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((HOST, 0))
+    port: int = holder.getsockname()[1]
+    if sys.platform != "linux":
+        holder.close()  # other systems would keep the server out too
     return port
 
 
@@ -50,7 +59,8 @@ class Server:
     ready_line: bytes
 
     def __init__(self, port: int | None = None, folder: Path | None = None) -> None:
-        self.port = port or free_port()
+        self._reservations = ExitStack()
+        self.port = port or reserve_port(self._reservations)
         self.keeps_data = folder is not None
         self.folder = folder or Path(tempfile.mkdtemp(prefix=f"rollwatch-{self.name}-"))
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -126,6 +136,7 @@ class Server:
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(STOP_TIMEOUT)
         self.stop()
+        self._reservations.close()
         if not self.keeps_data:
             shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -197,8 +208,12 @@ class KafkaServer(Server):
         self.format_options = format_options
         self.cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **(listeners or {})}
-        self.addresses = {name: f"{HOST}:{free_port()}" for name in protocols}
-        self.addresses["PLAINTEXT"] = self.bootstrap
+        self.addresses = {
+            name: self.bootstrap
+            if name == "PLAINTEXT"
+            else f"{HOST}:{reserve_port(self._reservations)}"
+            for name in protocols
+        }
         self.properties = {
             "process.roles": "broker,controller",
             "node.id": "1",

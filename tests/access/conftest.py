@@ -17,7 +17,7 @@ from confluent_kafka.admin import (
 
 from monitor.local.kafka_jars import kafka_jars
 from tests.access.accounts import KAFKA_PASSWORD, KEY_PASSWORD, REDIS_PASSWORD
-from tests.support.servers import KafkaServer, RedisServer, free_port
+from tests.support.servers import KafkaServer, RedisServer, reserved_port
 from tests.support.waiting import PATIENCE, wait_for
 
 GRANTS = {
@@ -94,7 +94,7 @@ def grant(server):
 def redis_address(certificates):
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text("utf-8")
     user = re.search(r"ACL SETUSER (.*)", page)[1].replace("PASSWORD", REDIS_PASSWORD)
-    port = free_port()
+    port = reserved_port()
     with RedisServer(
         *("--port", "0", "--tls-port", str(port), "--tls-auth-clients", "no"),
         *("--tls-cert-file", str(certificates / "server.pem")),

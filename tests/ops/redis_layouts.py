@@ -7,7 +7,7 @@ from redis.backoff import NoBackoff
 from redis.crc import key_slot
 from redis.retry import Retry
 
-from tests.support.servers import RedisServer, free_port
+from tests.support.servers import RedisServer, reserved_port
 from tests.support.waiting import wait_for
 
 PASSWORD = "data-hunter2"
@@ -73,7 +73,7 @@ class ClusterLayout(ExitStack):
     _SHARE = 5462
 
     def __enter__(self):
-        buses = [str(free_port()) for _ in range(6)]
+        buses = [str(reserved_port()) for _ in range(6)]
         options = (*_DATA_NODE, "--cluster-enabled", "yes", "--cluster-node-timeout", "3000")
         self.nodes = [
             self.enter_context(RedisServer(*options, "--cluster-port", bus, password=PASSWORD))

@@ -9,7 +9,7 @@ from monitor.errors import UserError
 from monitor.settings import Settings
 from monitor.transport.redis_clients import connect_redis, refuse_unsafe_redis
 from tests.ops.redis_layouts import PASSWORD, ClusterLayout, SentinelLayout, ask
-from tests.support.servers import RedisServer, free_port
+from tests.support.servers import RedisServer, reserved_port
 from tests.support.waiting import wait_for
 from tests.worker.harness import Pipeline
 from tests.worker.histories import check_ids, fleet, pieces
@@ -103,7 +103,7 @@ def test_every_primary_of_a_cluster_is_examined():
 
 def test_a_wrong_url_gets_its_cause():
     with RedisServer() as redis:
-        plain, nobody = f"127.0.0.1:{redis.port}", f"127.0.0.1:{free_port()}"
+        plain, nobody = f"127.0.0.1:{redis.port}", f"127.0.0.1:{reserved_port()}"
         for url, cause in (
             (f"redis+cluster://{plain}", "Cluster mode is not enabled"),
             (f"redis+cluster://{plain}/3", "only database 0"),

@@ -13,7 +13,7 @@ from monitor.local.servers import is_free
 from monitor.local.stack import FIRST_SETTINGS
 from tests.server.support import TOKEN, client, url_of
 from tests.support.processes import Process, run_rollwatch
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 from tests.support.waiting import wait_for
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -22,7 +22,7 @@ CASES = Path(__file__).parents[1] / "cases"
 @pytest.fixture
 def folder(tmp_path):
     (folder := tmp_path / "my monitor, é").mkdir()
-    ports = {port: str(free_port()) for port in re.findall(r"847\d", FIRST_SETTINGS)}
+    ports = {port: str(reserved_port()) for port in re.findall(r"847\d", FIRST_SETTINGS)}
     (folder / "rollwatch.toml").write_text(re.sub(r"847\d", lambda m: ports[m[0]], FIRST_SETTINGS))
     return folder
 
@@ -53,7 +53,10 @@ def wait_for_delivery(up, folder, ids):
 
 
 def test_from_nothing_to_a_delivered_alert_and_a_clean_stop(folder):
-    elsewhere = {"ROLLWATCH_KAFKA": f"127.0.0.1:{free_port()}", "ROLLWATCH_EVENTS_TOPIC": "other"}
+    elsewhere = {
+        "ROLLWATCH_KAFKA": f"127.0.0.1:{reserved_port()}",
+        "ROLLWATCH_EVENTS_TOPIC": "other",
+    }
     with Process("up", "--folder", folder, env=elsewhere | {"ROLLWATCH_TOKEN": TOKEN}) as up:
         wait_for_delivery(up, folder, send("pruned-file", agents_env(up)))
         for token, status in ((None, 401), (TOKEN, 200)):

@@ -7,7 +7,7 @@ import socket
 import subprocess
 
 from tests.support.processes import Process
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 
 
 def program(*names):
@@ -29,7 +29,7 @@ class Daemon(Process):
 
 class AlertmanagerDaemon(Daemon):
     def __init__(self, folder, webhook_url, port=None):
-        self.port = port or free_port()
+        self.port = port or reserved_port()
         self.url = f"http://127.0.0.1:{self.port}"
         config = {
             "route": {
@@ -55,7 +55,7 @@ class RsyslogDaemon(Daemon):
     """With `certificates`, it speaks TLS and wants a certificate from the client too."""
 
     def __init__(self, folder, certificates=None, port=None):
-        self.port = port or free_port()
+        self.port = port or reserved_port()
         self._records = folder / "records.log"
         settings, driver = f'workDirectory="{folder}"', ""
         if certificates:

@@ -18,7 +18,6 @@ from monitor.transport.topics import ensure_topics
 from tests.relay import mocks
 from tests.support.pipeline import settings_from
 from tests.support.processes import Process, Worker
-from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE
 
 LINKS = Links(console_url="https://console.example.com")
@@ -78,8 +77,7 @@ class Listener(Worker):
     """Any command that takes --listen, and answers at /readyz as a worker does."""
 
     def __init__(self, command, env):
-        self.address = f"127.0.0.1:{free_port()}"
-        Process.__init__(self, command, "--listen", self.address, env=env)
+        Process.__init__(self, command, "--listen", "127.0.0.1:0", env=env)
 
 
 class Relay(Listener):

@@ -11,7 +11,7 @@ from monitor.relay.page import flood_page
 from tests.relay.alerts import hard_alerts, make_alert
 from tests.relay.daemons import AlertmanagerDaemon
 from tests.relay.harness import LINKS, Relay, destination, page_of, write_config
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 
 
 def alertmanager(*urls, **more):
@@ -89,7 +89,7 @@ def test_a_password_is_sent_as_basic_auth_and_never_repeated(hook):
 
 def test_a_restarted_relay_renews_the_same_alert(tmp_path, hook, pipeline_env, topics):
     topics.publish(make_alert())
-    port = free_port()
+    port = reserved_port()
     config = write_config(tmp_path, it={"type": "alertmanager", "url": f"http://127.0.0.1:{port}"})
     for count in (1, 2):  # the second Alertmanager starts empty, so it notifies what it is sent
         with (

@@ -21,7 +21,7 @@ from tests.engine.histories import alerts_of
 from tests.incidents.plans import INVOICE
 from tests.relay.alerts import hard_alerts, make_alert, make_change
 from tests.relay.harness import write_config
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 from tests.support.waiting import PATIENCE
 
 
@@ -81,7 +81,7 @@ def test_another_cluster_is_waited_for_and_gets_none_of_our_options(tmp_path, pi
     env = pipeline_env | {"ROLLWATCH_KAFKA_OPTION_SECURITY_PROTOCOL": "SSL"}
     assert not receiver(tmp_path, env, kafka=env["ROLLWATCH_KAFKA"]).send([make_alert()]).unsent
     down = receiver(
-        tmp_path, {"ROLLWATCH_CONNECT_TIMEOUT": "0.2"}, kafka=f"127.0.0.1:{free_port()}"
+        tmp_path, {"ROLLWATCH_CONNECT_TIMEOUT": "0.2"}, kafka=f"127.0.0.1:{reserved_port()}"
     )
     with pytest.raises(TryAgain, match="cannot reach Kafka"):
         down.send([make_alert()])

@@ -16,19 +16,19 @@ from monitor.relay.destinations.base import BatchResult
 from tests.relay.alerts import alert_of, hard_alerts, make_alert, make_change
 from tests.relay.daemons import Daemon, program
 from tests.relay.harness import destination
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 
 pytestmark = pytest.mark.opensearch
 
 
 class OpenSearchDaemon(Daemon):
     def __init__(self, folder):
-        self.port = free_port()
+        self.port = reserved_port()
         launcher = Path(program("opensearch"))
         config = folder / "config"
         shutil.copytree(launcher.resolve().parent.parent / "config", config)
         (config / "opensearch.yml").write_text(
-            f"network.host: 127.0.0.1\nhttp.port: {self.port}\ntransport.port: {free_port()}\n"
+            f"network.host: 127.0.0.1\nhttp.port: {self.port}\ntransport.port: {reserved_port()}\n"
             f"discovery.type: single-node\npath.data: {folder}/data\npath.logs: {folder}/logs\n"
         )
         options = (config / "jvm.options").read_text().replace("=logs/", f"={folder}/")

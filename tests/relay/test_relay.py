@@ -13,7 +13,7 @@ from monitor.transport.topics import connect_admin
 from tests.relay import mocks
 from tests.relay.alerts import make_alert, parse_cef
 from tests.relay.daemons import AlertmanagerDaemon, RsyslogDaemon
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 from tests.support.waiting import PATIENCE
 
 
@@ -63,7 +63,7 @@ def test_a_destination_that_is_down_delays_no_other_and_catches_up(
     relay_to, topics, tmp_path, webhook, splunk, elastic
 ):
     webhook.down = splunk.down = True
-    port = free_port()
+    port = reserved_port()
     syslog = {"type": "syslog", "host": "127.0.0.1", "port": port, "tls": False}
     alerts = [make_alert(incident=str(number % 2)) for number in range(500)]
     with relay_to(webhook=webhook, splunk=splunk, elastic=elastic, syslog=syslog) as relay:

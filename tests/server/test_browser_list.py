@@ -6,6 +6,7 @@ from monitor.incidents.log import IncidentLog
 from monitor.present.html.page import Status
 from tests.relay.alerts import make_change
 from tests.server.support import HEALTHY, console, numbered
+from tests.support.servers import reserved_port
 
 PLACES = """() => [...document.querySelectorAll(".incident")]
   .map((row) => [row.id, Math.round(row.getBoundingClientRect().top)])"""
@@ -109,7 +110,8 @@ def test_a_filtered_row_opens_that_alert(page, store):
 def test_bad_news_is_in_view_when_scrolled_down(page, store):
     fill(store, 30)
     health = [HEALTHY]
-    with console(store, health=lambda: health[0]) as url:
+    port = reserved_port()  # so that it is still free when the server comes back
+    with console(store, health=lambda: health[0], port=port) as url:
         page.goto(url)
         page.locator("#row-i0").scroll_into_view_if_needed()
         expect(page.locator("#health")).not_to_be_in_viewport()
@@ -118,5 +120,5 @@ def test_bad_news_is_in_view_when_scrolled_down(page, store):
         expect(page.locator("#stale")).to_be_hidden()
     expect(page.locator("#stale")).to_be_in_viewport()
     expect(page.locator("#health")).to_be_hidden()
-    with console(store, port=int(url.rpartition(":")[2])):
+    with console(store, port=port):
         expect(page.locator("#stale")).to_be_hidden()

@@ -1,6 +1,7 @@
 """The `rollwatch` command, run as a user would."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,6 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.servers import free_port
 from tests.support.waiting import PATIENCE, wait_for
 
 ROLLWATCH = [sys.executable, "-m", "monitor"]
@@ -85,13 +85,22 @@ class Process:
 class Worker(Process):
     """`with Worker(pipeline_env) as worker: worker.wait_until_ready()`"""
 
+    _address = None
+
     def __init__(self, env, *arguments, command=ROLLWATCH):
-        self.address = f"127.0.0.1:{free_port()}"
-        env = env | {"ROLLWATCH_WORKER_LISTEN": self.address}
+        env = env | {"ROLLWATCH_WORKER_LISTEN": "127.0.0.1:0"}
         super().__init__("worker", *arguments, env=env, command=command)
+
+    @property
+    def address(self):
+        """Where it has said that it listens, or None until it has."""
+        self._address = self._address or re.search(r" at http://([\d.]+:\d+)\D", self.output)
+        return self._address and self._address[1]
 
     def get(self, path, timeout=PATIENCE):
         """The status and the body; the status is 0 while nothing listens."""
+        if self.address is None:
+            return 0, ""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with direct.open(f"http://{self.address}{path}", timeout=timeout) as response:

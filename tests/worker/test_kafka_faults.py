@@ -10,7 +10,7 @@ from confluent_kafka.admin import NewPartitions, NewTopic
 from monitor.codec.avro import encode_events
 from monitor.transport.topics import ensure_topics
 from tests.support.processes import run_rollwatch
-from tests.support.servers import KafkaServer, free_port
+from tests.support.servers import KafkaServer, reserved_port
 from tests.support.waiting import wait_for
 from tests.worker.histories import (
     as_lines,
@@ -206,7 +206,7 @@ def test_time_passes_after_a_transactional_producers_last_marker(new_pipeline):
 
 @pytest.mark.parametrize("service", ["kafka", "redis"])
 def test_an_unreachable_service_gets_one_line(pipeline_env, service):
-    nowhere = f"127.0.0.1:{free_port()}"
+    nowhere = f"127.0.0.1:{reserved_port()}"
     address = {"kafka": nowhere, "redis": f"redis://:hunter2@{nowhere}"}[service]
 
     result = run_rollwatch(

@@ -12,7 +12,7 @@ from monitor.codec.avro import decode_alert
 from monitor.model.event import Event
 from monitor.transport.status import pipeline_status
 from tests.support.processes import Process
-from tests.support.servers import free_port
+from tests.support.servers import reserved_port
 from tests.support.waiting import wait_for
 from tests.worker.histories import case
 
@@ -147,7 +147,7 @@ def test_the_status_follows_the_workers(pipeline, ending):
 
 
 def test_the_status_names_an_unreachable_kafka(pipeline):
-    nowhere = replace(pipeline.settings, kafka=f"127.0.0.1:{free_port()}", connect_timeout=0.5)
+    nowhere = replace(pipeline.settings, kafka=f"127.0.0.1:{reserved_port()}", connect_timeout=0.5)
     (problem,) = pipeline_status(nowhere).problems
     assert "cannot reach Kafka" in problem
 
