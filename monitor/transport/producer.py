@@ -39,7 +39,7 @@ class Receipts:
 
 
 def records_of(events: list[Event]) -> Iterator[tuple[bytes, bytes]]:
-    """Keys and values."""
+    """Yields the key and the value of each record."""
     return ((batch[0].namespace.encode(), record) for batch, record in encode_batches(events))
 
 

@@ -14,10 +14,11 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     """The metadata of the group's offset, committed in the transaction that publishes."""
 
     cursor: str = ""  # of the last entry published
-    # The furthest that the partition has ever been judged. State behind it was lost by Redis.
+    # This is the furthest that the partition has been judged. If Redis is behind it, Redis has lost
+    # state.
     offset: int = 0
     time: float = 0.0
-    # For `pipeline_status`.
+    # These are for `pipeline_status`.
     reported_at: float = 0.0
     problem: str | None = None
     alerts_topic: str | None = None
@@ -27,7 +28,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
 
     @staticmethod
     def from_metadata(metadata: str | None) -> "Receipt":
-        """An offset that expired, or that another tool set, vouches for nothing."""
+        """Gives an empty receipt for an offset that expired, or that another tool set."""
         try:
             return msgspec.json.decode(metadata or "", type=Receipt)
         except msgspec.DecodeError:
@@ -38,7 +39,7 @@ def read_receipts(
     settings: Settings, partitions: Iterable[int], settled: bool
 ) -> dict[int, Receipt]:
     """Blocks, and raises UserError. `settled` waits until no transaction could change them."""
-    # Not through the admin client, whose group calls can hang or abort when a broker restarts.
+    # The admin client is avoided, since its group calls can hang or abort when a broker restarts.
     isolation = {"isolation.level": "read_committed" if settled else "read_uncommitted"}
     consumer = kafka_client(Consumer, settings, consumer_config(settings, isolation))
     try:
