@@ -16,7 +16,7 @@ from monitor.workspace.diffs import diff
 from monitor.workspace.directory import Directory, look
 from monitor.workspace.files import ABSENT
 from monitor.workspace.ignoring import with_folders
-from monitor.workspace.journal import Entry, Journal, Loss, Version
+from monitor.workspace.journal import Entry, Journal, LostWork, Version
 from monitor.workspace.recovery import Edit, Plan
 from monitor.workspace.turns import Call, Tool
 
@@ -122,7 +122,7 @@ def _is_on_another_branch(
     return not args.dry_run
 
 
-def _pop_that_would_be_spoilt(journal: Journal, losses: list[Loss]) -> str | None:
+def _pop_that_would_be_spoilt(journal: Journal, losses: list[LostWork]) -> str | None:
     """Git refuses to pop a stash onto changed files, which would strand the rest of it."""
     rest = journal.losses("stash = ? AND NOT is_back", losses[0].stash)
     return wording.pop_for(journal, losses) if set(rest) - set(losses) else None
@@ -132,7 +132,7 @@ def _put_back(
     directory: Directory,
     args: argparse.Namespace,
     edits: dict[bytes, list[Edit]],
-    losses: list[Loss],
+    losses: list[LostWork],
     label: str,
 ) -> int:
     lines, undo = [], None
@@ -154,7 +154,9 @@ def _put_back(
     return _LEFT_TO_DO * any(plan.outcome in ("conflict", "failed") for plan in plans)
 
 
-def _write_down(journal: Journal, plans: list[Plan], losses: list[Loss], label: str) -> int | None:
+def _write_down(
+    journal: Journal, plans: list[Plan], losses: list[LostWork], label: str
+) -> int | None:
     """Returns the new entry of the log, if there is one."""
     last = journal.value("SELECT max(id) FROM entries") or 0
     tool = Tool(restores=True, label=label)

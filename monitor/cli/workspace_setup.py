@@ -10,7 +10,7 @@ from monitor.cli.terminal import say
 from monitor.errors import UserError
 from monitor.model.text import printable
 from monitor.present.terminal import counted
-from monitor.workspace import installing, keeping, presence
+from monitor.workspace import installed, installing, keeping
 from monitor.workspace.agents import AGENTS, CODEX
 from monitor.workspace.directory import Directory, has_journal, look, watched_root
 from monitor.workspace.shell import inside
@@ -45,7 +45,7 @@ def install(args: argparse.Namespace) -> int:
     if args.print:
         print(json.dumps(installing.with_hooks(agent, {}, args.user), indent=2))
         return 0
-    path = presence.settings_file(agent, None if args.user else folder)
+    path = installed.settings_file(agent, None if args.user else folder)
     if args.user:
         installing.install(agent, Path(path), for_user=True)
         root = "every git checkout that it runs in"
@@ -65,7 +65,7 @@ def install(args: argparse.Namespace) -> int:
 
 def uninstall(args: argparse.Namespace) -> int:
     folder = _folder(args)
-    path = presence.settings_file(AGENTS[args.agent], None if args.user else folder)
+    path = installed.settings_file(AGENTS[args.agent], None if args.user else folder)
     was_there = installing.uninstall(Path(path))
     outcome = f"Took the hooks out of {path}." if was_there else f"{path} has no hooks of ours."
     say(printable(outcome))

@@ -17,11 +17,11 @@ from monitor.model.alert import Alert
 from monitor.model.text import printable
 from monitor.present.terminal import counted
 from monitor.settings import load_settings
-from monitor.workspace import installing, presence, verdicts, wording
+from monitor.workspace import installed, installing, verdicts, wording
 from monitor.workspace.diffs import diff
 from monitor.workspace.directory import look
 from monitor.workspace.forwarding import claim_sending, start_sender
-from monitor.workspace.journal import Journal, Loss
+from monitor.workspace.journal import Journal, LostWork
 from monitor.workspace.turns import NOBODY
 
 _FILES_SHOWN, _LINES_SHOWN = 5, 12
@@ -88,14 +88,14 @@ def _blind_spots(journal: Journal) -> Iterator[str]:
     for agent, program in installing.missing_programs(journal.root):
         remedy = f"rollwatch workspace install {agent}"
         yield f"Not watched: the hook cannot start, as {program} is gone. Run: {remedy}"
-    for agent, path in presence.missing_hooks(journal).items():
+    for agent, path in installed.missing_hooks(journal).items():
         yield (
             f"Not watched: the hooks in {path} are gone. Run `rollwatch workspace install {agent} "
             f"--user`, which `git clean` cannot undo, or `uninstall {agent}` if that was meant."
         )
 
 
-def _in_words(journal: Journal, alert: Alert, losses: list[Loss]) -> Iterator[str]:
+def _in_words(journal: Journal, alert: Alert, losses: list[LostWork]) -> Iterator[str]:
     """Nothing for an alert about one of the SDK's branches that is not about erased work."""
     culprits = journal.turns("run = ? AND branch = ?", alert.culprit_run, alert.culprit)
     gap = culprits[-1].gap if culprits else None

@@ -79,15 +79,15 @@ class Timeline:
 
         captions = RULES[alert.rule].captions if alert.rule in RULES else _UNKNOWN_RULE
         self.verb = captions.verb
-        self.effect = self._mark(alert.effect, captions.effect)
-        self.cause = self._mark(alert.cause, captions.cause)
+        self.effect = self._caption(alert.effect, captions.effect)
+        self.cause = self._caption(alert.cause, captions.cause)
         # Evidence can begin with what the key held, in the form of a read that nobody made.
         self.opening = None
         if len(events) > 1 and _states_a_value(events[0]) and 0 not in (alert.cause, alert.effect):
             self.opening = self.steps[0]
             self.opening.words = wording.opening(events[0])
 
-    def _mark(self, row: int | None, note: str) -> Happening | None:
+    def _caption(self, row: int | None, note: str) -> Happening | None:
         if row is None or not 0 <= row < len(self.steps):
             return None
         self.steps[row].note = note

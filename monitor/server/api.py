@@ -156,7 +156,7 @@ def _summary(incident: IncidentView) -> IncidentJson:
     root = under_plan(incident.plan, root_cause(incident.alerts).alert)
     return {
         **incident_to_dict(incident.id, incident.changes, incident.alerts, incident.plan),
-        "lost_alerts": incident.loss is not None,
+        "lost_alerts": incident.dropped is not None,
         "root_cause": {
             "id": root.id,
             "rule": root.rule,

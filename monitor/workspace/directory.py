@@ -17,7 +17,7 @@ from monitor.workspace.opening import opened
 from monitor.workspace.turns import LONGEST_SILENCE, Call, end_turn, is_alive, unverified_turn
 
 HOOK_TIMEOUT = 30  # seconds, after which the agent ends the hook
-_MARK = "hook-"
+_RUNNING_HOOK = "hook-"
 
 
 def has_journal(root: str) -> bool:
@@ -55,15 +55,15 @@ class Directory:
                 os.unlink(path)
 
     @contextmanager
-    def marked(self) -> Iterator[None]:
+    def noting_failure(self) -> Iterator[None]:
         """Leaves a mark if the block fails or is killed, which the next look reports."""
         make_folder(self.folder)
-        path = os.path.join(self.folder, f"{_MARK}{time.time_ns()}-{os.getpid()}")
-        with open(path, "w", encoding="utf-8") as mark:
+        path = os.path.join(self.folder, f"{_RUNNING_HOOK}{time.time_ns()}-{os.getpid()}")
+        with open(path, "w", encoding="utf-8") as note:
             try:
                 yield
             except Exception as error:
-                mark.write(reason_of(error))
+                note.write(reason_of(error))
                 raise
         with suppress(FileNotFoundError):
             os.unlink(path)
@@ -104,13 +104,15 @@ def look(
 
 def _report_failed_hooks(journal: Journal) -> bool:
     failures = []
-    for name in sorted(each for each in os.listdir(journal.folder) if each.startswith(_MARK)):
-        began, pid = map(int, name.removeprefix(_MARK).split("-"))
+    for name in sorted(
+        each for each in os.listdir(journal.folder) if each.startswith(_RUNNING_HOOK)
+    ):
+        began, pid = map(int, name.removeprefix(_RUNNING_HOOK).split("-"))
         # Asked before the mark is read, since a hook that has ended well takes its mark along.
         is_over = not is_alive(pid) or time.time() - began / 1e9 > 10 * HOOK_TIMEOUT
         path = os.path.join(journal.folder, name)
-        with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as mark:
-            if (reason := mark.read()) or is_over:
+        with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as note:
+            if (reason := note.read()) or is_over:
                 failures.append((began / 1e9, reason or "it was ended before it had finished"))
                 journal.to_remove.append(path)
     if failures:

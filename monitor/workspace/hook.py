@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from monitor.workspace import chats, news, permission, presence
+from monitor.workspace import chats, installed, news, permission
 from monitor.workspace.agents import Payload
 from monitor.workspace.commands import discards
 from monitor.workspace.directory import (
@@ -37,7 +37,7 @@ def main(is_everywhere: bool = False, patience: float = 10) -> int:
             payload = Payload(sys.stdin.buffer.read())
         except Exception:
             if root := _project(os.getcwd(), is_everywhere):
-                with Directory(root).marked():
+                with Directory(root).noting_failure():
                     raise
             raise
         roots = _roots(payload, is_everywhere) if payload.moment else []
@@ -100,7 +100,7 @@ def _in_time(directory: Directory) -> Iterator[None]:
 
 def _visit(directory: Directory, payload: Payload, reply: Reply, roots: list[str]) -> None:
     is_project = directory.root == roots[0]
-    with directory.marked(), _in_time(directory):
+    with directory.noting_failure(), _in_time(directory):
         standing = []
         if is_project and payload.moment == "before" and any(discards(payload.steps)):
             from monitor.workspace import worktrees
@@ -149,7 +149,7 @@ def _follow_into_worktrees(
 
 def _tell_of_missing_hooks(journal: Journal, payload: Payload, reply: Reply) -> None:
     """A running agent keeps the hooks that it has read, but the next will have none."""
-    missing = presence.missing_hooks(journal)
+    missing = installed.missing_hooks(journal)
     for name in missing.keys() - set(journal.state.get("missing_hooks", ())):
         remedy = f"rollwatch workspace install {name} --user"
         reply.tell_person(payload, f"its hooks for {name} have been deleted. Run: {remedy}")

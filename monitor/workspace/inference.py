@@ -15,7 +15,7 @@ from monitor.workspace import attribution
 from monitor.workspace.attribution import Actor, actor_of, chat_of, may_take_back, parties_of
 from monitor.workspace.erasure import Keepers, Part, holds, lost_with, note_commits, parts_of
 from monitor.workspace.files import ABSENT, blob_of
-from monitor.workspace.journal import Journal, Loss, Version
+from monitor.workspace.journal import Journal, LostWork, Version
 from monitor.workspace.lines import squeezed
 from monitor.workspace.reporting import Report, version_by
 from monitor.workspace.scanning import Change, Scan, scan
@@ -257,7 +257,7 @@ class _Look:
                 return report.end(actor, new, undone_author=undone.pop())
         report.end(actor, new)
 
-    def _find_back(self, step: _Step) -> list[tuple[Loss, Version]]:
+    def _find_back(self, step: _Step) -> list[tuple[LostWork, Version]]:
         """The lost work that this change has brought back, oldest first."""
         journal, change, actor = self._journal, step.change, step.actor
         losses = journal.losses("path = ? AND NOT is_back", change.path)
@@ -286,7 +286,7 @@ class _Look:
                 back.append((loss, version))
         return back[::-1]
 
-    def _credit(self, step: _Step, back: list[tuple[Loss, Version]]) -> None:
+    def _credit(self, step: _Step, back: list[tuple[LostWork, Version]]) -> None:
         credits, actor = step.credits, step.actor
         if not self._scan.has_moved:  # or it may have gone with its branch, and come back
             credits.remove(step.gone)
@@ -331,7 +331,7 @@ class _Look:
         parties = parties_of(self._journal, actor.author)
         return (*(e for e in authors if parties_of(self._journal, e) != parties), actor.author)
 
-    def _new_version(self, step: _Step, back: list[tuple[Loss, Version]]) -> Version:
+    def _new_version(self, step: _Step, back: list[tuple[LostWork, Version]]) -> Version:
         """Its turn is the one whose rollback is to take this change out again."""
         change, actor = step.change, step.actor
         new = Version(0, change.path, change.content, change.permissions, change.old.id)

@@ -16,7 +16,7 @@ from monitor.errors import UserError
 from monitor.workspace.agents import AGENTS, COPILOT, Agent
 from monitor.workspace.directory import HOOK_TIMEOUT
 from monitor.workspace.git import Git, GitError, checkout_of
-from monitor.workspace.presence import OURS, settings_file
+from monitor.workspace.installed import OURS, settings_file
 
 
 def with_hooks(agent: Agent, settings: dict[str, Any], for_user: bool) -> dict[str, Any]:

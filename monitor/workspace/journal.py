@@ -105,7 +105,7 @@ class Turn(NamedTuple):
     gap: str | None  # why it cannot be vouched for
 
 
-class Loss(NamedTuple):
+class LostWork(NamedTuple):
     """One party's work that a change took out of one file: the edit from `base` to a version."""
 
     id: int
@@ -221,8 +221,10 @@ class Journal:
 
     def insert(self, table: str, values: tuple[object, ...]) -> int:
         """The row's own id takes the place of the first value."""
-        marks = ", ?" * (len(values) - 1)
-        return self.sql(f"INSERT INTO {table} VALUES (NULL{marks})", values[1:]).lastrowid or 0
+        placeholders = ", ?" * (len(values) - 1)
+        return (
+            self.sql(f"INSERT INTO {table} VALUES (NULL{placeholders})", values[1:]).lastrowid or 0
+        )
 
     def next_seq(self) -> int:
         """Microseconds, so that it also tells the time, and goes on if the journal is deleted."""
@@ -402,9 +404,9 @@ class Journal:
             yield turn
             turn = self.turn(turn.parent)
 
-    def losses(self, condition: str, *values: object) -> list[Loss]:
+    def losses(self, condition: str, *values: object) -> list[LostWork]:
         rows = self.sql(f"SELECT * FROM losses WHERE {condition} ORDER BY id", values)
-        return list(map(Loss._make, rows))
+        return list(map(LostWork._make, rows))
 
     # Events
 

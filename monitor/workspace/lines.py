@@ -9,7 +9,7 @@ from typing import NamedTuple
 _MOST_PAIRS = 40_000  # of lines, for difflib, whose time grows with their number
 _LONG_ENOUGH_TO_FIND = 12  # a shorter line may be part of another by chance
 _MOST_LINES_TO_FIND = 200
-_CONFLICT_MARK = re.compile(rb"[<|>]{7} |={7}\s*$")  # git's, so nobody's work
+_CONFLICT_MARKER = re.compile(rb"[<|>]{7} |={7}\s*$")  # git's, so nobody's work
 _WORD = re.compile(rb"[\w\x80-\xff]+")
 _LAYOUT = b" \t\r\n\f\v'\",;()\\"
 
@@ -33,7 +33,7 @@ def squeezed(text: bytes) -> bytes:
 
 
 def words_of(line: bytes) -> list[bytes]:
-    return [] if _CONFLICT_MARK.match(line) else _WORD.findall(line)
+    return [] if _CONFLICT_MARKER.match(line) else _WORD.findall(line)
 
 
 def hunks(old: Sequence[bytes], new: Sequence[bytes], within: Hunk | None = None) -> list[Hunk]:
@@ -174,7 +174,7 @@ def _not_even_rewrapped(lines: list[bytes], now: list[bytes], without: list[byte
     return sum(len(e) < _LONG_ENOUGH_TO_FIND or found.count(e) <= left.count(e) for e in lines)
 
 
-def has_traces(base: bytes | None, edited: bytes | None, now: bytes | None) -> bool:
+def has_remnants(base: bytes | None, edited: bytes | None, now: bytes | None) -> bool:
     """False only if the edit has plainly been written over."""
     if now is None or edited is None:
         return now is None and edited is None

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from monitor.workspace.erasure import Keepers, holds, parts_of
 from monitor.workspace.files import ABSENT
-from monitor.workspace.journal import Journal, Loss, NoCopy, Turn, Version, key_of
-from monitor.workspace.lines import MergeConflict, has_traces
+from monitor.workspace.journal import Journal, LostWork, NoCopy, Turn, Version, key_of
+from monitor.workspace.lines import MergeConflict, has_remnants
 from monitor.workspace.recovery import merged, put, report_back
 from monitor.workspace.reporting import add_loss
 from monitor.workspace.turns import end_turn, unverified_turn
@@ -68,7 +68,9 @@ def restore(journal: Journal, first: Turn, losers: list[Turn]) -> None:
         if not path.endswith(b"/"):
             work = keepers.work(path, now.content, Credits(journal, path))
             _, gone, _ = work.changed_to(wanted.content)
-            loss = Loss(0, journal.state["seq"], first.id, path, 0, ABSENT, wanted.content, True)
+            loss = LostWork(
+                0, journal.state["seq"], first.id, path, 0, ABSENT, wanted.content, True
+            )
             _credit_again(journal, wanted, ids)
             for part in parts_of(journal, work, gone, wanted.content, is_own):
                 if not part.is_own:
@@ -97,7 +99,7 @@ def _stack(journal: Journal, under: Version, versions: list[Version]) -> Version
     return versions[-1]._replace(parent=under.id) if versions else under
 
 
-def _credit_again(journal: Journal, now: Version, losers: Collection[int]) -> list[Loss]:
+def _credit_again(journal: Journal, now: Version, losers: Collection[int]) -> list[LostWork]:
     """The losers' work has left the file. Returns the others' that has come back to it."""
     credits, back = Credits(journal, now.path), []
     credits.drop(losers)
@@ -246,4 +248,4 @@ def _without(journal: Journal, now: Version, turns: Collection[int]) -> _Removal
 
 def _shows(journal: Journal, version: Version, content: str) -> bool:
     contents = (version.base, version.content, content)
-    return has_traces(*(journal.data(each, version.path) for each in contents))
+    return has_remnants(*(journal.data(each, version.path) for each in contents))

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from monitor.workspace import wording
 from monitor.workspace.agents import COPILOT, Payload
-from monitor.workspace.journal import Journal, Loss, Turn
+from monitor.workspace.journal import Journal, LostWork, Turn
 from monitor.workspace.turns import NOBODY
 
 _STILL_LOST = "is_alerted AND NOT is_back"
@@ -56,25 +56,25 @@ def tell(
         _tell_victim(journal, lost, reply)
 
 
-def _by_eraser(losses: list[Loss]) -> list[list[Loss]]:
+def _by_eraser(losses: list[LostWork]) -> list[list[LostWork]]:
     groups = defaultdict(list)
     for loss in losses:
         groups[loss.eraser, loss.is_allowed and loss.entry].append(loss)
     return list(groups.values())
 
 
-def _work(journal: Journal, losses: list[Loss]) -> str:
+def _work(journal: Journal, losses: list[LostWork]) -> str:
     whose = wording.whose(journal, wording.authors_of(journal, losses))
     return f"{whose} in {wording.files(loss.path for loss in losses)}"
 
 
-def _mark(journal: Journal, losses: list[Loss], column: str) -> None:
+def _set_flag(journal: Journal, losses: list[LostWork], column: str) -> None:
     for loss in losses:
         journal.sql(f"UPDATE losses SET {column} = 1 WHERE id = ?", (loss.id,))
 
 
-def _tell_of(journal: Journal, payload: Payload, losses: list[Loss], reply: Reply) -> None:
-    _mark(journal, losses, "is_told")
+def _tell_of(journal: Journal, payload: Payload, losses: list[LostWork], reply: Reply) -> None:
+    _set_flag(journal, losses, "is_told")
     eraser = journal.turn(losses[0].eraser)
     if eraser is None or (alert := _alert_id(journal, eraser)) is None:
         return  # the policy has muted it
@@ -91,8 +91,8 @@ def _tell_of(journal: Journal, payload: Payload, losses: list[Loss], reply: Repl
     reply.to_model.append(message)
 
 
-def _tell_victim(journal: Journal, losses: list[Loss], reply: Reply) -> None:
-    _mark(journal, losses, "is_victim_told")
+def _tell_victim(journal: Journal, losses: list[LostWork], reply: Reply) -> None:
+    _set_flag(journal, losses, "is_victim_told")
     eraser, names = journal.turn(losses[0].eraser), wording.files(loss.path for loss in losses)
     what = f"your changes to {names} are gone, after a change by {wording.by_whom(journal, losses)}"
     if losses[0].is_allowed:

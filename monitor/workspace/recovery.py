@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from monitor.workspace.files import ABSENT, BESIDE, EMPTY_FOLDER, LINK, blob_of, content_of, mode_of
 from monitor.workspace.git import GitError
-from monitor.workspace.journal import Journal, Loss, NoCopy, Version
+from monitor.workspace.journal import Journal, LostWork, NoCopy, Version
 from monitor.workspace.lines import MergeConflict, is_binary, merge_neighbours
 from monitor.workspace.scanning import read_files
 
@@ -91,7 +91,7 @@ def _read_back(journal: Journal, path: bytes) -> str:
     return file.content
 
 
-def edits_of(journal: Journal, losses: Iterable[Loss]) -> dict[bytes, list[Edit]]:
+def edits_of(journal: Journal, losses: Iterable[LostWork]) -> dict[bytes, list[Edit]]:
     """For each file, in the order in which they go back: of several rollbacks, the last first."""
     edits = defaultdict(list)
     for loss in sorted(losses, key=lambda each: (-each.seq, each.id)):
@@ -169,7 +169,7 @@ def _write_beside(journal: Journal, version: Version) -> bytes:
     return path
 
 
-def report_back(journal: Journal, path: bytes, losses: list[Loss], old: str, new: str) -> None:
+def report_back(journal: Journal, path: bytes, losses: list[LostWork], old: str, new: str) -> None:
     """The engine knows that a write is back when its digest is written again."""
     content = old
     for loss in losses:

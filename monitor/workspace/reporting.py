@@ -10,7 +10,7 @@ from contextlib import suppress
 from monitor.workspace.attribution import Actor
 from monitor.workspace.erasure import Part
 from monitor.workspace.files import ABSENT
-from monitor.workspace.journal import Journal, Loss, NoCopy, Turn, Version, key_of
+from monitor.workspace.journal import Journal, LostWork, NoCopy, Turn, Version, key_of
 from monitor.workspace.turns import begin_turn, end_turn, report_fork, unverified_turn
 from monitor.workspace.work import turns_of
 
@@ -22,7 +22,7 @@ def version_by(author: str, version: Version) -> Version:
     return version._replace(turn=turns[0])
 
 
-def add_loss(journal: Journal, loss: Loss, part: Part, permissions: int | None) -> Version:
+def add_loss(journal: Journal, loss: LostWork, part: Part, permissions: int | None) -> Version:
     """Returns the version that stands for the lost work."""
     version = Version(0, loss.path, part.content, permissions, base=part.base, kind="edit")
     version = journal.add_version(version_by(part.author, version), is_past=True)
@@ -58,7 +58,7 @@ class Report:
         self._doubter: Turn | None = None
         self._is_erasure = self._has_loss = False
 
-    def back(self, loss: Loss, version: Version) -> None:
+    def back(self, loss: LostWork, version: Version) -> None:
         """The engine knows that a write is back when its digest is written again."""
         self._journal.sql("UPDATE losses SET is_back = 1 WHERE id = ?", (loss.id,))
         if loss.is_alerted and version.content != self._new:
@@ -80,7 +80,7 @@ class Report:
                 self._unverified[doubt] = unverified_turn(self._journal, "rewind", doubt)
             eraser = self._doubter = self._unverified[doubt]
         about = (self._path, 0, ABSENT, self._new, is_damage or doubt is not None)
-        loss = Loss(0, self._seq, eraser and eraser.id, *about, entry=self.entry(actor))
+        loss = LostWork(0, self._seq, eraser and eraser.id, *about, entry=self.entry(actor))
         loss = loss._replace(stash=stash, is_allowed=is_allowed)
         version = add_loss(self._journal, loss, part, permissions)
         if is_damage and eraser is not None:

@@ -169,7 +169,7 @@ def _scan_checkout(
         elif path not in status.dirty:
             unchanged.append(path)
     for path in unchanged:  # committed as it stood
-        _mark_committed(journal, path, head)
+        _note_committed(journal, path, head)
         journal.sql("UPDATE files SET stamp = NULL, is_watched = 0 WHERE path = ?", (path,))
 
     in_head = git.contents(head, paths)
@@ -212,7 +212,7 @@ def _scan_checkout(
             in_git = (pulled, stash, content == old.content, path in in_old_head or path in added)
             changes.append(Change(old, file.content, *about, *in_git, is_ignored))
         elif is_clean:
-            _mark_committed(journal, path, head)
+            _note_committed(journal, path, head)
     deleted = [tip for name, tip in (old_tips or {}).items() if name not in tips and name != STASH]
     old_branch = state.get("branch")
     state |= {"head": head, "branch": status.branch, "tips": tips, "ignored": hidden}
@@ -255,7 +255,7 @@ def _has_stamp(journal: Journal, path: bytes, stamp: str | None) -> bool:
         return True
 
 
-def _mark_committed(journal: Journal, path: bytes, head: str | None) -> None:
+def _note_committed(journal: Journal, path: bytes, head: str | None) -> None:
     journal.sql(
         "UPDATE versions SET commit_id = ? WHERE id = (SELECT version FROM files WHERE path = ?)",
         (head, path),

@@ -91,10 +91,10 @@ def steps_of(command: str, folder: str) -> Iterator[Step]:
             yield from steps_of(" ".join(step.words), folder)
         elif step.program or step.written or step.is_detached:
             yield step
-        for mark in separator:
-            if mark == "(":
+        for character in separator:
+            if character == "(":
                 outer.append(folder)
-            elif mark == ")" and outer:
+            elif character == ")" and outer:
                 folder = outer.pop()
 
 

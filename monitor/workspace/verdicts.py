@@ -9,10 +9,10 @@ import msgspec
 
 from monitor.model.alert import Alert
 from monitor.model.event import Event, Op
-from monitor.workspace.journal import Journal, Loss, Turn, key_of
+from monitor.workspace.journal import Journal, LostWork, Turn, key_of
 from monitor.workspace.turns import is_alive
 
-_MARKERS = "('fork', 'commit', 'abort')"
+_BOUNDARIES = "('fork', 'commit', 'abort')"
 _decode = msgspec.json.Decoder(Event).decode
 
 
@@ -27,8 +27,8 @@ def history(journal: Journal, turns: Collection[Turn]) -> list[Event]:
     if not turns:
         return []
     ids = ", ".join(str(turn.id) for turn in turns)
-    own = f"SELECT key FROM events WHERE turn IN ({ids}) AND op NOT IN {_MARKERS}"
-    acts = f"seq >= {min(turn.horizon for turn in turns)} AND op NOT IN {_MARKERS}"
+    own = f"SELECT key FROM events WHERE turn IN ({ids}) AND op NOT IN {_BOUNDARIES}"
+    acts = f"seq >= {min(turn.horizon for turn in turns)} AND op NOT IN {_BOUNDARIES}"
     if not journal.value(f"SELECT 1 FROM ({own}) WHERE key IS NULL"):  # no scan, and no restore
         acts += f" AND (key IS NULL OR key IN ({own}))"
     actors = [
@@ -36,8 +36,8 @@ def history(journal: Journal, turns: Collection[Turn]) -> list[Event]:
         for (each,) in journal.sql(f"SELECT DISTINCT turn FROM events WHERE {acts}")
     ]
     cast = {each.id for turn in (*turns, *actors) for each in journal.lineage(turn)}
-    markers = f"op IN {_MARKERS} AND turn IN ({', '.join(map(str, cast))})"
-    return events(journal, f"({acts}) OR ({markers})")
+    boundaries = f"op IN {_BOUNDARIES} AND turn IN ({', '.join(map(str, cast))})"
+    return events(journal, f"({acts}) OR ({boundaries})")
 
 
 def supposed(journal: Journal, turn: Turn | None, op: Op, **fields: Any) -> Event:
@@ -75,12 +75,12 @@ def remember(journal: Journal, alerts: Iterable[Alert]) -> None:
         )
 
 
-def losses_by(journal: Journal, run: str | None, branch: str | None) -> list[Loss]:
+def losses_by(journal: Journal, run: str | None, branch: str | None) -> list[LostWork]:
     erasers = "SELECT id FROM turns WHERE run = ? AND branch = ?"
     return journal.losses(f"is_alerted AND eraser IN ({erasers})", run, branch)
 
 
-def losses_of(journal: Journal, alert: Alert) -> list[Loss]:
+def losses_of(journal: Journal, alert: Alert) -> list[LostWork]:
     """The erased work that the alert is about, if it is about any."""
     losses = losses_by(journal, alert.culprit_run, alert.culprit)
     if alert.victim is not None:
@@ -90,7 +90,7 @@ def losses_of(journal: Journal, alert: Alert) -> list[Loss]:
     return losses if {key_of(loss.path) for loss in losses}.issuperset(alert.keys) else []
 
 
-def _victim(journal: Journal, loss: Loss) -> str | None:
+def _victim(journal: Journal, loss: LostWork) -> str | None:
     version = journal.version(loss.version)
     turn = version and journal.turn(version.turn)
     return turn.run if turn else None

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from monitor.model.text import printable, quoted
-from monitor.workspace.journal import Journal, Loss, key_of
+from monitor.workspace.journal import Journal, LostWork, key_of
 from monitor.workspace.turns import NOBODY
 from monitor.workspace.work import author_of, turns_of
 
@@ -31,7 +31,7 @@ def who(journal: Journal, author: str) -> str:
     return " or ".join(dict.fromkeys(party_name(journal, e.run if e else None) for e in turns))
 
 
-def authors_of(journal: Journal, losses: Iterable[Loss]) -> list[str]:
+def authors_of(journal: Journal, losses: Iterable[LostWork]) -> list[str]:
     versions = filter(None, (journal.version(loss.version) for loss in losses))
     return [author_of(version.turns) for version in versions]
 
@@ -40,7 +40,7 @@ def whose(journal: Journal, authors: Iterable[str]) -> str:
     return "work of " + " and of ".join(dict.fromkeys(who(journal, each) for each in authors))
 
 
-def by_whom(journal: Journal, losses: Sequence[Loss]) -> str:
+def by_whom(journal: Journal, losses: Sequence[LostWork]) -> str:
     """Who took the work out, and with what."""
     entries = (each for loss in losses for each in journal.entries("id = ?", loss.entry))
     names = (who(journal, e.author) + f" with `{e.label}`" * bool(e.label) for e in entries)
@@ -71,7 +71,7 @@ def other_branch(journal: Journal, entries: Iterable[int | None]) -> str | None:
     )
 
 
-def pop_for(journal: Journal, losses: Sequence[Loss]) -> str | None:
+def pop_for(journal: Journal, losses: Sequence[LostWork]) -> str | None:
     """The `git stash pop` that brings all of them back, if git would not refuse it."""
     stashes, stash = journal.state.get("stashes", []), losses[0].stash
     if stash not in stashes or any(loss.stash != stash for loss in losses):
@@ -83,7 +83,7 @@ def pop_for(journal: Journal, losses: Sequence[Loss]) -> str | None:
     return f"git stash pop {place}" if place else "git stash pop"
 
 
-def remedy(journal: Journal, losses: Sequence[Loss], *words: str) -> str:
+def remedy(journal: Journal, losses: Sequence[LostWork], *words: str) -> str:
     """`words` are those of our own command, which serves if no pop does."""
     pop = pop_for(journal, losses)
     if (branch := other_branch(journal, (loss.entry for loss in losses))) is None:

@@ -5,7 +5,7 @@ import tracemalloc
 from monitor.incidents.log import IncidentLog
 from monitor.server.console.desk import IncidentDesk, Snapshot
 from monitor.server.console.search import Filter
-from monitor.server.console.store import AlertStore, Loss
+from monitor.server.console.store import AlertStore, DroppedAlerts
 from tests.server.support import NOW, numbered
 
 
@@ -78,13 +78,13 @@ def test_an_incident_remembers_the_worst_of_what_it_lost():
     store = filled([numbered(0, incident="i", retry="never")], 20_000)
     for number in range(1, 50):
         store.add(numbered(number, incident="i", retry="safe"))
-    kept, loss = store.incident("i")
-    assert loss == Loss("never", kept[0].detected_at - 1)
+    kept, dropped = store.incident("i")
+    assert dropped == DroppedAlerts("never", kept[0].detected_at - 1)
 
 
 def test_an_incident_that_was_dropped_whole_and_comes_back_is_not_taken_for_new():
     store = filled(map(numbered, range(50)), 20_000)
     assert store.incident("i0") == ([], None)
     store.add(numbered(50, incident="i0", detected_at=NOW + 99))
-    assert store.incident("i0")[1] == Loss("unknown", 0)
+    assert store.incident("i0")[1] == DroppedAlerts("unknown", 0)
     assert store.incident("i49")[1] is None

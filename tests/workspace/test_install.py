@@ -7,7 +7,7 @@ import pytest
 
 from monitor.workspace.agents import AGENTS
 from monitor.workspace.directory import has_journal
-from monitor.workspace.presence import settings_file
+from monitor.workspace.installed import settings_file
 from tests.workspace.support import Checkout
 
 THEIRS = {"matcher": "Bash", "hooks": [{"type": "command", "command": "echo é"}]}

@@ -46,13 +46,13 @@ def moment(seconds: float) -> Html:
     return tag("time", f"{when:%Y-%m-%d %H:%M:%S} UTC", datetime=when.isoformat())
 
 
-def advice_marks(plan: Plan) -> tuple[str, str]:
+def advice_style(plan: Plan) -> tuple[str, str]:
     """The tone and the icon."""
     return _RETRY_MARKS["safe" if plan.repaired else plan.retry]
 
 
 def retry_chip(plan: Plan) -> Html:
-    tone, symbol = advice_marks(plan)
+    tone, symbol = advice_style(plan)
     return tag(f"span.badge.retry.{tone}", icon(symbol), short_advice(plan))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from monitor.incidents.plan import Plan, Step
 from monitor.model.alert import Alert
 from monitor.present.formats.common import rule_title
-from monitor.present.html.card import advice_marks
+from monitor.present.html.card import advice_style
 from monitor.present.html.markup import Content, Html, icon, name, tag
 from monitor.present.html.page import Status, banner
 from monitor.present.html.spread import extent, forest, label, tick
@@ -19,7 +19,7 @@ def render_advice(
     plan: Plan, root: Alert | None, link: Callable[[Alert], str | None], note: str | None = None
 ) -> Html:
     """What an incident opens with. `root` is its root cause, where that needs pointing out."""
-    tone, symbol = advice_marks(plan)
+    tone, symbol = advice_style(plan)
     left = what_is_left(plan)
     cause = root and [
         tag("a", rule_title(root.rule), href=link(root)),

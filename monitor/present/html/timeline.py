@@ -52,8 +52,8 @@ def render_timeline(alert: Alert) -> Html:
 
 def _leads(timeline: Timeline, lanes: list[Swimlane]) -> list[Swimlane]:
     """The one or two lanes that the story is about, the culprit's first."""
-    marked = [step.lane for step in (timeline.cause, timeline.effect) if step]
-    leads = list(dict.fromkeys(marked + [lane for lane in lanes if lane.role]))[:2]
+    captioned = [step.lane for step in (timeline.cause, timeline.effect) if step]
+    leads = list(dict.fromkeys(captioned + [lane for lane in lanes if lane.role]))[:2]
     return sorted(leads, key=lambda lane: lane.role != "culprit") or lanes[:1]
 
 
@@ -92,14 +92,14 @@ def _lane_heading(alert: Alert, timeline: Timeline, lane: Swimlane) -> Iterator[
     )
     yield tag("span.where", "child of ", lane.parent.branch) if lane.parent else None
     yield tag("span.where", "run ", lane.run) if lane.run and not has_namesake else None
-    marks = [tag("span.chip.fate", icon(symbol), fate)]
+    chips = [tag("span.chip.fate", icon(symbol), fate)]
     if (
         lane.run
         and lane.branch
         and BranchName(lane.run.whole, lane.branch.whole) in alert.invalidate
     ):
-        marks.append(tag("span.chip.invalidate", icon("alarm"), "Invalidate"))
-    yield tag("span.chips", marks)
+        chips.append(tag("span.chip.invalidate", icon("alarm"), "Invalidate"))
+    yield tag("span.chips", chips)
 
 
 def _step(timeline: Timeline, step: Happening, place: str) -> Html:

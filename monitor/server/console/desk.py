@@ -21,7 +21,7 @@ from monitor.incidents.state import (
     standing,
 )
 from monitor.server.console.search import Filter, Select
-from monitor.server.console.store import AlertStore, Loss, StoredAlert
+from monitor.server.console.store import AlertStore, DroppedAlerts, StoredAlert
 from monitor.server.console.tracing import Spread, Traces
 
 STATE_CHOICES: dict[str, tuple[State, ...]] = {
@@ -46,7 +46,7 @@ def status_for(error: Exception | None) -> int:
 class IncidentView:
     id: str
     alerts: list[StoredAlert]  # oldest first, and at least one
-    loss: Loss | None
+    dropped: DroppedAlerts | None
     changes: list[Change]
     spread: Spread
 
@@ -56,7 +56,8 @@ class IncidentView:
 
     @cached_property
     def plan(self) -> Plan:
-        lost, is_stale = self.loss.retry if self.loss else "safe", self.spread.problem is not None
+        lost = self.dropped.retry if self.dropped else "safe"
+        is_stale = self.spread.problem is not None
         return make_plan(self.alerts, self.spread.trace, lost=lost, is_stale=is_stale)
 
     @property
@@ -99,11 +100,11 @@ class IncidentDesk:
         self._changing = Lock()
 
     def get(self, incident: str) -> IncidentView | None:
-        alerts, loss = self.store.incident(incident)
+        alerts, dropped = self.store.incident(incident)
         if not alerts:
             return None
         changes = self.log.changes(incident)
-        return IncidentView(incident, alerts, loss, changes, self.traces.known(incident))
+        return IncidentView(incident, alerts, dropped, changes, self.traces.known(incident))
 
     def look_at(self, incident: str) -> IncidentView | None:
         """As `get`, and has its trace brought up to date."""
@@ -230,7 +231,7 @@ def _change(
         at=time.time(),
         by=by,
         note=note,
-        since=incident.loss.until if incident.loss else 0.0,
+        since=incident.dropped.until if incident.dropped else 0.0,
         accepted=accepted,
         after=after,
     )

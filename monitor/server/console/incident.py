@@ -64,9 +64,9 @@ def advice_of(incident: IncidentView, root: Alert | None = None) -> Html:
 
 
 def loss_warning(incident: IncidentView) -> Html | None:
-    if incident.loss is None:
+    if incident.dropped is None:
         return None
-    lost = "has lost" if incident.loss.until else "may have lost"
+    lost = "has lost" if incident.dropped.until else "may have lost"
     detail = (
         "They were dropped to stay within console_memory, so the totals, the root cause and the "
         "spread may fall short. Kafka still has them: rollwatch alerts --from-start"
@@ -101,7 +101,7 @@ def render_spread(incident: IncidentView) -> Content:
 
 def _heading(incident: IncidentView, root: Alert) -> Html:
     path, standing = incident_path(incident.id), incident.standing
-    total = ("At least " if incident.loss else "") + counted(len(incident.alerts), "alert")
+    total = ("At least " if incident.dropped else "") + counted(len(incident.alerts), "alert")
     span = tag("span", total, " since ", moment(incident.alerts[0].detected_at))
     is_resolved = standing.state == "resolved"
     verb, words = ("reopen", "Reopen") if is_resolved else ("resolve", "Resolve")

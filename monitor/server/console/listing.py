@@ -221,7 +221,7 @@ def _row(incident: IncidentView, found: Matches) -> Html | None:
     shown, latest = match.alert, matching[-1].detected_at
     victims = len({each.victim for each in alerts if each.victim})
     others = len({each.namespace for each in alerts}) - 1
-    at_least = "at least " if incident.loss else ""
+    at_least = "at least " if incident.dropped else ""
     facts = [
         what_is_left(incident.plan) or action_of(shown, incident.plan),
         at_least + counted(len(alerts), "alert") if len(alerts) > 1 or at_least else None,

@@ -20,7 +20,7 @@ from monitor.present.evidence import harms_an_outsider
 from monitor.present.formats.common import rule_title
 
 _OVERHEAD_BYTES = 900  # a stored alert, its ids and its places in the indexes
-_MAX_MARK_BYTES = 2**23
+_MAX_BITMAP_BYTES = 2**23
 _decode = msgpack.Decoder(Alert).decode
 _by_time = attrgetter("detected_at")
 
@@ -49,7 +49,7 @@ class StoredAlert(Struct, frozen=True, eq=False, gc=False):
         return _OVERHEAD_BYTES + sum(map(sys.getsizeof, texts))
 
 
-class Loss(NamedTuple):
+class DroppedAlerts(NamedTuple):
     """What is still known of an incident's alerts that were dropped."""
 
     retry: Retry  # the worst
@@ -65,10 +65,10 @@ class AlertStore:
         self._oldest_first: list[StoredAlert] = []
         self._by_id: dict[str, StoredAlert] = {}
         self._incidents: dict[str, list[StoredAlert]] = {}
-        self._losses: dict[str, Loss] = {}
+        self._dropped_alerts: dict[str, DroppedAlerts] = {}
         # An incident that was dropped whole leaves one bit, in case it gets another alert.
-        self._marks = bytearray(min(budget // 32 + 1, _MAX_MARK_BYTES))
-        self.weight = len(self._marks)
+        self._dropped_bits = bytearray(min(budget // 32 + 1, _MAX_BITMAP_BYTES))
+        self.weight = len(self._dropped_bits)
         self.dropped = 0
         self.latest: StoredAlert | None = None  # the last to arrive
 
@@ -84,9 +84,9 @@ class AlertStore:
             return
         stored = _stored(alert, arrival=self.latest.arrival + 1 if self.latest else 1)
         with self._lock:
-            byte, bit = self._mark(stored.incident)
-            if stored.incident not in self._incidents and self._marks[byte] & bit:
-                self._losses[stored.incident] = Loss("unknown", 0.0)
+            byte, bit = self._bit_of(stored.incident)
+            if stored.incident not in self._incidents and self._dropped_bits[byte] & bit:
+                self._dropped_alerts[stored.incident] = DroppedAlerts("unknown", 0.0)
             self._by_id[stored.id] = self.latest = stored
             insort(self._oldest_first, stored, key=_by_time)
             insort(self._incidents.setdefault(stored.incident, []), stored, key=_by_time)
@@ -99,28 +99,28 @@ class AlertStore:
         del self._by_id[stored.id]
         siblings = self._incidents[stored.incident]
         siblings.remove(stored)
-        retry, until = self._losses.pop(stored.incident, Loss("safe", 0.0))
+        retry, until = self._dropped_alerts.pop(stored.incident, DroppedAlerts("safe", 0.0))
         if siblings:
-            loss = Loss(worst((retry, stored.retry)), max(until, stored.detected_at))
-            self._losses[stored.incident] = loss
+            dropped = DroppedAlerts(worst((retry, stored.retry)), max(until, stored.detected_at))
+            self._dropped_alerts[stored.incident] = dropped
         else:
             del self._incidents[stored.incident]
-            byte, bit = self._mark(stored.incident)
-            self._marks[byte] |= bit
+            byte, bit = self._bit_of(stored.incident)
+            self._dropped_bits[byte] |= bit
         self.weight -= stored.weight
         self.dropped += 1
 
-    def _mark(self, incident: str) -> tuple[int, int]:
-        byte, place = divmod(zlib.crc32(incident.encode()) % (8 * len(self._marks)), 8)
+    def _bit_of(self, incident: str) -> tuple[int, int]:
+        byte, place = divmod(zlib.crc32(incident.encode()) % (8 * len(self._dropped_bits)), 8)
         return byte, 1 << place
 
     def get(self, alert_id: str) -> StoredAlert | None:
         return self._by_id.get(alert_id)
 
-    def incident(self, incident: str) -> tuple[list[StoredAlert], Loss | None]:
+    def incident(self, incident: str) -> tuple[list[StoredAlert], DroppedAlerts | None]:
         """Its alerts, oldest first; none if it is unknown."""
         with self._lock:
-            return list(self._incidents.get(incident, ())), self._losses.get(incident)
+            return list(self._incidents.get(incident, ())), self._dropped_alerts.get(incident)
 
     def recent_incidents(self, limit: int, since: float) -> list[str]:
         """By their latest alert, newest first."""
