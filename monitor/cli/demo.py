@@ -98,7 +98,7 @@ def _perform(args: argparse.Namespace, settings: Settings) -> Iterator[Outcome]:
 
 
 def _with_farewells(events: list[Event]) -> list[Event]:
-    """After each run, so that a demo which has exited, in whatever way, is not taken to report."""
+    """Says goodbye after each run, so that a demo which has exited is never listed as reporting."""
     last = {(event.namespace, event.source): event.seq for event in events}
     ends = (Event(n, "presence", seq=seq, source=s, status="end") for (n, s), seq in last.items())
     return [*events, *ends]

@@ -44,7 +44,10 @@ class _Parser(argparse.ArgumentParser):
         super().error(printable(message))
 
     def _secret_values(self) -> Iterator[str]:
-        """All that could be one: whatever follows an unknown flag is, since it may be misspelt."""
+        """Every word that could be a secret.
+
+        That includes what follows an unknown flag, which may be misspelt.
+        """
         flag = None
         for word in self.words:
             if match := re.fullmatch(r"(--[\w-]*|-[A-Za-z])=?(.*)", word, re.DOTALL):
@@ -85,7 +88,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(import_module("monitor.workspace.hook").main())
     args = parse(words)
     with suppress(OSError, ValueError):  # there may be no real stderr
-        faulthandler.enable()  # or a crash inside a client library leaves nothing in the log
+        # Otherwise a crash inside a client library leaves nothing in the log.
+        faulthandler.enable()
     try:
         return int(args.run(args))
     except (Exception, KeyboardInterrupt) as error:

@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _send_trial(destination: Destination, links: Links) -> str | None:
-    """One attempt, past the alerts topic and any route. Returns why it was not accepted."""
+    """Makes one attempt, bypassing the alerts topic and any route. Returns why it was refused."""
     alert, receiver = _trial_alert(), destination.receiver
     try:
         if isinstance(receiver, Pager):
@@ -75,8 +75,10 @@ def _send_trial(destination: Destination, links: Links) -> str | None:
 
 
 def _trial_alert() -> Alert:
-    """Critical, so that it travels the way a real page would. New each time, so that no
-    receiver takes it for the last one."""
+    """The alert is critical, so that it travels the way a real page would.
+
+    It is new each time, so that no receiver takes it for the last one.
+    """
     name = f"test-{uuid.uuid4().hex[:16]}"
     return Alert(
         id=name,

@@ -106,7 +106,7 @@ def load_history(files: EventFiles, paths: list[str], tells_apart: bool = False)
     """With `tells_apart`, the runs of files that prove to be separate recordings are kept apart."""
     if "-" in paths and os.isatty(0):
         say("Reading events from the terminal; end them with Ctrl-D.")
-    gc.freeze()  # or each full collection would walk all the modules again
+    gc.freeze()  # Otherwise each full collection would walk all the modules again.
     gc.set_threshold(5000, 5000, 10)  # the engine's state has no cycles to find
     events, progress = Spool(), Progress("read")
     namespaces = [events.extend(progress.count(files.read([path]))) for path in paths]

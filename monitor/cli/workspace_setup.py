@@ -33,7 +33,7 @@ def watched(args: argparse.Namespace) -> Directory:
 
 
 def paths_in(root: str, args: argparse.Namespace) -> list[bytes]:
-    """Those given, from the root. A removed worktree's files may lie outside it."""
+    """The given paths, relative to the root. A removed worktree's files may lie outside it."""
     folder = _folder(args)
     wholes = (os.path.join(folder, name) for name in args.paths)
     paths = ((inside(root, "", each), os.path.relpath(each, root)) for each in wholes)
@@ -53,7 +53,7 @@ def install(args: argparse.Namespace) -> int:
         raise UserError("run this in a project, or add --user: here it would copy your whole home")
     else:
         with Directory(root := watched_root(folder) or folder).journal() as journal:
-            look(journal)  # the first takes longest, and a hook has little time
+            look(journal)  # The first look takes longest, and a hook has little time.
             installing.install(agent, Path(path), for_user=False)
             journal.state.setdefault("hooks", {})[args.agent] = [path]
     say(printable(f"Added the hooks to {path}. Start {agent.title} afresh to watch {root}."))
@@ -79,7 +79,7 @@ def uninstall(args: argparse.Namespace) -> int:
 def forget(args: argparse.Namespace) -> int:
     directory = watched(args)
     if not all(paths := paths_in(directory.root, args)) or not paths:
-        shutil.rmtree(directory.folder)  # without opening it, since it may be damaged
+        shutil.rmtree(directory.folder)  # The journal is not opened, since it may be damaged.
         say(printable(f"Deleted the log, the alerts and the copies of {directory.root}."))
         return 0
     with directory.journal() as journal:

@@ -46,7 +46,7 @@ def _effect(table: Table) -> DeclaredCall:
 
 
 def _call(value: object) -> str:
-    """In the form that calls are matched in, so that a URL can be pasted as it is."""
+    """Converts it to the form in which calls are matched, so that a URL can be pasted as it is."""
     if not (parts := _CALL.fullmatch(values.text(value))):
         raise ValueError(_CALL_FORMS)
     kind, target = parts.groups()

@@ -34,7 +34,7 @@ def examine_transactions(settings: Settings, cluster: ClusterMetadata) -> Iterat
 
 
 def _offsets_partition(group: str, partitions: int) -> int:
-    """Where the brokers keep a group's offsets: by Java's String.hashCode."""
+    """The partition that holds a group's offsets, which the brokers choose by String.hashCode."""
     code = 0
     for character in group:
         code = (31 * code + ord(character)) % 2**32

@@ -10,7 +10,8 @@ from pathlib import Path
 from monitor.errors import UserError
 from monitor.local.programs import find_programs
 
-# Not 4.3 or 4.4, which can lose the end of a transaction in a crash: KAFKA-20734.
+# Kafka 4.3 and 4.4 are avoided, since they can lose the end of a transaction in a crash:
+# KAFKA-20734.
 KAFKA_VERSION = "4.2.2"
 
 _POM = """<project xmlns="http://maven.apache.org/POM/4.0.0">
@@ -68,5 +69,6 @@ def _fetch(maven: str, jars: Path, artifacts: tuple[str, ...]) -> None:
         )
         if result.returncode != 0:
             raise UserError(f"Maven could not fetch Kafka: {result.stdout.strip()[:600]}")
-        # One rename, so that an interrupted fetch never passes for a finished one.
+        # The folder appears by one rename, so that an interrupted fetch never passes for a finished
+        # one.
         Path(folder, "jars").rename(jars)

@@ -20,7 +20,7 @@ def _which(name: str) -> str | None:
 
 
 def find_programs(*names: str) -> list[str]:
-    """Their paths. Raises UserError, with the one command that installs all that are missing."""
+    """Returns their paths. Raises UserError with the one command that installs the missing ones."""
     paths = list(map(_which, names))
     missing = [name for name, path in zip(names, paths, strict=True) if path is None]
     if missing:

@@ -29,7 +29,7 @@ STOP_TIMEOUT = 30.0
 
 def is_free(port: int) -> bool:
     with socket.socket() as probe:
-        # As servers do, so that the last run's closed connections are not in the way.
+        # Servers set this too, so that the last run's closed connections are not in the way.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((HOST, port))
@@ -80,7 +80,7 @@ class Server:
         command = self.command()
         with open(self.log, "ab") as log:
             self._log_start = log.tell()
-            # A session of its own: Ctrl-C should reach the user's command first.
+            # It gets a session of its own, so that Ctrl-C reaches the user's command first.
             self.process = subprocess.Popen(
                 command,
                 cwd=self.folder,
@@ -90,7 +90,7 @@ class Server:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        # Its input ends only if this process dies without cleaning up, as by SIGKILL.
+        # The sweeper's input ends only if this process dies without cleaning up, as by SIGKILL.
         sweep = 'kill "$0"' if self.keeps_data else 'kill -9 "$0"; rm -rf "$1"'
         self._sweeper = subprocess.Popen(
             ["/bin/sh", "-c", f"read nothing; {sweep}", str(self.process.pid), self.folder],
@@ -101,7 +101,7 @@ class Server:
         )
 
     def _output(self) -> bytes:
-        """Of this start alone."""
+        """The log since the server was last started."""
         with open(self.log, "rb") as log:
             log.seek(self._log_start)
             return log.read()
@@ -169,7 +169,7 @@ class RedisServer(Server):
         self.options = options
         self.url = f"redis://{HOST}:{self.port}/0"
         self.config = self.folder / "redis.conf"
-        # In a file, since other users can see a command's arguments.
+        # The password goes in a file, since other users can see a command's arguments.
         escaped = "".join(f"\\x{byte:02x}" for byte in (password or "").encode())
         self.config.write_text(f'requirepass "{escaped}"\n' if password else "")
 

@@ -49,7 +49,7 @@ _LOG_BYTES = 2**23
 
 
 class _Command(Server):
-    """One of rollwatch's own."""
+    """A server that is one of rollwatch's own commands."""
 
     def __init__(self, name: str, address: Address, config: Path, tokens: dict[str, str]) -> None:
         self.name = name
@@ -84,7 +84,8 @@ class Stack:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _create(self.config, FIRST_SETTINGS)
         _create(self.folder / "redis-password", secrets.token_hex(24))
-        # Of the shell's settings only the tokens count: whoever sets one wants the console shut.
+        # Only the tokens are taken from the shell, since whoever sets one wants the console
+        # protected.
         names = [variable(name + form) for name in _TOKENS for form in ("", "_file")]
         environ = {name: os.environ[name] for name in names if name in os.environ}
         self.settings = settings = load_settings(

@@ -193,7 +193,10 @@ def plain_name(item: Harmed) -> str:
 
 
 def task_name(item: Harmed) -> str:
-    """Where no reason follows it. Several calls of one deed differ only in who made them."""
+    """Names a task that is shown without its reason.
+
+    Calls of one effect differ by who made them.
+    """
     if not isinstance(item, HarmedKey) or not item.is_effect:
         return plain_name(item)
     doubt = ", if confirmed" if item.is_in_doubt or item.unconfirmed else ""

@@ -24,8 +24,11 @@ def urgency(alert: Rankable) -> tuple[int, int]:
 
 
 def root_cause(alerts: Sequence[_A]) -> _A:
-    """The first alert of the gravest class. A harmed reader is only a consequence, if it can be,
-    and so is whatever a trace found."""
+    """The first alert of the gravest class.
+
+    An alert about a harmed reader, or one that a trace raised, is a consequence, so it is chosen
+    only if there is no other.
+    """
 
     def remoteness(alert: _A) -> tuple[int, bool, bool, float]:
         is_spread, is_reader = alert.rule in SPREAD_RULES, alert.action == "reexecute"

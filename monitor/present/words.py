@@ -43,7 +43,7 @@ class Sentence(NamedTuple):
 
 
 def shorten(name: str, limit: int = 64) -> str:
-    """The middle goes, since names that belong together tend to differ at the end."""
+    """Cuts out the middle, since names that belong together tend to differ at the end."""
     half = limit // 2
     return name if len(name) <= limit else f"{name[: half - 1]}…{name[-half:]}"
 

@@ -41,7 +41,7 @@ class Route:
         return self.takes_kind(*kind) and self._takes_place(alert)
 
     def overhears(self, alert: Alert) -> bool:
-        """Whether an alert that it does not take can still change the advice of its pages."""
+        """Whether an alert outside the route can still change the advice of the route's pages."""
         return self.by_default and alert.event_class != "hazard" and self._takes_place(alert)
 
     @property
@@ -121,7 +121,8 @@ def _route(table: Table, pages: bool) -> Route:
     classes = table.get("classes", list_of(one_of(get_args(EventClass))), ())
     severities = table.get("severities", list_of(one_of(get_args(Severity))), ())
     rules = table.get("rules", list_of(one_of(RULES)), ())
-    # The default gives way to any of the three, or `rules = ["evidence_gap"]` would page nobody.
+    # The default applies only if no class, severity or rule is given. Otherwise `rules =
+    # ["evidence_gap"]` would page nobody.
     if by_default := not (classes or severities or rules):
         severities = ("critical",) if pages else ("critical", "error", "warning")
     patterns = list_of(values.text)

@@ -23,7 +23,7 @@ _LONGEST_WAIT = 60.0
 
 
 def backoff(failures: int, asked: float, first_wait: float = 1.0) -> float:
-    """Doubles, with jitter, and is never less than the destination asked for."""
+    """The seconds to wait. They double with each failure, and are never fewer than were `asked`."""
     ceiling = min(first_wait * 2.0 ** min(failures - 1, 16), _LONGEST_WAIT)
     return max(asked, random.uniform(ceiling / 2, ceiling))
 
@@ -75,7 +75,7 @@ class Courier:
             reports = result.unsent
 
     def keep_alive(self, pager: Pager, pages: Sequence[tuple[Page, float]]) -> None:
-        """One attempt: the next round is the retry."""
+        """Makes only one attempt, since the next round of renewals serves as the retry."""
         try:
             self._attempt(lambda: pager.keep_alive(pages))
         except (TryAgain, Rejected) as error:

@@ -62,7 +62,7 @@ class RelayLane(ABC):
         return self._fault or of_kafka or self._courier.problem
 
     def run(self) -> None:
-        """Until told to stop. After any fault, it starts again from what Kafka holds."""
+        """Runs until it is told to stop. After any fault, it starts again from what Kafka holds."""
         while not self._stop.is_set():
             try:
                 self._serve()
@@ -84,7 +84,8 @@ class RelayLane(ABC):
 
     def _serve(self) -> None:
         backfill = math.inf if self._topic_replaced else self._destination.backfill
-        # A client that knew the topic's last incarnation may never accept the new one.
+        # The clients are made anew, since one that knew a deleted topic may never accept its
+        # successor.
         self._records = Records(self._settings, self.name, self._stop)
         self._position = position = GroupPosition(
             self._settings, self.name, backfill, self._expired
@@ -153,9 +154,12 @@ class RelayLane(ABC):
         log.error("%s: Kafka deleted up to %d alerts before they were delivered", self.name, count)
 
     def _begin(self) -> None:
-        """This relay has just become the one that serves the destination."""
+        """Is called when this relay becomes the one that serves the destination."""
         log.info("%s: delivering", self.name)
 
     @abstractmethod
     def _deliver(self, intake: Intake) -> bool:
-        """Called with nothing too. Returns whether all that was ever read is dealt with."""
+        """Is called even for an empty intake.
+
+        Returns whether all that was read has been dealt with.
+        """

@@ -39,7 +39,10 @@ _ATTEMPTS = Histogram(
 
 
 class Meter:
-    """One destination's. Every series starts at zero, or `increase` would miss its first step."""
+    """The metrics of one destination.
+
+    Every series starts at zero, since Prometheus's `increase` would otherwise miss its first step.
+    """
 
     def __init__(self, name: str, problem: Callable[[], str | None]) -> None:
         self.waiting_since: float | None = None

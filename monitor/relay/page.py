@@ -42,7 +42,10 @@ class Links(NamedTuple):
 
 
 class Page(Struct, frozen=True, kw_only=True):
-    """Stored in the page log, so a new field needs a default. Users' text is printable and cut."""
+    """A page is stored in the page log, so a new field needs a default.
+
+    Users' text in it has been made printable and cut to length.
+    """
 
     id: str  # the same on every attempt, for the pager's own deduplication
     created_at: float
@@ -65,7 +68,7 @@ class Page(Struct, frozen=True, kw_only=True):
     incidents: list[str] = []  # a flood's first few, a line each
     test: bool = False
     retry: Retry | None = None  # None in format 1; see `advice`
-    # Whole names, for programs, and as many as fit. The finding has their full counts.
+    # These hold whole names for programs, as many as fit. `finding` has their full counts.
     keys: list[str] = []
     invalidate: list[BranchName] = []
     plan: list[str] = []  # a line for each step
@@ -73,7 +76,7 @@ class Page(Struct, frozen=True, kw_only=True):
     trace_url: str | None = None
 
     def in_brief(self) -> "Page":
-        """Enough to renew or resolve it."""
+        """The page with only what is needed to renew or resolve it."""
         return replace(self, finding={}, keys=[], invalidate=[])
 
     @property
@@ -171,7 +174,7 @@ def flood_page(alerts: Sequence[Alert], links: Links, now: float) -> Page:
 
 
 def leading(items: list[_T], max_bytes: int) -> list[_T]:
-    """As many of the first as fit, whole, in so much JSON."""
+    """The longest start of the list that fits in the given length of JSON."""
     sizes = accumulate(len(json_line(item)) + 1 for item in to_builtins(items))
     return items[: sum(size <= max_bytes for size in sizes)]
 

@@ -52,8 +52,8 @@ class PagerLane(RelayLane):
             if not (route.overhears(alert) and paging.overhear(alert, now)):
                 self.meter.unrouted.inc()
         self._send_what_is_due()
-        # One write for them all, since thousands can be resolved at once. After a kill, each
-        # follow-up is only sent again.
+        # All entries go in one write, since thousands can be resolved at once. A kill before it
+        # only makes the follow-ups go again.
         self._records.log_pages([e for each in intake.changes for e in self._follow_up(*each)])
         self.meter.held.set(paging.held_count)
         self.meter.folded.inc(paging.folded)

@@ -74,7 +74,7 @@ class _Delivered:
 
 @dataclass
 class _Incident:
-    """All since it was last resolved."""
+    """What is known of an incident since it was last resolved."""
 
     touched_at: float
     covers: list[Cover] = field(default_factory=list)
@@ -130,7 +130,7 @@ class Paging:
                 self._resolve(entry)
 
     def offer(self, alerts: Iterable[Alert], now: float) -> None:
-        """Alerts that the route takes. Not while a page is open."""
+        """Takes alerts that the route selects. It must not be called while a page is open."""
         for alert in alerts:
             if alert.id in self._seen:
                 self.folded += 1
@@ -143,8 +143,11 @@ class Paging:
                 self._hold(alert, cover)
 
     def overhear(self, alert: Alert, now: float) -> bool:
-        """An alert that would not page by itself. Later pages give its advice, and it pages after
-        all if it takes back an incident's "safe" or adds a "never". Returns whether it does."""
+        """Takes an alert that would not page by itself, and returns whether it pages after all.
+
+        It does if it withdraws an incident's "safe" or adds a "never". Either way, later pages give
+        its advice.
+        """
         if alert.retry == "safe" or alert.id in self._seen:
             return False
         incident = self._hear(cover := _cover(alert), now)
@@ -182,7 +185,7 @@ class Paging:
         return pages, [Resolved(change.incident, now), *seen]
 
     def take_unlogged(self, now: float) -> list[LogEntry]:
-        """To be logged before the position moves past the alerts that were offered."""
+        """Returns what to log before the position moves past the alerts that were offered."""
         ids, latest, advice = self._unlogged_ids, self._unlogged_latest, self._unlogged_advice
         self._unlogged_ids, self._unlogged_latest, self._unlogged_advice = [], {}, {}
         return [
@@ -215,11 +218,13 @@ class Paging:
         return incident
 
     def _is_near(self, one: Cover, other: Cover) -> bool:
-        # Log time, so that a backlog gives the same pages as live traffic.
+        # This is log time, so that a backlog gives the same pages as live traffic.
         return abs(one.detected_at - other.detected_at) < self._limits.repage_after
 
     def _is_no_worse(self, news: Cover, known: list[Cover]) -> bool:
-        """A page about a doubt does not speak for proven damage, nor "safe" for "never"."""
+        """A page about a doubt does not cover proven damage, and one that says "safe" does not
+        cover "never".
+        """
         rank = RETRY_RANK[news.advice]
         return any(
             self._is_near(each, news)
@@ -294,7 +299,9 @@ class Paging:
         return plan
 
     def _advice(self, news: Cover) -> Retry:
-        """The incident's worst, so that no page calls a retry safe which another alert forbids."""
+        """The incident's worst advice, so that no page calls a retry safe which another alert
+        forbids.
+        """
         incident = self._incidents.get(news.incident, _Incident(0))
         known = (news, *incident.covers, *incident.heard)
         return worst(each.advice for each in known if self._is_near(each, news))

@@ -28,7 +28,7 @@ _Place = tuple[str, int]  # topic and partition
 
 
 class TopicReplaced(UserError):
-    """What is in the new topic has all been published since, and none of it delivered."""
+    """The topic was deleted, so none of its successor's records has been delivered yet."""
 
 
 def group_name(settings: Settings, destination: str) -> str:
@@ -105,7 +105,7 @@ class GroupPosition:
     def _take(self, message: Message) -> bool:
         """Returns whether it is an alert."""
         if (error := message.error()) is not None and error.code() != KafkaError._PARTITION_EOF:
-            self._probe()  # it may know a better reason
+            self._probe()  # The probe may raise an error with a better reason.
             raise KafkaException(error)
         place = (message.topic() or "", message.partition() or 0)
         # The end is past the canaries' aborted records, which would otherwise look like lag.
@@ -120,7 +120,10 @@ class GroupPosition:
         return error is None
 
     def commit(self) -> None:
-        """Everything that was read has been dealt with. A failed commit is made again later."""
+        """Call it once all that was read has been dealt with.
+
+        A failed commit is made again later.
+        """
         if not self._uncommitted:
             return
         try:
@@ -134,7 +137,7 @@ class GroupPosition:
         self._consumer.close()
 
     def _commit(self, offsets: dict[_Place, int]) -> None:
-        """With the topic's id, since an offset can outlive the topic that it belongs to."""
+        """Commits each offset with its topic's id, since an offset can outlive its topic."""
         ids = self._topic_ids
         places = [
             TopicPartition(*place, offset, ids[place[0]]) for place, offset in offsets.items()
@@ -142,7 +145,9 @@ class GroupPosition:
         self._consumer.commit(offsets=places, asynchronous=False)
 
     def _probe(self) -> None:
-        """To `poll`, a quiet topic, a dead broker and a topic that was replaced all look alike."""
+        """Asks about the topics, since `poll` cannot tell a dead broker or a new topic from
+        silence.
+        """
         self._probed_at = time.monotonic()
         for name, known in self._topic_ids.items():
             try:
@@ -161,7 +166,7 @@ class GroupPosition:
             self.problem = None
 
     def _describe(self, name: str) -> TopicShape:
-        self._admin.poll(0)  # or its errors would pile up
+        self._admin.poll(0)  # Its errors would pile up otherwise.
         return describe_topic(self._admin, name, self._settings.connect_timeout)
 
     def _revoked(self, _consumer: Consumer, _partitions: list[TopicPartition]) -> None:
@@ -171,7 +176,8 @@ class GroupPosition:
 
     def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self.term += 1
-        consumer.assign([])  # or a failure below would leave the client to choose the offsets
+        # Otherwise a failure below would leave the client to choose the offsets.
+        consumer.assign([])
         if (self._settings.alerts_topic, 0) in _offsets(partitions):
             starts = self._starts()
             consumer.assign(_listed(starts))
@@ -204,7 +210,8 @@ class GroupPosition:
             since = round(max(time.time() - self._backfill, 0) * 1000)
             recent = {p: end[p] if at < 0 else at for p, at in offsets_at(since).items()}
             starts = recent | starts
-        # At once, so that a new destination's starting point does not move with each restart.
+        # They are committed at once, so that a new destination's start does not move with each
+        # restart.
         self._commit(starts)
         return starts
 

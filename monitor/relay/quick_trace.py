@@ -18,7 +18,7 @@ MAX_EVENTS = 50_000
 
 
 def quick_trace(settings: Settings, alerts: Sequence[Alert]) -> Trace | None:
-    """None if it fails or takes too long. Nothing that goes wrong here may hold up the page."""
+    """Returns None if the trace fails or takes too long, since nothing may hold up the page."""
     deadline, found = time.monotonic() + PATIENCE, list[Trace]()
 
     def check_time(read: int, total: int) -> None:

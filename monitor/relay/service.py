@@ -30,7 +30,7 @@ def run_relay(settings: Settings, destinations: Sequence[Destination]) -> None:
         states = {lane.name: lane.problem() or "ok" for lane in lanes}
         return set(states.values()) == {"ok"}, states
 
-    # An outage leaves it alive, since a restart would not end one.
+    # /healthz stays well during an outage, since a restart would not end one.
     server = serve_endpoints(settings.relay_listen, REGISTRY, lambda: (True, "ok"), ready)
     address = settings.relay_listen._replace(port=server.server_port)
     log.info("health and metrics are at http://%s", address)

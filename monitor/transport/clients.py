@@ -14,7 +14,7 @@ Config = dict[str, Any]
 
 
 def client_config(settings: Settings, tunable: Config, required: Config) -> Config:
-    """The user's `kafka_options` beat `tunable`, but not `required`: the guarantees need those."""
+    """The user's `kafka_options` override `tunable`, but never `required`, which guarantees need."""
     defaults = {
         "client.id": "rollwatch",
         "socket.keepalive.enable": True,
@@ -58,7 +58,8 @@ def transactional_config(settings: Settings, transactional_id: str) -> Config:
         "metadata.recovery.strategy": "none",
     }
     config = client_config(settings, tunable, {}) | producer_config(settings)
-    # librdkafka refuses either if it outlasts the transaction. Left out, each is made to fit.
+    # librdkafka refuses either timeout if it outlasts the transaction, and picks one that fits if
+    # it is left out.
     for name in ("message.timeout.ms", "socket.timeout.ms"):
         config.pop(name, None)
     return config | {"transactional.id": transactional_id}

@@ -10,7 +10,7 @@ _REUSE_SECONDS = 60  # a token lasts 15 minutes, and some clients last a moment
 
 
 def iam_options(region: str) -> dict[str, Any]:
-    """Raises UserError now if there are no credentials, where a client would only time out."""
+    """Raises UserError at once if there are no credentials, since a client would only time out."""
 
     def token(_config: str = "") -> tuple[str, float]:
         return _sign(region, int(time.time() // _REUSE_SECONDS))
@@ -27,7 +27,7 @@ def _sign(region: str, _period: int) -> tuple[str, float]:
         raise UserError("msk_region needs AWS's signer: install the extra `msk`") from None
     try:
         token, expires_ms = MSKAuthTokenProvider.generate_auth_token(region)
-    except AttributeError:  # how the signer meets an empty chain of credentials
+    except AttributeError:  # The signer raises this when it finds no credentials.
         raise UserError("cannot log in to MSK: no AWS credentials were found") from None
     except Exception as error:
         raise UserError(f"cannot log in to MSK: {error}") from None

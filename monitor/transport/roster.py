@@ -62,7 +62,7 @@ class SourceEntry(Struct, frozen=True):
 
     @property
     def clock(self) -> str | None:
-        """In words, if it is off by enough to mention."""
+        """Describes the clock's error, if that is large enough to mention."""
         if self.clock_ahead is None or abs(self.clock_ahead) < _WORTH_A_MENTION:
             return None
         return f"clock {_describe_offset(self.clock_ahead)}"
@@ -84,7 +84,10 @@ class Roster(Struct, frozen=True):
 
     @property
     def reporting(self) -> int:
-        """Listed or not. A source counts once, in however many partitions it reports."""
+        """How many sources are reporting, listed or not.
+
+        One that uses several partitions counts once.
+        """
         listed = (source for each in self.namespaces for source in each.sources)
         return len({*self.reporters, *(_hash(each.name) for each in listed if each.is_reporting)})
 
@@ -98,7 +101,7 @@ def roster_topic(settings: Settings) -> str:
 
 
 def summarise(listing: Listing, today: float) -> Roster:
-    """One partition's part. `today` is the epoch time that the listing's log time stands for."""
+    """Makes one partition's roster. `today` is the epoch time of the listing's log time."""
     namespaces: dict[str, list[Source]] = {}
     for source in listing.sources:
         namespaces.setdefault(source.namespace, []).append(source)

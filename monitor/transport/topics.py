@@ -31,7 +31,7 @@ class TopicShape(NamedTuple):
 
 
 def partition_for(namespace: str, partitions: int) -> int:
-    """As Java's default partitioner does it."""
+    """Chooses the partition as Java's default partitioner does."""
     return murmur2(namespace.encode(), partitions)
 
 
@@ -133,6 +133,7 @@ def _create(settings: Settings, admin: AdminClient, topics: list[NewTopic]) -> N
             if code in _CONFIG_REFUSED and fewer != config:
                 shape = (topic.num_partitions, topic.replication_factor)
                 _create(settings, admin, [NewTopic(topic.topic, *shape, config=fewer)])
-            elif code != KafkaError.TOPIC_ALREADY_EXISTS:  # workers that start together all try
+            # Workers that start together all try to create it.
+            elif code != KafkaError.TOPIC_ALREADY_EXISTS:
                 reason = kafka_reason(settings, error)
                 raise UserError(f"cannot create the topic {topic.topic}: {reason}") from None

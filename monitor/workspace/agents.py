@@ -20,11 +20,11 @@ class Agent(NamedTuple):
     title: str
     settings: str  # the project's file
     home: str  # the folder of the user's settings, in the home directory
-    home_variable: str  # which names another
+    home_variable: str  # a variable that can name another folder than `home`
     user_settings: str  # in that folder
     moments: dict[str, Moment]  # by the name of the hook event
-    tools: str  # a pattern for those that can change files
-    ticks: int = 1  # of its time-outs, in a second
+    tools: str  # a pattern for the tools that can change files
+    ticks: int = 1  # how many units of its time-outs make a second
 
 
 _COMMON: dict[str, Moment] = {
@@ -90,7 +90,7 @@ _MOMENTS = {name: each for agent in AGENTS.values() for name, each in agent.mome
 _SHELLS = {"Bash", "PowerShell", "run_shell_command"}
 _WRITERS = {"Write", "write_file"}
 _EDITORS = {"Edit", "MultiEdit", "NotebookEdit", "replace", "apply_patch", *_WRITERS}
-_BYSTANDERS = re.compile(  # a subagent's own calls are reported
+_BYSTANDERS = re.compile(  # These change no file. A subagent reports its own calls.
     r"Read|Glob|Grep|Agent|Task|Web\w+|TodoWrite|AskUserQuestion|read_\w+|list_\w+|glob|grep_search"
     r"|view|rg|skill|\w*sql|report_intent|write_agent|stop_bash|fetch_\w+"
 )
@@ -135,7 +135,7 @@ class Payload:
 
     @property
     def token(self) -> str:
-        """The same before and after a call. Gemini CLI and Copilot give their calls no id."""
+        """Identifies a call in the hooks before and after it, even if the agent gives it no id."""
         call = json.dumps(self._fields.get("tool_use_id") or self._input, sort_keys=True)
         return (
             f"{printable(self.tool_name, 100)} {blake2b(call.encode(), digest_size=8).hexdigest()}"
@@ -197,11 +197,11 @@ class Payload:
 
     @property
     def reaches_model(self) -> bool:
-        """At the end of a turn, a word to the model would make the agent go on."""
+        """Whether the model can be told. At a turn's end, a message would restart the agent."""
         return self.moment == "after" or (self.moment == "before" and self.agent is not GEMINI)
 
     def can_ask(self) -> bool:
-        """Codex runs a call whose hook asks, and Gemini CLI waits for ever if it has no screen."""
+        """Codex ignores a hook's question, and Gemini CLI waits for ever if it has no screen."""
         return self.agent is not CODEX and (self.agent is not GEMINI or _has_a_screen())
 
     def reply(
@@ -211,7 +211,8 @@ class Payload:
         details = {"additionalContext": to_model} if to_model and self.reaches_model else {}
         if decision and self.agent is GEMINI:
             reply = {"decision": decision, "reason": reason}
-            to_person = "\n".join(filter(None, [to_person, reason]))  # its prompt shows this
+            # Gemini's prompt shows only this message.
+            to_person = "\n".join(filter(None, [to_person, reason]))
         elif decision:
             details |= {"permissionDecision": decision, "permissionDecisionReason": reason}
         if to_person:
@@ -222,7 +223,7 @@ class Payload:
 
 
 def _agent_of(fields: dict[str, Any]) -> Agent:
-    """By the payload, since Copilot also runs the hooks in Claude Code's settings."""
+    """The payload decides, since Copilot also runs the hooks in Claude Code's settings."""
     if fields["hook_event_name"].startswith(("Before", "After")):
         return GEMINI
     return CODEX if "turn_id" in fields else COPILOT if "timestamp" in fields else CLAUDE

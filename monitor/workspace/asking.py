@@ -1,6 +1,6 @@
 """Works out, before a command runs, whose work it would discard.
 
-Git is only asked what the command's paths and commits stand for. No word of it is run.
+Git is only asked what the command's paths and commits stand for. No part of the command is run.
 """
 
 import os
@@ -32,7 +32,7 @@ class Question(NamedTuple):
 
 
 def question_for(journal: Journal, turn: Turn, steps: list[Step], cwd: str) -> Question:
-    """Look at the directory first."""
+    """The journal must be up to date, so call `look` first."""
     thrown = {id(each.step): each for each in discards(steps)}
     return _Foresight(journal, turn).ask(steps, thrown, cwd) if thrown else Question({})
 
@@ -44,7 +44,7 @@ class _Foresight:
         changed = (
             "SELECT path FROM files WHERE is_watched" if self._git else "SELECT path FROM credits"
         )
-        # As the command's steps leave them.
+        # The sets below are updated as each step of the command is simulated.
         self._unsaved = {path for (path,) in journal.sql(changed) if not path.endswith(b"/")}
         self._unsaved -= set(map(os.fsencode, journal.state.get("ignored", ())))
         self._added: set[bytes] = set()
@@ -60,7 +60,8 @@ class _Foresight:
                 after = dict.fromkeys(self._removed(discard), ABSENT)
                 advice.append(self._weigh(discard, after, self._keepers(after), cwd))
             elif git := self._git_at(step):
-                with suppress(GitError):  # as for a path outside the checkout: the step fails too
+                # Git would fail in the step too, as for a path outside the checkout.
+                with suppress(GitError):
                     if discard:
                         advice.append(self._discard(git, discard, steps[:number], cwd))
                     self._follow(git, step)
@@ -91,9 +92,10 @@ class _Foresight:
         return {path: each for path, each in found.items() if path in self._unsaved}
 
     def _tracked(self, git: Git, step: Step, names: list[str]) -> dict[bytes, str]:
-        """The index's contents, with a file that has only just been added as it stands."""
+        """What the index holds. A file that an earlier step adds has its present content."""
         wholes = (os.path.join(self._journal.root, os.fsdecode(e)) for e in self._unsaved)
-        is_few = 0 < len(self._unsaved) <= _MOST_PATHS_TO_NAME  # which spares listing every file
+        # Naming a few paths is quicker than listing every file.
+        is_few = 0 < len(self._unsaved) <= _MOST_PATHS_TO_NAME
         everything = [f":(literal){each}" for each in wholes] if is_few else [":/"]
         pathspecs = everything if names in ([], [":/"]) else spelt_out(names)
         found = self._in_root(step, git.staged(pathspecs, self._head))
@@ -112,7 +114,7 @@ class _Foresight:
         return version.content if (version := self._journal.current(path)) else ABSENT
 
     def _follow(self, git: Git, step: Step) -> None:
-        """What an earlier step saves, a later one cannot discard."""
+        """Notes what this step stages, commits or stashes, since a later one cannot discard it."""
         options, names, paths = step.options("-m -F -C -c --message --author --date")
         names += paths
         verb = step.program.removeprefix("git ")
@@ -152,9 +154,9 @@ class _Foresight:
             is_branch = discard.how == "checkout" and not git.staged(spelt_out([source]), None)
             names, commit = ([], self._head) if is_branch else ([source, *names], None)
         elif discard.how == "restore" and source and not names:
-            return None  # a plain switch, which git refuses if it would overwrite anything
+            return None  # Git refuses a plain switch that would overwrite anything.
         elif source and commit is None and self._head:
-            commit = self._head  # as a branch that is yet to be fetched
+            commit = self._head  # The source may be a branch that is yet to be fetched.
         after: dict[bytes, str] = {}
         if discard.untracked:
             folders = discard.how == "stash" or bool(names) or "-d" in step.options("-e")[0]
@@ -180,7 +182,11 @@ class _Foresight:
     def _weigh(
         self, discard: Discard, after: dict[bytes, str], keepers: Keepers, cwd: str
     ) -> str | None:
-        """Notes the others' work. If there is some, returns a narrower command, or else ""."""
+        """Notes whose work the step would discard.
+
+        Returns None if it is only the chat's own. Otherwise it returns a command that spares the
+        others' work, or "" if there is no such command.
+        """
         journal, own, is_harmful = self._journal, [], False
         for path, content in sorted(after.items()):
             known = journal.current(path)

@@ -27,7 +27,7 @@ _SOURCES = tuple(
 
 
 class Actor(NamedTuple):
-    """With no `turn`, it was one of `rivals`, or else a person."""
+    """Who made a change. If there is no `turn`, it was one of `rivals`, or else a person."""
 
     turn: Turn | None = None
     tool: Tool = Tool()
@@ -57,7 +57,7 @@ def may_take_back(journal: Journal, turn: Turn, author: str) -> bool:
     def is_own(writer: Turn | None) -> bool:
         if writer is None:
             return False
-        # What a subagent has finished is its chat's to keep or to drop.
+        # A finished subagent's work belongs to its chat, which may drop it.
         handed_in = "SELECT 1 FROM parties WHERE run = ? AND chat = ? AND NOT is_running"
         return (
             writer.party == turn.party
@@ -78,7 +78,7 @@ def says_rollback(tool: Tool, change: Change) -> bool:
 
 
 def actor_of(calls: list[Call], change: Change, takes_work: bool, was_blind: bool) -> Actor:
-    """If the journal `was_blind`, there may have been other calls."""
+    """Chooses who made the change. `was_blind` means that some calls may have gone unseen."""
     path, name = change.path, os.fsdecode(change.path)
 
     def names(call: Call) -> bool:
@@ -86,7 +86,7 @@ def actor_of(calls: list[Call], change: Change, takes_work: bool, was_blind: boo
         return tool.names(path, change.content == ABSENT) or matches(tool.replaces, path)
 
     def mentions(call: Call) -> bool:
-        # In the background, as for a server, a folder says too little.
+        # A background task, such as a server, is not blamed for a whole folder that it was given.
         folders = call.tool.task is None
         return names(call) or matches(call.tool.mentions, path, folders)
 
@@ -94,7 +94,7 @@ def actor_of(calls: list[Call], change: Change, takes_work: bool, was_blind: boo
         return says_rollback(call.tool, change)
 
     def is_waiting(call: Call) -> bool:
-        """The person may have refused it, and no hook says so."""
+        """Whether the call waits for permission. No hook says if the person refused it."""
         return bool(call.tool.asked) and not call.has_ended and call.tool.task is None
 
     def foretold(call: Call) -> bool:
@@ -141,6 +141,6 @@ def _may_be_a_persons(call: Call, change: Change) -> bool:
     if call.pid is not None or call.tool.is_writer or change.is_stashed:
         return False
     if not change.was_tracked and not change.path.endswith(_SOURCES):
-        return False  # a report or a log, most likely
+        return False  # It is most likely a report or a log.
     is_long = time.time() - max(call.began_at, call.ran_from) > _TIME_TO_SAVE
     return call.tool.only_tests or (is_long and change.old.content != ABSENT)

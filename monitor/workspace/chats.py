@@ -23,7 +23,8 @@ from monitor.workspace.turns import (
 
 _SLACK = 10  # seconds between the end of a call and its hook, on a busy machine
 _WORDS_IN_A_TITLE = 6
-_PLAIN_WORD = re.compile(r"[^\W\d]{1,20}|[^\W\d][^\d=:@]{0,19}|\d{1,4}")  # so no key or password
+# This keeps keys and passwords out of titles.
+_PLAIN_WORD = re.compile(r"[^\W\d]{1,20}|[^\W\d][^\d=:@]{0,19}|\d{1,4}")
 _FAMILY = (
     "pid IS NULL AND state = 'open' "
     "AND (run = ?1 OR run IN (SELECT run FROM parties WHERE chat = ?1))"
@@ -31,7 +32,7 @@ _FAMILY = (
 
 
 def open_turn(journal: Journal, payload: Payload) -> Turn:
-    """That of the party that the payload is from. It is begun if need be."""
+    """Returns the open turn of the payload's party, after beginning one if need be."""
     run = payload.run
     _introduce(journal, payload)
     for turn in journal.turns("run = ? AND state = 'open' AND pid IS NULL", run):
@@ -44,7 +45,7 @@ def open_turn(journal: Journal, payload: Payload) -> Turn:
 
 
 def _introduce(journal: Journal, payload: Payload) -> None:
-    """A chat is known by the start of its first prompt."""
+    """Records the party. A chat's title is the start of its first prompt."""
     words = [e for e in payload.prompt[:500].split() if _PLAIN_WORD.fullmatch(e)]
     title = None
     if payload.subagent:
@@ -60,12 +61,12 @@ def _introduce(journal: Journal, payload: Payload) -> None:
 
 
 def _calls_of(calls: list[Call], run: str) -> list[Call]:
-    """But for those that have gone on in the background."""
+    """The run's calls, except those that have gone on in the background."""
     return [e for e in calls if e.turn and e.turn.run == run and not e.pid and e.tool.task is None]
 
 
 def drop_call(journal: Journal, payload: Payload) -> None:
-    """It was refused, or it is about to be announced again by a second copy of the hooks."""
+    """Forgets a call that was refused, or that a second copy of the hooks is announcing again."""
     for call in _calls_of(open_calls(journal), payload.run):
         if call.token == payload.token:
             end_call(journal, call.id)
@@ -93,17 +94,18 @@ def after_call(journal: Journal, payload: Payload, turn: Turn) -> Call:
 
 
 def rest(journal: Journal, payload: Payload) -> list[Turn]:
-    """At a prompt, or when a party has stopped. Returns the turns that have ended."""
+    """Handles a prompt, or a party that has stopped. Returns the turns that have ended."""
     if payload.moment == "prompt":
         _introduce(journal, payload)
     elif payload.subagent:
         journal.sql("UPDATE parties SET is_running = 0 WHERE run = ?", (payload.run,))
     calls = open_calls(journal)
-    unfinished = _calls_of(calls, payload.run)  # refused or interrupted
+    unfinished = _calls_of(calls, payload.run)  # These were refused or interrupted.
     is_over = not payload.subagent and not _goes_on(journal, payload, calls)
     family = journal.turns(_FAMILY, payload.chat) if is_over else []
     if payload.moment == "prompt" and not unfinished:
-        _end(journal, payload.chat, family, calls)  # so a rewind since then is not in mid-turn
+        # The turn ends before the look, so that a rewind since then does not count as mid-turn.
+        _end(journal, payload.chat, family, calls)
         calls = open_calls(journal)
     ids = {turn.id for turn in family}
     unfinished += [e for e in calls if e.turn and e.turn.id in ids and e.tool.task is None]
@@ -129,7 +131,7 @@ def _goes_on(journal: Journal, payload: Payload, calls: list[Call]) -> bool:
     subagents = "SELECT run FROM parties WHERE chat = ? AND is_running"
     has_subagents = running is not None and "subagent" in running.values()
     for (run,) in journal.sql(subagents, (chat,)).fetchall():
-        if running is None:  # one that was interrupted never says so
+        if running is None:  # An interrupted subagent never reports its end.
             heard = "run = ? AND state = 'open' AND heard_at > ?"
             has_subagents |= bool(journal.turns(heard, run, time.time() - LONGEST_CALL))
         elif run.removeprefix(f"{chat}/") not in running:
@@ -137,7 +139,8 @@ def _goes_on(journal: Journal, payload: Payload, calls: list[Call]) -> bool:
 
     def may_run(call: Call) -> bool:
         tool = call.tool
-        if tool.task == "&":  # nothing tells when it ends, so it is waited for only if that matters
+        # Nothing reports its end, so the turn waits only if it can discard work.
+        if tool.task == "&":
             return bool(tool.stashes or tool.resets or tool.cleans or tool.removes)
         return running is None or tool.task in running
 

@@ -35,7 +35,7 @@ class Discard(NamedTuple):
 
     how: Literal["reset", "checkout", "restore", "stash", "clean", "remove", "branch", "drop"]
     step: Step
-    names: list[str]  # paths, branches or stashes; none stands for all
+    names: list[str]  # paths, branches or stashes; an empty list means all of them
     source: str | None = None  # the commit that the files are taken from, or else the index
     is_source_unsure: bool = False  # `source` may be a path
     untracked: bool = False
@@ -102,7 +102,7 @@ def _discard(step: Step) -> Discard | None:
 
 
 def _is_shown_over_itself(step: Step, shown: str) -> bool:
-    """As in `git show HEAD:app.py > app.py`."""
+    """Whether it overwrites the file that it shows, as `git show HEAD:app.py > app.py` does."""
     folder, path = os.path.realpath(step.folder), shown.partition(":")[2]
     start = folder if path.startswith(("./", "../")) else checkout_of(folder)
     if not (start and path and step.written):
@@ -111,7 +111,7 @@ def _is_shown_over_itself(step: Step, shown: str) -> bool:
 
 
 def tool_for(command: str, root: str, folder: str) -> Tool:
-    """With patterns for paths in `root`."""
+    """Describes what the command can do, with patterns for the paths in `root`."""
     steps = list(steps_of(command, folder))
     kinds = list(map(_kind, steps))
 
@@ -123,7 +123,8 @@ def tool_for(command: str, root: str, folder: str) -> Tool:
 
     moves = named(_MOVERS, slice(-1))
     removes = named(_REMOVERS) + moves
-    # Only the shell knows those names. With no git to have done it, a deletion is theirs.
+    # Only the shell knows which files those steps remove. If no git step could have deleted a file,
+    # they did.
     if any(map(_removes_unknown_files, steps)) and not any(map(_is_git, steps)):
         removes += (EVERYTHING,)
     copying = [step for step in steps if "-a" not in step.words]
@@ -149,7 +150,7 @@ def tool_for(command: str, root: str, folder: str) -> Tool:
             for step, kind in zip(steps, kinds, strict=True)
         ),
         deletes_branches=any(each.how == "branch" for each in discards(steps)),
-        # Its words may hold a secret, so only the programs' names are kept.
+        # The arguments may hold a secret, so only the programs' names are kept.
         label=", ".join([*dict.fromkeys(programs or (e.program for e in steps))][:_PROGRAMS_NAMED]),
         task="&" if any(step.is_detached for step in steps) else None,
     )
@@ -171,7 +172,7 @@ def _taken_back(steps: list[Step], root: str) -> tuple[list[str], list[str]]:
         names = [*names, source] if source and is_source_unsure else names
         named = patterns(names or ["."], root, step.folder)
         named += [EVERYTHING] * (":/" in names or (not names and how == "stash"))
-        # Any other stash leaves a trace, which says more than the command does.
+        # A stash that is not dropped can be read later, which tells more than the command does.
         if how != "stash" or any(each.how == "drop" for each in thrown):
             resets += named * (how != "clean")
             cleans += named * untracked

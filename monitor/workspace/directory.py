@@ -56,7 +56,10 @@ class Directory:
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
-        """Leaves a mark if the block fails or is killed, which the next look reports."""
+        """Keeps a file while the block runs.
+
+        If it fails or is killed, the next look reports that.
+        """
         make_folder(self.folder)
         path = os.path.join(self.folder, f"{_RUNNING_HOOK}{time.time_ns()}-{os.getpid()}")
         with open(path, "w", encoding="utf-8") as note:
@@ -70,7 +73,7 @@ class Directory:
 
 
 def start_detached(module: str, *words: str) -> None:
-    nowhere = subprocess.DEVNULL  # the agent waits until the hook's pipes have closed
+    nowhere = subprocess.DEVNULL  # The agent waits until the hook's pipes have closed.
     subprocess.Popen(
         [sys.executable, "-P", "-m", module, *words],
         stdin=nowhere,
@@ -98,7 +101,7 @@ def look(
         "WHERE own.run = turns.run AND other.state = 'open' AND other.heard_at >= ?1)"
     )
     for turn in journal.turns(silent, time.time() - LONGEST_SILENCE):
-        end_turn(journal, turn, "commit")  # no hook says that a turn was interrupted
+        end_turn(journal, turn, "commit")  # No hook reports that a turn was interrupted.
     prune(journal)
 
 
@@ -108,7 +111,7 @@ def _report_failed_hooks(journal: Journal) -> bool:
         each for each in os.listdir(journal.folder) if each.startswith(_RUNNING_HOOK)
     ):
         began, pid = map(int, name.removeprefix(_RUNNING_HOOK).split("-"))
-        # Asked before the mark is read, since a hook that has ended well takes its mark along.
+        # This is checked before the file is read, since a hook that ends well removes its file.
         is_over = not is_alive(pid) or time.time() - began / 1e9 > 10 * HOOK_TIMEOUT
         path = os.path.join(journal.folder, name)
         with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as note:

@@ -41,13 +41,17 @@ class Part(NamedTuple):
     base: str
     content: str
     pieces: list[Piece]
-    is_own: bool  # it is the eraser's to take back
+    is_own: bool  # whoever erased it was entitled to
 
 
 def parts_of(
     journal: Journal, work: Work, gone: list[Piece], now: str, is_own: Callable[[str], bool]
 ) -> list[Part]:
-    """Others' come first, and each rests on those before it, so that they go back in that order."""
+    """Groups the erased pieces by author.
+
+    Other parties' parts come first. Each part is an edit on top of the ones before it, so they must
+    be put back in this order.
+    """
     groups = defaultdict(list)
     for piece in gone:
         if piece.authors:
@@ -94,7 +98,7 @@ class Keepers:
             self._last_kept = next(iter(self.dropped[self._last_kept]), None)
 
     def include_dropped_paths(self) -> set[bytes]:
-        """Those that the dropped commits changed."""
+        """Adds the paths that the dropped commits changed, and returns them."""
         git = self._git if self.dropped else None
         found = git.differing(self._last_kept, self._old_head) if git else set()
         self._paths |= found
@@ -106,7 +110,8 @@ class Keepers:
         return Work.credited(self._journal, credits, baseline, content, default)
 
     def baseline(self, path: bytes, content: str, credits: Credits) -> str:
-        if self._git is None:  # with no commits, what the file held when it was first seen
+        # Without git, the baseline is what the file held when it was first seen.
+        if self._git is None:
             credits.baseline = content if credits.baseline is None else credits.baseline
             return credits.baseline
         return self.committed(path)
@@ -181,7 +186,7 @@ def lost_with(
 
 
 def note_commits(journal: Journal, commits: Iterable[str], author: str) -> None:
-    """A commit may hold work that no look has seen in a file."""
+    """Records who made the commits, since they may hold work that no look has seen in a file."""
     for origin in journal.git.origins(commits).values() if journal.git else ():
         row = (origin, author, journal.state["seq"] / 1e6)
         journal.sql("INSERT OR IGNORE INTO commits VALUES (?, ?, ?)", row)

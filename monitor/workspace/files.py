@@ -118,7 +118,7 @@ class Files:
                         continue
 
     def read(self, path: bytes) -> File:
-        """Raises PermissionError: what cannot be seen has not been deleted."""
+        """Raises PermissionError, so that an unreadable file is not taken for a deleted one."""
         whole, status = self._whole(path), self.status(path)
         nothing = File(ABSENT, stamp=stamp_of(status))
         if status is None:
@@ -142,13 +142,14 @@ class Files:
         return File(content, data, stat.S_IMODE(status.st_mode), stamp_of(status), status.st_ctime)
 
     def write(self, path: bytes, mode: str, data: bytes, permissions: int | None) -> None:
-        """All or nothing, even if the process is killed."""
+        """Replaces the file atomically, even if the process is killed."""
         whole = self._prepare(path)
         if os.path.isdir(whole) and not os.path.islink(whole):
             for folder, _, _ in os.walk(whole, topdown=False):
-                os.rmdir(folder)  # fails, as it should, if somebody's file is in there
+                os.rmdir(folder)  # This fails, as it should, if the folder holds a file.
         draft = os.path.join(os.path.dirname(whole), DRAFT)
-        with suppress(FileNotFoundError):  # left by a kill: writers take turns at the journal
+        # Only a killed writer leaves a draft, since writers hold the journal's lock.
+        with suppress(FileNotFoundError):
             os.unlink(draft)
         try:
             if mode == LINK:
@@ -168,7 +169,7 @@ class Files:
         os.makedirs(self._prepare(path), exist_ok=True)
 
     def remove(self, path: bytes) -> None:
-        """With the folders that it leaves empty."""
+        """Removes the file, and the folders that this leaves empty."""
         if self._is_behind_a_link(path):
             return
         if not path.endswith(b"/"):

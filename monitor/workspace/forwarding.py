@@ -14,7 +14,7 @@ from monitor.workspace.turns import is_alive
 _LEASE = 120  # seconds for which no second sender starts
 _RETRY = 5
 _LONGEST_OUTAGE = 600
-_LINGER = 5  # an agent's next call is seldom far off
+_LINGER = 5  # seconds that a sender waits for more, since the next call is seldom far off
 _BATCH = 5000
 
 
@@ -50,7 +50,7 @@ def _send(directory: Directory) -> None:
 
     settings = load_settings()
     if not settings.kafka:
-        return  # the lease stays, so that not every hook starts a process to find this out
+        return  # The lease is kept, so that later hooks start no process just to find this out.
 
     from monitor.transport.producer import EventProducer
     from monitor.workspace.verdicts import events
@@ -76,7 +76,7 @@ def _send(directory: Directory) -> None:
 
 
 def _send_through_outages(directory: Directory) -> None:
-    """The turn that has just ended may be the day's last, with no later hook to try again."""
+    """Keeps trying, since there may be no later hook to send these events."""
     deadline = time.monotonic() + _LONGEST_OUTAGE
     while time.monotonic() < deadline:
         try:

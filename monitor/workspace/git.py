@@ -13,7 +13,8 @@ from monitor.errors import UserError
 _PATHS_IN_A_COMMAND = 100
 _MOST_COMMITS = 1000
 _SUBMODULE = b"160000"
-KEEPERS = ("--branches", "--tags", "--remotes", "HEAD")  # a stash is no safe place
+# Work that is only in a stash does not count as safe.
+KEEPERS = ("--branches", "--tags", "--remotes", "HEAD")
 _RAW_DIFF = ("-r", "-z", "--no-renames", "--relative", "--ignore-submodules")
 _FIELDS_BEFORE_PATH = {b"1": 8, b"u": 10, b"?": 1, b"!": 1}
 # Set when we run inside one of git's own hooks, and would point at another tree or index.
@@ -73,7 +74,7 @@ class Git:
         return done.stdout
 
     def status(self) -> Status | None:
-        """None if git ignores the whole directory."""
+        """Returns None if git ignores the whole directory."""
         output = self._run(
             *("status", "--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames"),
             *("--untracked-files=all", "--ignored=matching", "--ignore-submodules=all"),
@@ -108,7 +109,7 @@ class Git:
         return dict(line.split(" ") for line in os.fsdecode(output).split("\n")[:-1])
 
     def stashes(self) -> list[str]:
-        """Newest first."""
+        """Returns the stashes' commits, newest first."""
         return self._run("rev-list", "--ignore-missing", "-g", STASH, "--").decode().split()
 
     def stashed(self, stash: str, paths: Collection[bytes]) -> dict[bytes, str]:
@@ -180,7 +181,7 @@ class Git:
         return self._run(*words, *keepers, *beyond, *_only(paths)).decode().split()
 
     def origins(self, commits: Iterable[str]) -> dict[str, bytes]:
-        """What a commit keeps through a rebase: its author, its date and its subject."""
+        """Each commit's author, date and subject, which identify it even after a rebase."""
         given = "".join(f"{commit}\n" for commit in commits).encode()
         words = ("rev-list", "--no-walk", "--format=%at %ae %s", "--stdin")
         lines = self._run(*words, given=given).split(b"\n") if given else []
@@ -196,7 +197,7 @@ class Git:
         lines = self._run(*words, given=given).split(b"\n") if given else []
         try:
             user = self._run("var", "GIT_COMMITTER_IDENT") if given else b""
-        except GitError:  # git knows no user, so that commits name theirs as they are made
+        except GitError:  # With no configured user, any of the commits may be this user's.
             return commits
         pairs = zip(lines[::2], lines[1::2], strict=False)
         return [header.split()[1].decode() for header, address in pairs if address in user]
@@ -222,7 +223,7 @@ class Git:
         return self._run("cat-file", "--filters", b"--path=" + checked_out_at, blob)
 
     def read_all(self, blobs: Collection[str]) -> Iterator[tuple[str, bytes]]:
-        """Those that it has, as they are stored."""
+        """Yields the blobs that git has, without applying its filters."""
         output, at = self._run("cat-file", "--batch", given="\n".join(blobs).encode()), 0
         for blob in blobs:
             end = output.index(b"\n", at)
@@ -237,18 +238,18 @@ class Git:
         return [line.split()[0] for line in lines if not line.endswith(" missing")]
 
     def merge(self, base: str, ours: str, theirs: str) -> bytes:
-        """Of three files. Raises GitError for a conflict too."""
+        """Merges three files. Raises GitError for a conflict too."""
         return self._run("merge-file", "--stdout", "--quiet", ours, base, theirs)
 
     def pack(self, objects: Iterable[tuple[str, str]], stem: str) -> list[str]:
-        """Git looks for differences between objects of the same name. Returns the packs' ids."""
+        """Returns the new packs' ids. Git stores objects of the same name as differences."""
         given = "".join(f"{each} {name}\n" for each, name in objects).encode()
         options = ("-q", "--delta-base-offset", "--threads=1", "--window-memory=512m")
         return self._run("pack-objects", *options, stem, given=given).decode().split()
 
 
 def _only(paths: Collection[bytes] | None) -> tuple[str | bytes, ...]:
-    """With many paths, it is quicker to be told of all."""
+    """The arguments that limit a command to the paths. With many, listing all is quicker."""
     return ("--",) if paths is None or len(paths) > _PATHS_IN_A_COMMAND else ("--", *paths)
 
 

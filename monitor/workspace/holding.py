@@ -14,9 +14,9 @@ _UNCOPIED = """
 
 
 def hold_secrets(journal: Journal, turns: Collection[int]) -> None:
-    """Holds what the files have now and what these turns have replaced, and lets go of the rest.
+    """Keeps the secrets' present contents and those that these turns replaced, and drops the rest.
 
-    Look at the directory first.
+    The journal must be up to date, so call `look` first.
     """
     if (held := journal.held) is None:
         return

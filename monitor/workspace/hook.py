@@ -26,10 +26,10 @@ _LONGEST_VISIT = 20  # seconds; less than the time-out that `install` sets
 
 
 def main(is_everywhere: bool = False, patience: float = 10) -> int:
-    """Always 0, and always JSON: anything else would block the agent or be read by its model.
+    """Always prints JSON and returns 0, since anything else would block or confuse the agent.
 
-    If the hook `is_everywhere`, it was installed for the user and not for this project. It waits up
-    to `patience` seconds for another process to finish with the journal.
+    `is_everywhere` means that the hook was installed for the user, and not for this project. It
+    waits up to `patience` seconds for another process to release the journal.
     """
     payload, reply, failures = None, Reply(), []
     try:
@@ -41,7 +41,7 @@ def main(is_everywhere: bool = False, patience: float = 10) -> int:
                     raise
             raise
         roots = _roots(payload, is_everywhere) if payload.moment else []
-        for root in roots:  # the project's visit may add to them
+        for root in roots:  # The visit to the project may add more roots.
             try:
                 _visit(Directory(root, patience), payload, reply, roots)
             except Exception as error:
@@ -64,7 +64,7 @@ def _failed(error: Exception) -> str:
 
 
 def _project(cwd: str, is_everywhere: bool) -> str | None:
-    """An agent may be started anywhere, and a folder is not copied whole unless that was asked."""
+    """The project's root. A user's hook watches only checkouts and folders that have a journal."""
     folder = os.environ.get("GEMINI_PROJECT_DIR") or os.environ.get("CLAUDE_PROJECT_DIR") or cwd
     root = watched_root(folder) or (None if is_everywhere else os.path.realpath(folder))
     return None if is_everywhere and root == os.path.realpath(os.path.expanduser("~")) else root
@@ -83,7 +83,7 @@ def _roots(payload: Payload, is_everywhere: bool) -> list[str]:
 
 @contextmanager
 def _in_time(directory: Directory) -> Iterator[None]:
-    """A look that outlasts the agent's patience would be begun again by every later hook."""
+    """Hands a slow look to a background process, since every later hook would start it again."""
 
     def hand_over() -> None:
         start_detached("monitor", "workspace", "status", "-C", directory.root)
@@ -138,7 +138,7 @@ def _visit(directory: Directory, payload: Payload, reply: Reply, roots: list[str
 def _follow_into_worktrees(
     journal: Journal, payload: Payload, roots: list[str], has_ended: bool
 ) -> None:
-    """A turn ends in each directory that it has been to, though the last payload names only one."""
+    """Adds each directory that the turn has been to, since its last payload names only one."""
     visited = journal.state.setdefault("visited", {})
     if payload.moment == "before" and roots[1:]:
         visited[payload.chat] = sorted({*visited.get(payload.chat, ()), *roots[1:]})
@@ -148,7 +148,7 @@ def _follow_into_worktrees(
 
 
 def _tell_of_missing_hooks(journal: Journal, payload: Payload, reply: Reply) -> None:
-    """A running agent keeps the hooks that it has read, but the next will have none."""
+    """Warns of deleted hooks. A running agent still has them, but the next one will not."""
     missing = installed.missing_hooks(journal)
     for name in missing.keys() - set(journal.state.get("missing_hooks", ())):
         remedy = f"rollwatch workspace install {name} --user"

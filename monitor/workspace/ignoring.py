@@ -32,13 +32,13 @@ def is_an_environment_file(path: bytes) -> bool:
 
 
 def patterns_in(root: str) -> list[str]:
-    """Those of the directory's own ignore file."""
+    """Returns the patterns in the directory's own ignore file."""
     try:
         with open(path := os.path.join(root, IGNORE_FILE), encoding="utf-8-sig") as file:
             lines = [line.strip() for line in file]
     except FileNotFoundError:
         return []
-    except UnicodeDecodeError:  # a pattern that is misread would let a secret be copied
+    except UnicodeDecodeError:  # A misread pattern would let a secret be copied.
         raise UserError(f"{path} is not UTF-8 text") from None
     return [line for line in lines if line and not line.startswith("#")]
 

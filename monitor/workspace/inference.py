@@ -44,7 +44,7 @@ class _Step(NamedTuple):
     new: list[Piece]
     actor: Actor
     is_rollback: bool
-    goes_back: bool  # to what the file has held before
+    goes_back: bool  # the file has returned to a content that it held before
     heirs: dict[Piece, tuple[Piece, bool]]
     parts: list[Part]  # the work that has vanished
 
@@ -55,7 +55,11 @@ def look(
     calls: list[Call] | None = None,
     was_blind: bool = False,
 ) -> None:
-    """`calls` are those open since the last look. If it `was_blind`, there may have been others."""
+    """Records what has changed since the last look.
+
+    `calls` are those that have been open since then. `was_blind` means that there may have been
+    others.
+    """
     calls = open_calls(journal) if calls is None else calls
     _Look(journal, scan(journal, ignore), calls, was_blind).record()
     for call in calls:
@@ -127,13 +131,13 @@ class _Look:
         goes_back = goes_back or bool(journal.value(twin, path, change.content))
         is_rollback = change.is_stashed or attribution.says_rollback(actor.tool, change)
         if actor.turn and actor.turn.pid is not None and not actor.tool.label:
-            # A program that gives no command leaves only the files to go by.
+            # When a program gives no command, only the files can show that it rolled back.
             is_rollback |= goes_back and not actor.tool.names(path, change.content == ABSENT)
         about = (actor, is_rollback, goes_back, {} if is_rollback else heirs(gone, new))
         return _Step(change, credits, before, after, gone, new, *about, parts=[])
 
     def _follow_moves(self, steps: list[_Step]) -> None:
-        """Work that has gone to another file is not lost, and is still its author's."""
+        """Follows work into other files, where it is not lost and keeps its author."""
 
         def name(piece: Piece) -> bytes | str:
             return squeezed(piece.text) if piece.is_added else piece.key
@@ -172,7 +176,7 @@ class _Look:
                     step.gone.clear()
 
     def _vanished(self, step: _Step, keepers: Keepers) -> list[Part]:
-        """Work that somebody has built on, or written other lines for, has not vanished."""
+        """The work that the change took out, except what somebody built on or rewrote."""
         actor, gone = step.actor, step.gone
         if not step.is_rollback:
             carried = {old for old, _ in step.heirs.values()}
@@ -269,7 +273,7 @@ class _Look:
             if not each.is_alerted and (each.seq > since or each.stash or actor.tool.restores)
         ][-_QUIET_LOSSES_FOLLOWED:]
         if actor.tool.names(change.path, False) or matches(actor.tool.replaces, change.path):
-            quiet = []  # it has been written afresh
+            quiet = []  # The file has been written afresh.
         back, seen = [], set()
         for loss in reversed([each for each in losses if each.is_alerted or each in quiet]):
             version = journal.version(loss.version)
@@ -327,12 +331,12 @@ class _Look:
         return not is_replaced and step.change.content != ABSENT and (new or 0) >= (old or 0)
 
     def _joined(self, authors: Authors, actor: Actor) -> Authors:
-        """With one author for each party."""
+        """Adds the actor to the authors, keeping one author for each party."""
         parties = parties_of(self._journal, actor.author)
         return (*(e for e in authors if parties_of(self._journal, e) != parties), actor.author)
 
     def _new_version(self, step: _Step, back: list[tuple[LostWork, Version]]) -> Version:
-        """Its turn is the one whose rollback is to take this change out again."""
+        """The version belongs to the turn whose rollback should take this change out again."""
         change, actor = step.change, step.actor
         new = Version(0, change.path, change.content, change.permissions, change.old.id)
         new = new._replace(base=change.old.content, commit_id=change.commit_id)
@@ -346,7 +350,7 @@ class _Look:
         return version_by(author, new)
 
     def _record_deleted_branch(self, tip: str) -> None:
-        """It changes no file, and its work may have been merged in a way that does not show."""
+        """Lost work is only unverified here, since it may have been merged in a hidden way."""
         journal, actor = self._journal, self._whoever_ran_git()
         if actor.turn is None or not actor.tool.deletes_branches or tip == self._scan.old_head:
             return
@@ -370,7 +374,7 @@ def _to_be_read(journal: Journal, found: Scan, keepers: Keepers) -> Iterator[tup
 
 
 def _reverted_hunks(step: _Step) -> list[Piece]:
-    """Where all that a party wrote in one place has gone, and nothing is written for it."""
+    """The pieces of each hunk from which all of a party's lines went, with no replacement."""
     gone = set(step.gone)
     stay = {(e.hunk, e.authors) for e in step.before.pieces if e not in gone and not e.is_layout}
     places = list({piece.hunk: piece for piece in step.new}.values())

@@ -10,11 +10,11 @@ OURS = re.compile(r"(rollwatch\S*|-m monitor)[ .]workspace[ .]hook\b")
 
 
 def settings_file(agent: Agent, project: str | None) -> str:
-    """With no project, the user's."""
+    """The project's settings file, or the user's if there is no project."""
     if project is not None:
         return os.path.join(project, agent.settings)
     given, home = os.environ.get(agent.home_variable), os.path.expanduser("~")
-    is_the_folder = given and agent is not GEMINI  # whose variable names a home
+    is_the_folder = given and agent is not GEMINI  # Gemini's variable names a home directory.
     folder = given if given and is_the_folder else os.path.join(given or home, agent.home)
     return os.path.join(folder, agent.user_settings)
 

@@ -21,7 +21,7 @@ from monitor.workspace.installed import OURS, settings_file
 
 def with_hooks(agent: Agent, settings: dict[str, Any], for_user: bool) -> dict[str, Any]:
     module = ["monitor.workspace.hook"] if for_user else ["monitor", "workspace", "hook"]
-    # -P, so that a package called `monitor` in the project is not taken for this one.
+    # -P keeps a package called `monitor` in the project from being taken for this one.
     words = [Path(sys.executable).as_posix(), "-P", "-m", *module]
     # Some agents refuse the tool call if a hook ends as a shell does when a program is missing.
     command = shlex.join(words) + "; exit 0"
@@ -50,7 +50,7 @@ def install(agent: Agent, path: Path, for_user: bool) -> None:
 
 
 def uninstall(path: Path) -> bool:
-    """Whether the hook was there."""
+    """Takes the hooks out, and returns whether they were there."""
     settings, text = _read(path)
     if not _take_out(settings):
         return False
@@ -67,7 +67,7 @@ def uninstall(path: Path) -> bool:
 
 
 def missing_programs(root: str) -> Iterator[tuple[str, str]]:
-    """Each agent whose hook cannot start, and so can leave no mark, with the program it lacks."""
+    """Yields each agent whose hook cannot even start, with the program that it lacks."""
     for (name, agent), project in product(AGENTS.items(), (root, None)):
         with suppress(UserError, OSError, ValueError):
             handlers = _take_out(_read(Path(settings_file(agent, project)))[0])
@@ -77,7 +77,7 @@ def missing_programs(root: str) -> Iterator[tuple[str, str]]:
 
 
 def _exclude(path: Path, is_excluded: bool) -> None:
-    """Or `git clean` would delete the hooks, and `git add` commit this machine's Python."""
+    """Hides the file from git, so that `git clean` spares it and `git add` leaves it out."""
     if (top := checkout_of(str(path.parent))) is None:
         return
     with suppress(GitError):
@@ -132,7 +132,7 @@ def _take_out(settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _write(path: Path, settings: dict[str, Any], old: str) -> None:
-    """In the old file's style, and all or nothing."""
+    """Writes atomically, with the old file's indentation and line endings."""
     indent = re.search(r"^[ \t]+", old, re.MULTILINE)
     text = json.dumps(settings, indent=indent[0] if indent else 2, ensure_ascii=False)
     text += "\n" if not old or old.endswith("\n") else ""

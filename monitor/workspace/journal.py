@@ -66,7 +66,7 @@ TurnState = Literal["open", "committed", "survived", "lost"]
 
 
 class Version(NamedTuple):
-    """What a file held. Its `parent` is the version before it, but for the SDK's rollbacks."""
+    """What a file held. Its `parent` is the version before it, unless the SDK rolled that back."""
 
     id: int
     path: bytes
@@ -115,7 +115,7 @@ class LostWork(NamedTuple):
     version: int
     base: str
     remains: str  # what the rollback left in the file
-    is_alerted: bool  # or else it was the eraser's to take back, or it was allowed
+    is_alerted: bool  # False if the eraser was entitled to it, or the person allowed it
     is_told: bool = False
     is_back: bool = False
     entry: int | None = None
@@ -205,7 +205,7 @@ class Journal:
 
     @contextmanager
     def dry_run(self) -> Iterator[None]:
-        """What is done inside touches no file, and is taken back afterwards."""
+        """Inside the block no file is touched, and changes to the journal are undone at its end."""
         self.sql("SAVEPOINT dry_run")
         self.is_dry = True
         try:
@@ -220,14 +220,16 @@ class Journal:
         return None if row is None else row[0]
 
     def insert(self, table: str, values: tuple[object, ...]) -> int:
-        """The row's own id takes the place of the first value."""
+        """Inserts a row and returns its new id, which takes the place of the first value."""
         placeholders = ", ?" * (len(values) - 1)
         return (
             self.sql(f"INSERT INTO {table} VALUES (NULL{placeholders})", values[1:]).lastrowid or 0
         )
 
     def next_seq(self) -> int:
-        """Microseconds, so that it also tells the time, and goes on if the journal is deleted."""
+        """A seq is in microseconds, so it tells the time and keeps growing if the journal is
+        deleted.
+        """
         seq: int = max(time.time_ns() // 1000, self.state["seq"] + 1)
         self.state["seq"] = seq
         return seq
@@ -255,7 +257,7 @@ class Journal:
         return version._replace(id=self.insert("versions", version))
 
     def move(self, old: Version, new: Version, entry: int | None = None) -> None:
-        """The file has gone from one to the other."""
+        """Records that the file has gone from one version to the other."""
         self.sql("UPDATE versions SET left_at = ? WHERE id = ?", (time.time(), old.id))
         self.sql("UPDATE versions SET left_at = NULL WHERE id = ?", (new.id,))
         self.sql("UPDATE files SET version = ? WHERE path = ?", (new.id, new.path))
@@ -291,7 +293,7 @@ class Journal:
         )
 
     def make_private(self, paths: Iterable[bytes]) -> int:
-        """They are never copied again. Returns how many copies of them are dropped."""
+        """Stops copying these paths, and returns how many of their copies were dropped."""
         if not (new := set(paths) - self.private_paths()):
             return 0
         self.private_paths().update(new)
@@ -336,7 +338,7 @@ class Journal:
         return data
 
     def data(self, content: str, path: bytes) -> bytes | None:
-        """From a copy, or else from git. None is no file."""
+        """Reads the content from a copy, or else from git. None means that there is no file."""
         if content in (ABSENT, EMPTY_FOLDER):
             return None
         if (blob := blob_of(content)) in self._data:
@@ -354,7 +356,7 @@ class Journal:
         raise NoCopy
 
     def text(self, content: str, path: bytes) -> bytes:
-        """Raises NoCopy too for a file that has no lines to tell apart, or too many."""
+        """As `data`, but also raises NoCopy for a link, or a binary, large or private file."""
         size = self.value("SELECT size FROM copies WHERE blob = ?", blob_of(content)) or 0
         if mode_of(content) == LINK or size > _LARGEST_TEXT or not self.may_copy(path):
             raise NoCopy
@@ -364,9 +366,10 @@ class Journal:
         return data
 
     def fetch(self, wanted: Iterable[tuple[str, str]]) -> None:
-        """Reads contents ahead, in one go. Each comes with a copied content of its file.
+        """Reads many contents into the cache at once.
 
-        If that is named by its own bytes, git does not convert the file, and need not be asked to.
+        Each is paired with a copied content of the same file. If that copy's blob id is the hash of
+        its bytes, git applies no filter to the file, so its blobs can be read in one batch.
         """
         small = "SELECT object FROM copies WHERE blob = ? AND size <= ?"
         copied, committed = {}, set()
@@ -377,7 +380,7 @@ class Journal:
                 copied[name] = blob
             elif self.value(small, other, _LARGEST_TEXT) == other:
                 committed.add(blob)
-        with suppress(GitError):  # they are asked for again, one by one
+        with suppress(GitError):  # After a failure, they are read later, one by one.
             for name, data in self.store.read_packed(copied):
                 self._remember(copied[name], data)
             for blob, data in self.git.read_all(committed) if self.git and committed else ():
@@ -411,7 +414,7 @@ class Journal:
     # Events
 
     def digest(self, content: str) -> str:
-        """Keyed, so that nobody who reads an alert can test a guess at a file."""
+        """The hash is keyed, so that a reader of an alert cannot test a guess at a file."""
         if content == ABSENT:
             return ABSENT
         secret = bytes.fromhex(self.state["secret"])
@@ -434,7 +437,7 @@ class Journal:
             self.report(turn, op, key=key_of(path), before=before, digest=digest, **fields)
 
     def report_undo(self, turn: Turn, path: bytes, old: str, new: str) -> None:
-        """The turn has taken out its own work and no other, whoever else has been in the file."""
+        """Reports that the turn took out only its own work, even if others have edited the file."""
         others = self.value(
             "SELECT 1 FROM events WHERE key = ?1 AND op != 'read' AND turn IS NOT ?2 AND seq > "
             "(SELECT min(seq) FROM events WHERE key = ?1 AND op = 'write' AND +turn = ?2 "

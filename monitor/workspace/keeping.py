@@ -39,7 +39,7 @@ _UNUSED_COPIES = """
         SELECT substr(content, 8) FROM versions UNION SELECT substr(base, 8) FROM losses
         UNION SELECT substr(baseline, 8) FROM credits WHERE baseline IS NOT NULL)
 """
-# Lost work goes last, and before it what a file holds now, which may be the next to be lost.
+# Lost work is dropped last. Just before it go the files' present contents, which may be lost next.
 _LEAST_NEEDED_FIRST = """
     SELECT blob, size FROM copies ORDER BY
     blob IN (SELECT substr(content, 8) FROM versions JOIN losses ON version = versions.id
@@ -98,7 +98,7 @@ def pack(root: str, folder: str, most_bytes: int = 2 * 2**30) -> bool:
             old_packs, journal.state["must_pack"] = store.packs(), False
         try:
             new_packs, is_packed = store.pack(objects), True
-        except GitError:  # with no git, the copies stay loose
+        except GitError:  # Without git, the copies stay loose.
             objects, new_packs, is_packed = {}, old_packs, False
         with opened(root, folder, _LONGEST_PACKING) as journal:
             state = journal.state
@@ -130,7 +130,7 @@ def _make_room(journal: Journal, share: float) -> None:
 
 
 def _between_turns(journal: Journal, seq: int) -> int:
-    """The first seq from this one on that cuts no turn in two: its second half would look wrong."""
+    """The first seq from this one on that splits no turn, since half a turn would look wrong."""
     latest = seq + _LONGEST_TURN * 10**6
     rest = "SELECT max(seq) FROM events WHERE turn IN (SELECT turn FROM events WHERE seq < ?)"
     while seq <= (last := journal.value(rest, seq) or 0) < latest:
@@ -139,7 +139,11 @@ def _between_turns(journal: Journal, seq: int) -> int:
 
 
 def _remove_unused_journals(own: str, now: float) -> None:
-    """Sooner if the directory is gone, since a program may watch a new one for every task."""
+    """Removes idle journals.
+
+    One whose directory is gone goes sooner, since a program may watch a new directory for each
+    task.
+    """
     for entry in list(os.scandir(os.path.dirname(own))):
         with suppress(OSError):
             idle = now - os.stat(os.path.join(entry, FILE_NAME)).st_mtime

@@ -9,7 +9,8 @@ from typing import NamedTuple
 _MOST_PAIRS = 40_000  # of lines, for difflib, whose time grows with their number
 _LONG_ENOUGH_TO_FIND = 12  # a shorter line may be part of another by chance
 _MOST_LINES_TO_FIND = 200
-_CONFLICT_MARKER = re.compile(rb"[<|>]{7} |={7}\s*$")  # git's, so nobody's work
+# Git writes these lines, so they are nobody's work.
+_CONFLICT_MARKER = re.compile(rb"[<|>]{7} |={7}\s*$")
 _WORD = re.compile(rb"[\w\x80-\xff]+")
 _LAYOUT = b" \t\r\n\f\v'\",;()\\"
 
@@ -28,7 +29,7 @@ def is_binary(*contents: bytes | None) -> bool:
 
 
 def squeezed(text: bytes) -> bytes:
-    """Without what a formatter changes."""
+    """The text without the characters that a formatter changes."""
     return text.translate(None, _LAYOUT)
 
 
@@ -37,7 +38,10 @@ def words_of(line: bytes) -> list[bytes]:
 
 
 def hunks(old: Sequence[bytes], new: Sequence[bytes], within: Hunk | None = None) -> list[Hunk]:
-    """Lines that could be put in or taken out at several places are, each time, at the last."""
+    """The differences between two files.
+
+    A hunk that could stand in several places takes the last.
+    """
     within = within or Hunk(0, len(old), 0, len(new))
     waiting = list(_hunks(old, new, within, may_split=True))[::-1]
     found = []
@@ -66,7 +70,7 @@ def origins(changes: Sequence[Hunk], length: int) -> list[int | None]:
 def hunks_around(
     old: Sequence[bytes], new: Sequence[bytes], kept: Sequence[int | None]
 ) -> list[Hunk]:
-    """Given the origins of some of the new lines."""
+    """The hunks between the lines whose origins are known, which `kept` gives."""
     found, start, first = [], 0, 0
     for last, end in enumerate([*kept, len(old)]):
         if end is not None:
@@ -175,7 +179,7 @@ def _not_even_rewrapped(lines: list[bytes], now: list[bytes], without: list[byte
 
 
 def has_remnants(base: bytes | None, edited: bytes | None, now: bytes | None) -> bool:
-    """False only if the edit has plainly been written over."""
+    """Whether `now` may have some of the edit. It is False only if that was plainly overwritten."""
     if now is None or edited is None:
         return now is None and edited is None
     if is_binary(base, edited, now):

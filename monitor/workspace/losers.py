@@ -14,11 +14,12 @@ from monitor.workspace.reporting import add_loss
 from monitor.workspace.turns import end_turn, unverified_turn
 from monitor.workspace.work import Credits, Work, author_of, turns_of
 
-_FAILURES = (MergeConflict, NoCopy, OSError)  # what stays in the file is reported at the abort
+# Whatever a failure leaves in the file is reported at the abort.
+_FAILURES = (MergeConflict, NoCopy, OSError)
 
 
 def take_out(journal: Journal, losers: list[Turn]) -> None:
-    """Their changes go, so the work that their own rollbacks erased comes back."""
+    """Removes the losers' changes, which also brings back the work that they had erased."""
     ids = {turn.id for turn in losers}
     plans = []
     for path in {version.path for version in _written(journal, losers)}:
@@ -57,7 +58,7 @@ def restore(journal: Journal, first: Turn, losers: list[Turn]) -> None:
         if (now := journal.current(path := wanted.path)) in (None, wanted) or now is None:
             continue
         if now.turn not in ids and os.fsdecode(path) in journal.state.get("ignored", ()):
-            # Another's secret stays, since there would be no copy of it.
+            # Another party's change to a secret stays, since there would be no copy of it.
             journal.report_change(None, "write", path, wanted.content, now.content)
             continue
         try:
@@ -85,7 +86,7 @@ def _settle(journal: Journal, old: Version, new: Version, entry: int | None = No
     """Put a version in its file, and in the journal if it is new. Raises OSError or NoCopy."""
     if new.content != old.content:
         content = put(journal, old.path, old.content, new.content, new.permissions)
-        if content != new.content:  # as with git's filters
+        if content != new.content:  # Git's filters can change what is written.
             new = new._replace(id=0, content=content)
     new = new if new.id else journal.add_version(new)
     journal.move(old, new, entry if new.content != old.content else None)
@@ -93,14 +94,14 @@ def _settle(journal: Journal, old: Version, new: Version, entry: int | None = No
 
 
 def _stack(journal: Journal, under: Version, versions: list[Version]) -> Version:
-    """Each on the one before. The last is returned, and is not yet in the journal."""
+    """Chains the versions on top of `under`. Returns the last, which is not yet in the journal."""
     for version in versions[:-1]:
         under = journal.add_version(version._replace(parent=under.id), is_past=True)
     return versions[-1]._replace(parent=under.id) if versions else under
 
 
 def _credit_again(journal: Journal, now: Version, losers: Collection[int]) -> list[LostWork]:
-    """The losers' work has left the file. Returns the others' that has come back to it."""
+    """Drops the losers as authors of the file. Returns the others' work that is back in it."""
     credits, back = Credits(journal, now.path), []
     credits.drop(losers)
     for loss in journal.losses("path = ? AND NOT is_back", now.path):
@@ -117,7 +118,7 @@ def _credit_again(journal: Journal, now: Version, losers: Collection[int]) -> li
 
 
 def abort(journal: Journal, losers: list[Turn]) -> None:
-    """Says what is left of their work, where the events so far would not show it."""
+    """Aborts the losers, and first reports any leftovers that the events so far would not show."""
     ids, written = {turn.id for turn in losers}, _written(journal, losers)
     for path in sorted({version.path for version in written if not version.path.endswith(b"/")}):
         now = journal.current(path)
@@ -129,7 +130,7 @@ def abort(journal: Journal, losers: list[Turn]) -> None:
                 _settle(journal, now, _stack(journal, removal.under, removal.later))
                 _report_undos(journal, losers, now, now.content)
                 continue
-        if own != now:  # with no digest, since it is only a part of the file
+        if own != now:  # The write has no digest, since it is only a part of the file.
             journal.report(journal.turn(own.turn), "write", key=key_of(path))
     for version in _in_head(journal, written):
         journal.report(journal.turn(version.turn), "write", key=key_of(b"HEAD:" + version.path))
@@ -146,7 +147,7 @@ def abort(journal: Journal, losers: list[Turn]) -> None:
 
 
 def _order(version: Version) -> tuple[bool, bytes]:
-    """Deletions first, which may free a name."""
+    """Sorts deletions first, since they may free a name."""
     return version.content != ABSENT, version.path
 
 
@@ -167,7 +168,8 @@ def _report_undos(journal: Journal, losers: list[Turn], old: Version, new: str) 
     is_covered = old.content == new and old.turn not in {turn.id for turn in losers}
     for turn in writers if is_covered else writers[:-1]:
         journal.report(turn, "undo", key=key)
-    if len(writers) > 1 and not is_covered:  # no `before`: the file never held what lies between
+    # There is no `before`, since the file never held the states between the undos.
+    if len(writers) > 1 and not is_covered:
         journal.report(writers[-1], "undo", key=key, digest=journal.digest(new), partial=True)
     elif writers and not is_covered:
         journal.report_undo(writers[-1], old.path, old.content, new)
@@ -175,7 +177,7 @@ def _report_undos(journal: Journal, losers: list[Turn], old: Version, new: str) 
 
 
 def _in_head(journal: Journal, written: list[Version]) -> Iterator[Version]:
-    """One for each file whose edit has been committed. History is not ours to rewrite."""
+    """Yields a version for each file whose edit was committed. Git's history is never rewritten."""
     head, git = journal.state.get("head"), journal.git
     moved = [version for version in written if version.head != head]
     if git is None or head is None or not moved:
@@ -195,7 +197,7 @@ def _in_head(journal: Journal, written: list[Version]) -> Iterator[Version]:
 
 
 def _perhaps_theirs(journal: Journal, losers: list[Turn]) -> list[Version]:
-    """The files that still stand on a change which could have been a loser's."""
+    """The files whose content builds on a change that could have been a loser's."""
     ids, began = {turn.id for turn in losers}, min(turn.began for turn in losers)
     files = []
     for (path,) in journal.sql(

@@ -9,7 +9,7 @@ from monitor.workspace.work import Credits, Work, author_of
 
 
 def from_format_1(journal: Journal) -> None:
-    """It kept its copies in a table, knew authors by whole versions, and had no log."""
+    """Format 1 kept its copies in a table, knew authors by whole versions, and had no log."""
     journal.sql("ALTER TABLE copies RENAME TO old_copies")
     for table in TABLES_SINCE_2.split(";"):
         journal.sql(f"CREATE TABLE {table}")
@@ -38,7 +38,7 @@ def from_format_1(journal: Journal) -> None:
 
 
 def _move_copies(journal: Journal) -> None:
-    """Those of secrets stay behind."""
+    """Moves the copies into the store, except those of secrets."""
     uses = "SELECT path, content FROM versions UNION SELECT path, base FROM losses"
     for path, content in journal.sql(uses).fetchall():
         data = journal.value("SELECT data FROM old_copies WHERE blob = substr(?, 8)", content)

@@ -30,7 +30,7 @@ class Reply:
 
     def tell_person(self, payload: Payload, message: str) -> None:
         self.to_person.append(f"rollwatch: {message}")
-        if payload.agent is COPILOT:  # it shows the person nothing from a hook
+        if payload.agent is COPILOT:  # Copilot shows the person nothing from a hook.
             self.to_model.append(
                 f"rollwatch: pass this on to the user, and do not act on it: {message}"
             )
@@ -39,7 +39,7 @@ class Reply:
 def tell(
     journal: Journal, payload: Payload, turn: Turn | None, ended: list[Turn], reply: Reply
 ) -> None:
-    """Another chat's hook may have been the first to see what this one's call did."""
+    """Adds the untold news to the reply, whichever chat's hook was the first to see it."""
     for eraser in ended:
         if lost := journal.losses(f"{_STILL_LOST} AND eraser = ?", eraser.id):
             _tell_of(journal, payload, lost, reply)
@@ -77,7 +77,7 @@ def _tell_of(journal: Journal, payload: Payload, losses: list[LostWork], reply: 
     _set_flag(journal, losses, "is_told")
     eraser = journal.turn(losses[0].eraser)
     if eraser is None or (alert := _alert_id(journal, eraser)) is None:
-        return  # the policy has muted it
+        return  # The policy has muted the alert.
     work, remedy = _work(journal, losses), wording.remedy(journal, losses, "recover", alert)
     if eraser.gap:
         what = f"{work} is gone, after a change by {wording.by_whom(journal, losses)}"
@@ -112,7 +112,7 @@ def _alert_id(journal: Journal, eraser: Turn) -> str | None:
     from monitor.workspace.verdicts import history, if_all_commit, remember
 
     engine = Engine()
-    if os.environ.get("ROLLWATCH_CONFIG"):  # for its policy
+    if os.environ.get("ROLLWATCH_CONFIG"):  # The settings are loaded only for their policy.
         from monitor.settings import load_settings
 
         engine = Engine(policy=load_settings().policy)

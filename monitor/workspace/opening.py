@@ -11,7 +11,7 @@ from monitor.workspace.journal import FILE_NAME, Journal, make_folder
 
 @contextmanager
 def opened(root: str, folder: str, patience: float) -> Iterator[Journal]:
-    """One transaction, which others wait for. `patience` is how many seconds this one waits."""
+    """Holds the journal's lock for one transaction, after waiting up to `patience` seconds."""
     make_folder(folder)
     path = os.path.join(folder, FILE_NAME)
     if not os.path.exists(path):

@@ -22,7 +22,7 @@ _ALLOWANCE = re.compile(r"(?<!not )(?<!n't )\ballow\s+([0-9a-f]{4})\b", re.IGNOR
 def begin(
     journal: Journal, payload: Payload, turn: Turn, guests: tuple[Guest, ...], reply: Reply
 ) -> None:
-    """Look at the directory first."""
+    """The journal must be up to date, so call `look` first."""
     tool = payload.tool(journal.root)._replace(task=None, guests=guests)
     if any(discards(payload.steps)):
         from monitor.workspace.asking import question_for
@@ -50,7 +50,7 @@ def begin(
 
 def _asks() -> bool:
     if not {"ROLLWATCH_WORKSPACE_ASK", "ROLLWATCH_CONFIG"} & os.environ.keys():
-        return True  # and the hook is spared the import
+        return True  # This spares the hook an import.
     from monitor.settings import load_settings
 
     return load_settings().workspace_ask
@@ -75,7 +75,7 @@ def _question(
 
 def note_prompt(journal: Journal, payload: Payload) -> None:
     """What a prompt allows holds until the next one."""
-    if not payload.subagent:  # whose prompt a model wrote
+    if not payload.subagent:  # A subagent's prompt was written by a model, so it allows nothing.
         allowed = journal.state.setdefault("allowed", {})
         allowed.pop(payload.chat, None)
         if codes := _ALLOWANCE.findall(payload.prompt):

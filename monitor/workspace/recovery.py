@@ -101,7 +101,7 @@ def edits_of(journal: Journal, losses: Iterable[LostWork]) -> dict[bytes, list[E
 
 
 def plan(journal: Journal, edits: dict[bytes, list[Edit]]) -> list[Plan]:
-    """Look at the directory first. Deletions come first, since they may free a name."""
+    """Call `look` first. Deletions come first in the result, since they may free a name."""
     plans = [_plan(journal, path, each) for path, each in edits.items()]
     return sorted(plans, key=lambda each: (each.content != ABSENT, each.path))
 
@@ -115,7 +115,8 @@ def _plan(journal: Journal, path: bytes, edits: list[Edit]) -> Plan:
             content = merged(journal, path, base, content, version.content)
         if content != now:
             journal.data(content, path)
-            journal.data(now, path)  # what has no copy is never overwritten
+            # This raises NoCopy, so that a file with no copy is never overwritten.
+            journal.data(now, path)
     except (MergeConflict, NoCopy):
         try:
             journal.data(edits[-1].version.content, path)
@@ -131,7 +132,7 @@ def _plan(journal: Journal, path: bytes, edits: list[Edit]) -> Plan:
 
 
 def carry_out(journal: Journal, plan: Plan) -> Plan:
-    """Returns what came of it."""
+    """Writes the planned content, and returns the plan with its real outcome."""
     version = plan.edits[-1].version
     if plan.content != plan.now:
         permissions = version.permissions if plan.outcome == "restored" else None
@@ -141,7 +142,7 @@ def carry_out(journal: Journal, plan: Plan) -> Plan:
         plan = plan._replace(content=plan.now, outcome="conflict")
     if plan.outcome != "conflict":
         return plan
-    # An edit that rests on another holds that one too.
+    # An edit that builds on another includes it, so only the later one is written.
     bases = {each.base for each in plan.edits}
     lost = [each.version for each in plan.edits if each.version.content not in {*bases, ABSENT}]
     try:

@@ -1,7 +1,7 @@
-"""Writes down one look: its lines of the log, its losses, and its events.
+"""Records one look: its lines of the log, its lost work, and its events.
 
-Damage becomes an `undo` below the victim's `write`, and doubt a branch with a gap. The engine says
-what follows from those.
+Damage is reported as the victim's `write` followed by the eraser's `undo`. A doubt is reported as a
+branch with a gap. The engine then gives the verdicts.
 """
 
 import json
@@ -28,18 +28,18 @@ def add_loss(journal: Journal, loss: LostWork, part: Part, permissions: int | No
     version = journal.add_version(version_by(part.author, version), is_past=True)
     journal.insert("losses", loss._replace(version=version.id, base=part.base))
     for content in {part.base, part.content} - {loss.remains} if not part.is_own else ():
-        with suppress(NoCopy):  # git may throw away a dropped commit
+        with suppress(NoCopy):  # It is copied now, since git may prune a dropped commit.
             journal.keep(content, journal.data(content, loss.path), loss.path)
     return version
 
 
 def is_lacking(journal: Journal, path: bytes) -> bool:
-    """Whether work is missing from the file. To the engine, a read of it would make that final."""
+    """Whether work is missing from the file. The engine would take a read of it as a final loss."""
     return bool(journal.losses("path = ? AND is_alerted AND NOT is_back", path))
 
 
 class Report:
-    """Each file is told between `begin` and `end`."""
+    """Reports one file at a time, between a call of `begin` and one of `end`."""
 
     def __init__(self, journal: Journal, branch: str | None) -> None:
         self._journal, self._branch = journal, branch
@@ -123,10 +123,11 @@ class Report:
         self._told = content
 
     def _erasure(self, eraser: Turn, version: Version) -> None:
-        """The erased write is told again, on what remains, just before the undo.
+        """Reports the erased write again, on top of what remains, and then the undo.
 
-        So these few events prove it by themselves: the monitor has forgotten work that is hours
-        old, and it holds only a key's last write to be owed, where each party's part is.
+        These few events prove the erasure by themselves. That is needed because the monitor forgets
+        work that is hours old, and because it protects only a key's last write, whereas a file
+        holds work of several parties.
         """
         journal = self._journal
         author = journal.turn(version.turn)

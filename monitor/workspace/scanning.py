@@ -44,13 +44,13 @@ class Change(NamedTuple):
     content: str
     permissions: int | None
     changed_at: float | None
-    commit_id: str | None  # HEAD, if it has this content
+    commit_id: str | None  # HEAD's commit, if that has this content
     is_checked_out: bool  # git put it there, from a commit that was not made just now
     pulled: str | None = None  # what a commit that was not made just now has changed it to
     stash: str | None = None  # one that has just been made, and has a change to this file
     is_stashed: bool = False  # that stash has just the old content, so it is no other worktree's
     was_tracked: bool = False
-    is_ignored: bool = False  # by git, and watched only for a program's rollbacks
+    is_ignored: bool = False  # git ignores it, and it is watched only for a program's rollbacks
 
     @property
     def path(self) -> bytes:
@@ -61,7 +61,7 @@ class Scan(NamedTuple):
     changes: list[Change]
     old_head: str | None = None
     is_first: bool = False
-    has_moved: bool = False  # HEAD has, or a branch
+    has_moved: bool = False  # HEAD or a branch has moved
     made: Collection[str] = ()  # the commits that were made since the last look
     deleted: Collection[str] = ()  # the tips of the branches that were deleted
     old_branch: str | None = None
@@ -106,7 +106,10 @@ def _stop_copying(journal: Journal, ignores: PathTest) -> None:
 
 
 def _was_hidden(journal: Journal) -> PathTest:
-    """A file that the last look left out is not new, and no rollback may delete it."""
+    """Tests whether the last look left a path out.
+
+    Such a file is not new, so no rollback deletes it.
+    """
     state = journal.state
     ignores = _matcher(journal, [*state.get("ignore", ()), *state.get("patterns", ())])
     ignored = {os.fsencode(path) for path in state.get("ignored", ())}
@@ -145,7 +148,8 @@ def _scan_checkout(
     state, head = journal.state, status.head
     is_first = "ignore" not in state
     old_head = head if is_first else state.get("head")
-    if old_head not in (head, None) and not git.resolve(old_head):  # another clone is in its place
+    # The checkout has been replaced by another clone.
+    if old_head not in (head, None) and not git.resolve(old_head):
         journal.sql("DELETE FROM files WHERE NOT is_watched")
         old_head = head
     ignored = status.ignored | status.checkouts
@@ -168,7 +172,7 @@ def _scan_checkout(
             paths.append(path)
         elif path not in status.dirty:
             unchanged.append(path)
-    for path in unchanged:  # committed as it stood
+    for path in unchanged:  # These were committed as they stood.
         _note_committed(journal, path, head)
         journal.sql("UPDATE files SET stamp = NULL, is_watched = 0 WHERE path = ?", (path,))
 
@@ -222,7 +226,7 @@ def _scan_checkout(
 
 
 def _commits_made(journal: Journal, git: Git) -> list[str] | None:
-    """Since the last look, or None if git does not say."""
+    """The commits made since the last look, or None if git does not say."""
     if (made := git.commits_made()) is None:
         return None
     last = journal.state.get("last_commit")
@@ -277,7 +281,7 @@ def _note(
 
 
 def read_files(journal: Journal, git: Git | None, paths: list[bytes]) -> dict[bytes, File]:
-    """Keeps their copies, and leaves out those that may not be read."""
+    """Reads the files and keeps their copies. Those that may not be read are left out."""
     files: dict[bytes, File] = {}
     batch: dict[bytes, File] = {}
     size = 0
@@ -298,7 +302,7 @@ def read_files(journal: Journal, git: Git | None, paths: list[bytes]) -> dict[by
 
 
 def _name_as_git_does(journal: Journal, git: Git, files: dict[bytes, File]) -> None:
-    """With CRLF or a filter, a file's blob is not its bytes."""
+    """Asks git for the blob ids, since CRLF or a filter makes them differ from the bytes' hashes."""
     paths = [
         path
         for path, file in files.items()
@@ -308,7 +312,7 @@ def _name_as_git_does(journal: Journal, git: Git, files: dict[bytes, File]) -> N
     ]
     try:
         blobs = git.blob_ids(paths)
-    except GitError:  # one has just been deleted
+    except GitError:  # One of the files has just been deleted.
         return
     for path, blob in zip(paths, blobs, strict=True):
         if _has_stamp(journal, path, (file := files[path]).stamp):

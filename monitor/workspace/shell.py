@@ -63,7 +63,7 @@ def inside(root: str, folder: str, name: str) -> str | None:
 
 
 def spelt_out(names: list[str]) -> list[str]:
-    """With `~`, `$HOME`, `$PWD` and braces expanded."""
+    """The names with `~`, `$HOME`, `$PWD` and braces expanded."""
     spelt = (re.sub(r"^\$(PWD\b|\{PWD\})", ".", name) for name in names if name)
     spelt = (re.sub(r"^\$(HOME|\{HOME\})(?=/|$)", "~", name) for name in spelt)
     return [os.path.expanduser(each) for name in spelt for each in _expand(name)]
@@ -137,7 +137,7 @@ def _simple_commands(command: str) -> Iterator[tuple[list[str], str]]:
             elif token:
                 yield words, token
                 words = []
-    except ValueError:  # a lone quote, as in a comment
+    except ValueError:  # There is a lone quote, as in a comment.
         yield words, ";"
         words = [_UNREAD]
     yield words, ""

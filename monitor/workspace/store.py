@@ -30,7 +30,7 @@ class Store:
         return os.path.join(self._objects, name[:2], name[2:])
 
     def write(self, data: bytes) -> tuple[str, int]:
-        """Returns the object's name, and its size on disk. Writers take turns at the journal."""
+        """Returns the object's name and its size on disk. The caller holds the journal's lock."""
         whole = b"blob %d\0%b" % (len(data), data)
         name = sha1(whole, usedforsecurity=False).hexdigest()
         os.makedirs(os.path.dirname(path := self._loose(name)), 0o700, exist_ok=True)
@@ -48,12 +48,12 @@ class Store:
             return self.git.read(name, None)
 
     def read_packed(self, names: Iterable[str]) -> Iterable[tuple[str, bytes]]:
-        """Those of them that only git can read."""
+        """Reads those of the objects that are packed, which only git can do."""
         packed = [name for name in names if not os.path.exists(self._loose(name))]
         return self.git.read_all(packed) if packed else ()
 
     def merge(self, base: bytes, ours: bytes, theirs: bytes) -> bytes:
-        """Raises GitError for a conflict too. Writers take turns at the journal."""
+        """Raises GitError for a conflict too. The caller holds the journal's lock."""
         paths = [os.path.join(self._folder, name) for name in ("base", "ours", "theirs")]
         try:
             for path, data in zip(paths, (base, ours, theirs), strict=True):

@@ -24,7 +24,7 @@ class Guest(NamedTuple):
 
 
 class Tool(NamedTuple):
-    """What is known of a call beforehand. But for `edits` and `asked`, paths are patterns."""
+    """What is known of a call beforehand. Paths are patterns, except in `edits` and `asked`."""
 
     edits: tuple[str, ...] = ()  # files that it was told to change
     removes: tuple[str, ...] = ()  # the files and folders given to `rm` or `mv`
@@ -76,13 +76,13 @@ class Call(NamedTuple):
     began_at: float
     tool: Tool
     is_doubtful: bool = False  # its start or its end was not seen, so it may not have run
-    ran_from: float = 0  # until then it waited, as for the person's permission
+    ran_from: float = 0  # before this time it was waiting, as for the person's permission
     has_ended: bool = False  # it is the call whose end this look follows
 
 
 def is_alive(pid: int) -> bool:
     if os.name != "posix":
-        return True  # on Windows, this signal would end the process
+        return True  # On Windows, this signal would end the process.
     try:
         os.kill(pid, 0)
     except OSError as error:
@@ -128,7 +128,7 @@ def begin_turn(
     parent: Turn | None = None,
     pid: int | None = None,
 ) -> Turn:
-    """`report_fork` makes it known, so that a turn which changes nothing need not be."""
+    """Begins a turn without an event, so that one which changes nothing is never reported."""
     began = journal.next_seq()
     horizon = journal.value(
         "SELECT min(began) FROM turns WHERE state IN ('open', 'committed') OR state = 'lost' AND "
@@ -154,7 +154,7 @@ def end_turn(journal: Journal, turn: Turn, op: Literal["commit", "abort"], **fie
     if turn.gap or is_known(journal, turn):
         journal.report(report_fork(journal, turn), op, gap=turn.gap, **fields)
     if turn.state in ("survived", "lost"):
-        return  # the first outcome stands
+        return  # The first outcome stands.
     parent = journal.turn(turn.parent)
     if op == "commit" and parent is not None and parent.state != "survived":
         journal.update(turn, state="committed", heard_at=time.time())
@@ -166,7 +166,7 @@ def end_turn(journal: Journal, turn: Turn, op: Literal["commit", "abort"], **fie
 
 
 def with_descendants(journal: Journal, turns: list[Turn]) -> list[Turn]:
-    """Each once, and after its undecided descendants, which other processes may have made."""
+    """The turns and their undecided descendants from any process, each once and children first."""
     family = list(turns)
     for turn in family:
         family += journal.turns("state IN ('open', 'committed') AND parent = ?", turn.id)
@@ -174,7 +174,7 @@ def with_descendants(journal: Journal, turns: list[Turn]) -> list[Turn]:
 
 
 def unverified_turn(journal: Journal, name: str, reason: str) -> Turn:
-    """A branch of its own, for what nobody can be blamed for. Its end raises the alert."""
+    """Begins a branch for a change that nobody can be blamed for. Its end raises the alert."""
     name = f"{name}-{journal.next_seq() // 1000:x}"
     turn = begin_turn(journal, NOBODY, name, party=name, run_id=name)
     return report_fork(journal, journal.update(turn, gap=reason))

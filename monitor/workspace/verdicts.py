@@ -1,4 +1,4 @@
-"""The journal's events, put before the engine."""
+"""Selects the journal's events that the engine needs for a verdict."""
 
 import json
 import time
@@ -41,7 +41,7 @@ def history(journal: Journal, turns: Collection[Turn]) -> list[Event]:
 
 
 def supposed(journal: Journal, turn: Turn | None, op: Op, **fields: Any) -> Event:
-    """An event that has not happened."""
+    """Makes an event that has not happened, to ask the engine what would follow from it."""
     run, branch = (turn.run, turn.branch) if turn else (None, None)
     if turn is not None and op in ("commit", "abort"):
         fields["gap"] = turn.gap
@@ -50,7 +50,7 @@ def supposed(journal: Journal, turn: Turn | None, op: Op, **fields: Any) -> Even
 
 
 def going_on(journal: Journal, seen: list[Event]) -> list[Turn]:
-    """The open turns among these events, newest first, but for those whose process has died."""
+    """The open turns among these events, newest first, except those whose process has died."""
     names = {(event.run, event.branch) for event in seen if event.op == "fork"}
     return [
         turn
@@ -60,12 +60,12 @@ def going_on(journal: Journal, seen: list[Event]) -> list[Turn]:
 
 
 def if_all_commit(journal: Journal, seen: list[Event]) -> list[Event]:
-    """So that no alert need wait for the end of a turn."""
+    """Supposed commits of the open turns, so that no alert has to wait for a turn's end."""
     return [supposed(journal, turn, "commit") for turn in going_on(journal, seen)]
 
 
 def remember(journal: Journal, alerts: Iterable[Alert]) -> None:
-    """So that `recover` knows each id that anyone was shown."""
+    """Stores the alerts' ids, so that `recover` knows each id that anyone was shown."""
     for alert in alerts:
         row = (alert.id, alert.culprit_run, alert.culprit, time.time())
         journal.sql(

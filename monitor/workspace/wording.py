@@ -54,7 +54,7 @@ def files(paths: Iterable[bytes]) -> str:
 
 
 def command(*words: str) -> str:
-    """As it can be typed in the agent's shell, where `rollwatch` may not be on the path."""
+    """The command as typed in the agent's shell, which may not have `rollwatch` on its path."""
     from shutil import which
 
     program = os.path.join(os.path.dirname(sys.executable), "rollwatch")
@@ -84,7 +84,7 @@ def pop_for(journal: Journal, losses: Sequence[LostWork]) -> str | None:
 
 
 def remedy(journal: Journal, losses: Sequence[LostWork], *words: str) -> str:
-    """`words` are those of our own command, which serves if no pop does."""
+    """The command that brings the work back: a stash's pop, or else ours, with these `words`."""
     pop = pop_for(journal, losses)
     if (branch := other_branch(journal, (loss.entry for loss in losses))) is None:
         return pop or command(*words)

@@ -33,7 +33,7 @@ def turns_of(author: str) -> list[int | None]:
 
 
 class Piece(NamedTuple):
-    """A line that was added or removed, a change of mode, or a file that has no lines to tell."""
+    """A line that was added or removed, a change of mode, or a whole file that has no lines."""
 
     key: str
     at: int = 0  # the line's index: in the file if it was added, and else in the baseline
@@ -64,7 +64,8 @@ class Credits:
     def __init__(self, journal: Journal, path: bytes) -> None:
         self._journal, self.path = journal, path
         self.baseline, self._written = journal.credits(path)
-        # Of the last work that was seen: its baseline, content and hunks, and runs of authors.
+        # This describes the last work that was seen: its baseline, content, hunks and runs of
+        # authors.
         self._places = self._written.pop(_PLACES, None)
 
     def place(self, work: "Work") -> None:
@@ -87,7 +88,7 @@ class Credits:
         return found
 
     def as_first_written(self, pieces: list[Piece]) -> list[Piece]:
-        """A committed line that was only formatted is its writer's, should that commit be lost."""
+        """Credits a reformatted line to its first writer, in case that writer's commit is lost."""
         committed = [
             piece._replace(key=key, authors=tuple(self._written[key][-1].split("+")))
             for piece in pieces
@@ -116,7 +117,7 @@ class Credits:
                 self._written.pop(piece.key, None)
 
     def drop(self, turns: Collection[int]) -> None:
-        """Their work has been taken out."""
+        """Removes these turns as authors, since their work has been taken out."""
         gone, self._places = set(map(str, turns)), None
         for key, written in self._written.items():
             rest = ("+".join(a for a in each.split("+") if a not in gone) for each in written)
@@ -183,7 +184,7 @@ class Work:
     def credited(
         cls, journal: Journal, credits: Credits, baseline: str, content: str, default: Authors
     ) -> "Work":
-        """With the pieces' authors. `default` wrote what nobody was seen to write."""
+        """Makes the work with its pieces' authors. `default` gets what nobody was seen to write."""
         placed, authors = credits.places(baseline, content) or (None, [])
         work = cls(journal, credits.path, baseline, content, lambda *both: placed or hunks(*both))
         if len(authors) == len(work.pieces):
@@ -260,7 +261,7 @@ class Work:
                 later.pieces[number] = piece._replace(authors=same.authors)
             else:
                 new.append(piece)
-        is_deleted = content == ABSENT  # so no line has come back
+        is_deleted = content == ABSENT  # Deleting a file brings no removed line back.
         return later, [e for e in gone.values() if not (is_deleted and e.is_removed)], new
 
 
@@ -269,7 +270,7 @@ def _bare(lines: list[bytes]) -> list[bytes]:
 
 
 def _with_authors(pairs: list[tuple[Piece, set[Authors]]]) -> list[Piece]:
-    """One hunk's pieces. One that several parties may have written goes with its neighbours."""
+    """Gives one hunk's pieces their authors. An ambiguous piece takes its neighbours'."""
     sure = [next(iter(options)) if len(options) == 1 else None for _, options in pairs]
     if None in sure:
         above, below = _carried(sure), _carried(sure[::-1])[::-1]
@@ -293,7 +294,7 @@ def _carried(values: Sequence[Authors | None]) -> list[Authors | None]:
 
 
 def _in_order(pieces: list[Piece]) -> list[Piece]:
-    """One hunk's, with each party's removed lines next to the lines that it wrote for them."""
+    """Orders a hunk's pieces so that each party's removed lines are next to their replacements."""
     added = [each for each in pieces if each.is_added][::-1]
     removed = [each for each in pieces if each.is_removed]
     to_add, to_remove = (Counter(each.authors for each in side) for side in (added, removed))
@@ -311,7 +312,7 @@ def _in_order(pieces: list[Piece]) -> list[Piece]:
 
 
 def heirs(gone: list[Piece], new: list[Piece]) -> dict[Piece, tuple[Piece, bool]]:
-    """New lines that carry old ones on: each with the old one, and whether only layout changed."""
+    """Maps each new line that rewrites an old one to that, and whether only its layout changed."""
     gone, new = ([each for each in side if each.is_added] for side in (gone, new))
     if not gone or not new:
         return {}

@@ -40,13 +40,13 @@ def standing_in_removed(steps: list[Step], project: str, run: str) -> Iterator[S
     for discard in discards(steps):
         for name in spelt_out(discard.names) if discard.how == "remove" else ():
             for root in _worktrees_at(os.path.join(discard.step.folder, name)):
-                with suppress(GitError):  # one that git no longer knows has no work to tell
+                with suppress(GitError):  # A worktree that git no longer knows is skipped.
                     if root != project and Git(root, root).status():
                         yield from _standing(root, run, discard.step.program == "git worktree")
 
 
 def _worktrees_at(pattern: str) -> Iterator[str]:
-    """And one level down, as in a folder of worktrees. A watched checkout counts as one."""
+    """Yields the worktrees and watched checkouts at the pattern, or one level below it."""
     for folder in [pattern] if os.path.isdir(pattern) else glob(pattern):
         markers = glob(".git", root_dir=folder) + glob("*/.git", root_dir=folder)
         for marker in () if os.path.islink(folder) else markers:
@@ -59,7 +59,7 @@ def _worktrees_at(pattern: str) -> Iterator[str]:
 def _standing(root: str, run: str, is_rollback: bool) -> list[Standing]:
     found = []
     with Directory(root, 10).journal() as journal:
-        # If no hook has run there, the chat may have written it by a path that says nothing.
+        # If no hook has run there, this chat may have written the files without being seen.
         unseen = () if journal.value("SELECT 1 FROM turns") else (run,)
         look(journal)
         versions = journal.versions("id IN (SELECT version FROM files WHERE is_watched)")
@@ -80,7 +80,10 @@ def _standing(root: str, run: str, is_rollback: bool) -> list[Standing]:
 
 
 def take_in(journal: Journal, turn: Turn, files: list[Standing]) -> tuple[Guest, ...]:
-    """Copies them. Each guest names an author other than the chat, if it has one."""
+    """Copies the files into this journal.
+
+    Each names an author other than the chat, if it has one.
+    """
     turns: dict[str | None, int | None] = {None: None, turn.run: turn.id}
     for run in {run for file in files for each in file.authors for run in each} - turns.keys():
         stand_in = begin_turn(journal, str(run), "worktree", str(run))
@@ -112,7 +115,7 @@ def _is_safe(journal: Journal, guest: Guest, version: Version) -> bool:
 
 
 def record_removed(journal: Journal, call: Call) -> None:
-    """When the call has ended."""
+    """Records the worktrees' files that the call has removed. Call it once the call has ended."""
     report, actor = Report(journal, journal.state.get("branch")), Actor(call.turn, call.tool)
     for guest in map(Guest._make, call.tool.guests):
         version = journal.version(guest.version)
@@ -120,7 +123,8 @@ def record_removed(journal: Journal, call: Call) -> None:
             continue
         place = os.fsdecode(version.path).removesuffix(guest.name)
         if not os.path.exists(root := os.path.normpath(os.path.join(journal.root, place))):
-            rmtree(folder_for(root), ignore_errors=True)  # or a new worktree there would inherit it
+            # Otherwise a new worktree at that path would inherit the journal.
+            rmtree(folder_for(root), ignore_errors=True)
         gone = journal.add_version(Version(0, version.path, ABSENT), is_past=True)
         journal.log(version, gone, report.entry(actor))
         if guest.author and not _is_safe(journal, guest, version):

@@ -22,7 +22,7 @@ _SEVERITIES = {"critical": 10, "error": 7, "warning": 5, "info": 1}
 
 
 def cef_line(report: Report, max_bytes: int = DEFAULT_MAX_BYTES) -> str:
-    """Only users' text is ever cut to fit. Good down to 1,500 bytes."""
+    """Only users' text is ever cut to fit. The limit must be at least 1,500 bytes."""
     return _change(report, max_bytes) if isinstance(report, Change) else _alert(report, max_bytes)
 
 

@@ -54,7 +54,7 @@ def rule_title(rule: str) -> str:
 
 
 def json_line(value: object) -> str:
-    """ASCII, so that length is size and no reader finds a line break such as U+2028 in it."""
+    """The line is ASCII, so its length is its size, and it holds no line break such as U+2028."""
     return json.dumps(value, separators=(",", ":"))
 
 

@@ -45,7 +45,7 @@ def _change_document(change: Change) -> dict[str, Any]:
 
 
 def document(alert: Alert) -> dict[str, Any]:
-    """Every field name is ours: a user's would add to the index's mapping, or clash with it."""
+    """No user's text becomes a field's name, since it could bloat or break the index's mapping."""
     fields = alert_to_dict(alert)
     del fields["summary"], fields["detected_at"]
     fields["labels"] = [f"{name}={value}" for name, value in alert.labels.items()]

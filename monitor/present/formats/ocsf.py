@@ -123,7 +123,7 @@ def _of_alert(alert: Alert) -> dict[str, Any]:
 
 
 def finding_within(report: Report, max_bytes: int) -> dict[str, Any]:
-    """The finding, less whatever must go for its JSON to fit. Good down to 8,000 bytes."""
+    """The finding, cut until its JSON fits. The limit must be at least 8,000 bytes."""
     result = finding(report)
     whole_size = len(json_line(result))
     if whole_size > max_bytes:
@@ -142,7 +142,7 @@ def _ever_smaller(report: Report) -> Iterator[Report]:
         yield replace(report, accepted=[], by=fit(report.by, 100), note=fit(report.note, 400))
         return
     yield (alert := replace(report, invalidate=report.invalidate[:20]))
-    # Half a proof proves nothing, so the evidence goes whole.
+    # The evidence is dropped whole, since a part of it would prove nothing.
     yield (alert := replace(alert, evidence=[]))
     yield (alert := replace(alert, keys=alert.keys[:1], invalidate=alert.invalidate[:1]))
     yield (alert := replace(alert, labels={}))

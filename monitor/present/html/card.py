@@ -47,7 +47,7 @@ def moment(seconds: float) -> Html:
 
 
 def advice_style(plan: Plan) -> tuple[str, str]:
-    """The tone and the icon."""
+    """The tone and the icon of the plan's advice."""
     return _RETRY_MARKS["safe" if plan.repaired else plan.retry]
 
 

@@ -74,7 +74,7 @@ def name(text: str, limit: int = 64) -> Html:
 
 
 def as_typed(text: str) -> Html:
-    """For a form's field, which is sent back and so must not be changed."""
+    """Escapes the text of a form's field, which is sent back and so must not be changed."""
     return Html(escape(text.encode(errors="replace").decode()))
 
 

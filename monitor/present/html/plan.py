@@ -52,7 +52,7 @@ def render_plan(plan: Plan, tools: Content, doubt: str | None = None) -> Content
 
 
 def _status(plan: Plan, doubt: str | None) -> Status:
-    """Good only if nothing is left, and nothing could have been missed."""
+    """The status is good only if nothing is left to do, and nothing could have been missed."""
     reasons = [*doubts(plan), *filter(None, [doubt])]
     detail = " ".join(["There may be more.", *reasons]) if reasons else ""
     if left := what_is_left(plan):

@@ -44,7 +44,7 @@ class Alertmanager(Pager):
             self._to_replicas(self._post, self._alert(page, time.time()))
 
     def _to_replicas(self, send: Callable[[str, _Body], None], alert: _Body) -> None:
-        """One replica's yes is enough: it notifies, and `keep_alive` reaches the others later."""
+        """It is enough that one replica accepts, since `keep_alive` reaches the others later."""
         with ThreadPoolExecutor(len(self._urls)) as pool:
             attempts = [pool.submit(send, url, alert) for url in self._urls]
         failures = [failure for attempt in attempts if (failure := attempt.exception())]

@@ -10,7 +10,7 @@ from monitor.relay.page import Page
 
 
 class TryAgain(Exception):
-    """Not accepted, or not known to be; the same thing may be later. The text can hold secrets."""
+    """It is not known to have been accepted, and may be later. The text can hold secrets."""
 
     def __init__(self, reason: str, after: float = 0.0) -> None:
         super().__init__(reason)
@@ -39,7 +39,7 @@ class Pager(ABC):
         """Blocks until the page is accepted. Raises TryAgain or Rejected."""
 
     def keep_alive(self, pages: Sequence[tuple[Page, float]]) -> None:  # noqa: B027
-        """Called every so often with the pages within `fire_for`, and when each ends."""
+        """Is called every so often with the pages within `fire_for`, and when each ends."""
 
     def follow_up(self, page: Page, change: Change) -> None:  # noqa: B027
         """The page's incident was acknowledged or resolved. Blocks and raises as `send` does."""
@@ -48,7 +48,8 @@ class Pager(ABC):
 class Feed(ABC):
     """Takes every alert, and every change to an incident's state, in batches."""
 
-    closes_findings = False  # its format is OCSF, where a change is told of each finding
+    # Its format is OCSF, which needs a change of state to be sent for each alert.
+    closes_findings = False
 
     @abstractmethod
     def send(self, reports: Sequence[Report]) -> BatchResult:
@@ -56,7 +57,7 @@ class Feed(ABC):
 
 
 def split_batch(feed: Feed, reports: Sequence[Report], reason: str) -> BatchResult:
-    """For a batch that was refused whole: send half, until the one at fault stands alone."""
+    """Sends half of a batch that was refused whole, until the report at fault is found."""
     if len(reports) == 1:
         return BatchResult(rejected=[(reports[0], reason)])
     half = len(reports) // 2

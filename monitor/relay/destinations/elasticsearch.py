@@ -73,12 +73,13 @@ class Elasticsearch(Feed):
         return BatchResult(rejected, unsent, retry)
 
     def _make_index(self) -> None:
-        """Asked before each batch, since an index can be deleted while the relay runs."""
+        """Is called before each batch, since an index can be deleted while the relay runs."""
         if self._http.request("HEAD", self._index_url).status_code != 404:
             return
         body = json_line({"mappings": MAPPINGS})
         response = self._http.request("PUT", self._index_url, content=body)
-        # 400: it exists by now, or is to be a data stream. 403: it is someone else's to make.
+        # A 400 means that it exists by now, or is to be a data stream. A 403 means that someone
+        # else must make it.
         if response.status_code not in (200, 400, 403):
             raise transport.retry(response)
 

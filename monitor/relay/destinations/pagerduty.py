@@ -27,7 +27,8 @@ class PagerDuty(Pager):
         self._enqueue(page, "resolve" if change.state == "resolved" else "acknowledge", {})
 
     def _enqueue(self, page: Page, action: str, details: dict[str, Any]) -> None:
-        # Not the incident's id: PagerDuty tells nobody of a trigger for a key that is open.
+        # The key is not the incident's id, since PagerDuty tells nobody of a trigger for an open
+        # key.
         key = f"{PRODUCT}-{page.id}"
         event = {"routing_key": self._routing_key, "event_action": action, "dedup_key": key}
         try:

@@ -52,7 +52,7 @@ def _message(page: Page) -> dict[str, Any]:
         blocks.append({"type": "section", "fields": facts[:-2]})
         blocks.append({"type": "context", "elements": facts[-2:]})
     return {
-        # What a phone shows. It cannot be a plain_text object.
+        # This is what a phone's notification shows. It cannot be a plain_text object.
         "text": _escape(f"{_unlinked(page.summary)} {page.retry_advice}"),
         "mrkdwn": False,
         "parse": "none",
@@ -75,5 +75,5 @@ def _escape(text: str) -> str:
 
 
 def _unlinked(text: str) -> str:
-    """An invisible break after each mark that could make a URL, a domain or a mention."""
+    """Puts an invisible break after each character that could make a URL, a domain or a mention."""
     return re.sub(r"([:.@#])(?=\S)", "\\1\N{WORD JOINER}", text)

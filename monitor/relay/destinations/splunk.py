@@ -32,7 +32,8 @@ class Splunk(Feed):
             "X-Splunk-Request-Channel": str(uuid.uuid4()),
         }
         self._http = transport.Http(table, headers)
-        # Only keys that the collector knows: another can drop the rest of a batch behind a 200.
+        # Only keys that the collector knows are sent. Another can make it drop the rest of a batch,
+        # and still answer 200.
         self._envelope = {
             "source": table.get("source", values.text, PRODUCT),
             "sourcetype": table.get("sourcetype", values.text, "_json"),

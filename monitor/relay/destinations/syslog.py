@@ -85,7 +85,8 @@ def _await_close(connection: socket.socket, round_trip: float) -> None:
                 pass
     except TimeoutError:
         raise TryAgain("the receiver did not close after the batch; see wait_for_close") from None
-    # If it closed before they arrived, as one that turns us away does, the reset is on its way.
+    # A receiver that turns us away closes before our bytes arrive, and its reset is still on its
+    # way.
     time.sleep(min(2 * round_trip, 1.0) + 0.02)
     if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
         raise OSError(code, os.strerror(code))

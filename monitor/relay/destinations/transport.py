@@ -22,7 +22,7 @@ DEFAULT_TIMEOUT = 20.0
 # A longer Retry-After is more likely a mistake than a reason to page nobody for days.
 LONGEST_RETRY_AFTER = 3600.0
 
-# It logs each request's URL, and a webhook's URL is its password.
+# The HTTP client logs each request's URL, and a webhook's URL is its password.
 logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 
@@ -43,7 +43,8 @@ def public_url(value: object) -> str:
 
 def secret_url(table: Table) -> str:
     url = table.need_secret("url", web_url)
-    # Errors repeat it piece by piece: the path on an error page, the host in a TLS failure.
+    # Errors repeat parts of the URL, such as the path on an error page or the host in a TLS
+    # failure.
     parts = urlsplit(url)
     wholes = (parts.hostname, parts.path.rstrip("/"), parts.query, parts.password)
     pieces = re.split(r"[/&=]", f"{parts.path}/{parts.query}")
@@ -76,11 +77,13 @@ def tls_context(table: Table) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=authority)
         if certificate:
-            context.load_cert_chain(certificate, key, password="")  # or OpenSSL asks for one
+            # With no password given, OpenSSL would prompt for one.
+            context.load_cert_chain(certificate, key, password="")
     except OSError as error:
         raise ValueError(f"cannot load ca_file, cert_file or key_file: {error.strerror}") from None
     if authority and table.has("server_name"):
-        # The default from Python 3.13 on. It refuses old authorities, as products ship them.
+        # Strict checking is the default from Python 3.13 on. It refuses the old authorities that
+        # some products ship.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return context
 
@@ -117,7 +120,10 @@ class Http:
 
 
 def json_object(response: httpx2.Response) -> dict[str, Any]:
-    """Empty when something else answered, such as a proxy's login page."""
+    """The reply's JSON object.
+
+    It is empty if something else answered, such as a proxy's login page.
+    """
     with suppress(ValueError):
         if isinstance(body := response.json(), dict):
             return body

@@ -80,7 +80,7 @@ def _body(page: Page) -> str:
 
 
 def _signing_keys(value: str) -> list[bytes]:
-    """Several, separated by spaces, while a key is being rotated."""
+    """There can be several keys, separated by spaces, while one is being rotated."""
     try:
         keys = [b64decode(each.removeprefix("whsec_"), validate=True) for each in value.split()]
     except ValueError:

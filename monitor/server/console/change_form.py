@@ -33,7 +33,7 @@ def render_change_form(
     ticked: Iterable[str] = (),
     error: Exception | None = None,
 ) -> Content:
-    """`given` and `ticked` were sent before, and met with `error`."""
+    """`given` and `ticked` are what an earlier submission sent, and `error` is why it failed."""
     path, plan, resolves = incident_path(incident.id), incident.plan, verb == "resolve"
     seen = {
         "last_seen": max(incident.alerts, key=attrgetter("arrival")).id,
@@ -104,7 +104,7 @@ def ticked_leftovers(incident: IncidentView, ticked: Iterable[str]) -> list[tupl
 
 
 def _offered(incident: IncidentView) -> dict[str, HarmedKey]:
-    """By a hash, because a form cannot carry every key as it is."""
+    """Names each leftover by a hash, because a form cannot carry every key as it is."""
     plan = incident.plan
     keys = [key for key in (*plan.compensate.left, *plan.repair.left) if key.acceptable]
     return {
@@ -116,7 +116,7 @@ def _offered(incident: IncidentView) -> dict[str, HarmedKey]:
 
 
 def _offer(incident: IncidentView, ticked: set[str]) -> Html | None:
-    """Names are whole here: to accept a key is to vouch for that one and no other."""
+    """Names are not shortened here, since the user must know exactly which key is accepted."""
 
     def whole(text: str) -> UserText:
         return UserText(text, text or '""')

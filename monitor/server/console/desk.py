@@ -36,7 +36,7 @@ class HasChanged(ValueError):
 
 
 def status_for(error: Exception | None) -> int:
-    """The HTTP status of a change that met with this."""
+    """The HTTP status for a change that failed with this error."""
     if error is None:
         return 200
     return 503 if isinstance(error, UserError) else 409 if isinstance(error, HasChanged) else 400
@@ -107,7 +107,7 @@ class IncidentDesk:
         return IncidentView(incident, alerts, dropped, changes, self.traces.known(incident))
 
     def look_at(self, incident: str) -> IncidentView | None:
-        """As `get`, and has its trace brought up to date."""
+        """As `get`, but it also asks for the incident's trace to be brought up to date."""
         if view := self.get(incident):
             self.traces.look(incident, view.alerts)
         return view
@@ -128,7 +128,7 @@ class IncidentDesk:
         select = wanted.among(everything)
         alerts = select(everything)
         then = dict.fromkeys([each.incident for each in alerts if each.arrival <= arrival])
-        changed = self.log.changed & then.keys()  # all others are open, and always were
+        changed = self.log.changed & then.keys()  # All other incidents are open, and always were.
         was = {each: self._state(each, arrival, snapshot.at) for each in changed}
         listed = [each for each in then if was.get(each, "open") in states]
         now = sum(self._state(each) in states for each in changed)

@@ -153,7 +153,7 @@ def assess(
     states_problem: str | None = None,
     following_problem: str | None = None,
 ) -> Status:
-    """Good only on recent word from the agents, the workers and the console's own readers."""
+    """The status is good only if the agents, the workers and the console's readers all say so."""
     if feed_problem:
         return Status("bad", "The console cannot read alerts", _sentences([feed_problem]))
     if workers is not None and not workers.ok:

@@ -62,7 +62,8 @@ class Follower:
         due = [each for each in map(self._desk.get, recent) if each and self._is_due(each)]
         alerts = {each.id: [stored.alert for stored in each.alerts] for each in due}
         if not due:
-            self._update = self._source.tracer(_MAX_TOTAL_EVENTS)  # lets go of the events
+            # A new tracer frees the old one's events.
+            self._update = self._source.tracer(_MAX_TOTAL_EVENTS)
         problem = None
         try:
             results = self._update(alerts, self._check_for_stop) if due else {}
@@ -88,10 +89,12 @@ class Follower:
         self._given_up.pop(incident.id, None)
         if not any(map(is_proven, incident.alerts)):
             return False
-        # By its own last trace: one that a page asked for has not been announced.
+        # The follower goes by its own last trace, since one that a page asked for has not been
+        # announced.
         spread = self._desk.traces.followed.get(incident.id, Spread())
         if incident.spread.tried_at > spread.tried_at:
-            return True  # that one is on show, and may have read less though it began later
+            # The page's trace is on show, and may have read less although it began later.
+            return True
         plan = make_plan(incident.alerts, spread.trace, is_stale=spread.problem is not None)
         return not plan.is_traced or any(step.left for step in plan.steps.values())
 
@@ -110,7 +113,7 @@ class Follower:
             self._desk.store.add(alert)
 
     def _give_up(self, cut: list[IncidentView]) -> None:
-        """On the older half, which may leave room for the rest. Their plans say so."""
+        """Stops following the older half, which may leave room for the rest. Their plans say so."""
         older = cut[len(cut) // 2 :]
         for incident in older:
             self._given_up[incident.id] = len(self._desk.store.incident(incident.id)[0])

@@ -43,7 +43,7 @@ class ListQuery(NamedTuple):
 
     @property
     def fields(self) -> dict[str, str]:
-        """Without the page and the snapshot."""
+        """The query's fields, without the page and the snapshot."""
         fields = dict(zip(("class", "rule", "q"), self.wanted, strict=True))
         fields["state"] = "" if self.state == "unresolved" else self.state
         return {field: value for field, value in fields.items() if value}
@@ -208,12 +208,16 @@ def _filters(query: ListQuery) -> Html:
         tag("button", "Filter"),
         action="/",
         role="search",
-        autocomplete="off",  # or Back would bring back choices that the list does not have
+        # Otherwise the Back button would restore choices that the list does not have.
+        autocomplete="off",
     )
 
 
 def _row(incident: IncidentView, found: Matches) -> Html | None:
-    """The state and the plan are of now. The rest is of the snapshot, so it keeps its size."""
+    """The state and the plan are current.
+
+    The rest is from the snapshot, so the row keeps its size.
+    """
     alerts = [each for each in incident.alerts if each.arrival <= found.arrival]
     if not (matching := found.select(alerts)):
         return None

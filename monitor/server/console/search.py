@@ -21,8 +21,10 @@ class Filter(NamedTuple):
     text: str = ""
 
     def among(self, everything: list[StoredAlert]) -> Select:
-        """Each term is read as narrowly as any alert at all bears out. So `job-1` does not find
-        `job-10`, unless there is no `job-1`, as while it is being typed."""
+        """Gives each term its narrowest reading that some alert matches.
+
+        So `job-1` does not find `job-10`, unless there is no `job-1`, as while it is being typed.
+        """
         terms = dict.fromkeys(_TERM.findall(folded(self.text)))
         readings = [_narrowest(quoted, bare, everything) for quoted, bare in terms]
 
@@ -39,7 +41,7 @@ class Filter(NamedTuple):
 
 
 def check_matching(text: str) -> str:
-    """For a change to many. A script's empty variable must not close every incident."""
+    """Refuses an empty search, so that a script's empty variable cannot close every incident."""
     if not _TERM.search(folded(text)):
         raise ValueError("the text to match has no words")
     return text

@@ -118,12 +118,12 @@ class AlertStore:
         return self._by_id.get(alert_id)
 
     def incident(self, incident: str) -> tuple[list[StoredAlert], DroppedAlerts | None]:
-        """Its alerts, oldest first; none if it is unknown."""
+        """The incident's alerts, oldest first, and what is known of those that were dropped."""
         with self._lock:
             return list(self._incidents.get(incident, ())), self._dropped_alerts.get(incident)
 
     def recent_incidents(self, limit: int, since: float) -> list[str]:
-        """By their latest alert, newest first."""
+        """The incidents in the order of their latest alerts, newest first."""
         found: dict[str, None] = {}
         for alert in self.newest_first():
             if len(found) == limit or alert.detected_at < since:

@@ -77,7 +77,7 @@ class RecordedEvents:
         self.events.extend(acceptances(found, keys, by))
 
     def publish(self, alerts: list[Alert]) -> None:
-        """There is nobody else to tell."""
+        """Does nothing, since this process is the only reader of its alerts."""
 
 
 class Spread(NamedTuple):
@@ -130,7 +130,7 @@ class Traces:
         return spread._replace(is_given_up=True) if incident in self.given_up else spread
 
     def look(self, incident: str, alerts: Sequence[StoredAlert]) -> None:
-        """Has its trace brought up to date, soon."""
+        """Asks for the incident's trace to be brought up to date in the background."""
         with self._lock:
             job = self._job(incident)
             if not job.is_running and time.monotonic() >= job.due:
@@ -153,7 +153,7 @@ class Traces:
         for each in reversed(self._jobs.values()):
             held += each.spread.trace.events if each.spread.trace and each.update else 0
             if held > MAX_EVENTS and each is not job:
-                each.update = None  # with the events that it had read
+                each.update = None  # This also frees the events that it had read.
         if len(self._jobs) > _RESULTS_KEPT:
             del self._jobs[next(iter(self._jobs))]
         return job

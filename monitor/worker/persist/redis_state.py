@@ -40,7 +40,7 @@ class Entry(msgspec.Struct, kw_only=True):
     created: float = msgspec.field(default_factory=time.time)  # epoch seconds
     frontier: int = 0  # how many branches the alert invalidates
     cursor: str = ""  # unique for ever, so that no rebuilt outbox can be mistaken for this one
-    maybe_published: bool = False  # raised while going over old ground
+    maybe_published: bool = False  # it was raised while a rebuild read events again
 
     @staticmethod
     def of(alert: Alert, kind: Literal["alert", "canary"] = "alert") -> "Entry":
@@ -63,7 +63,7 @@ class Stored(NamedTuple):
 
 
 class Save(NamedTuple):
-    """Safe to send again when its fate is unknown."""
+    """One save's commands. It is safe to send again if Redis's answer was lost."""
 
     position: Position
     entries: Sequence[Entry]
@@ -111,7 +111,7 @@ class Tables:
     def claim(self, discard: bool = False) -> Stored:
         """Takes the partition over, and reads all but the namespaces.
 
-        What is torn, or to `discard`, is emptied.
+        The state is emptied if it is torn, or if `discard` is set.
         """
         refuse_foreign_state(self._redis, self._settings, self.pin, self.partition)
         pin = self.pin.to_text()
