@@ -69,6 +69,5 @@ def _fetch(maven: str, jars: Path, artifacts: tuple[str, ...]) -> None:
         )
         if result.returncode != 0:
             raise UserError(f"Maven could not fetch Kafka: {result.stdout.strip()[:600]}")
-        # The folder appears by one rename, so that an interrupted fetch never passes for a finished
-        # one.
+        # One rename makes the folder, so an interrupted fetch never passes for a finished one.
         Path(folder, "jars").rename(jars)

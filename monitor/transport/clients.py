@@ -14,7 +14,7 @@ Config = dict[str, Any]
 
 
 def client_config(settings: Settings, tunable: Config, required: Config) -> Config:
-    """The user's `kafka_options` override `tunable`, but never `required`, which guarantees need."""
+    """The user's `kafka_options` override `tunable`. The guarantees need `required`, so it wins."""
     defaults = {
         "client.id": "rollwatch",
         "socket.keepalive.enable": True,

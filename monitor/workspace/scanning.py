@@ -302,7 +302,7 @@ def read_files(journal: Journal, git: Git | None, paths: list[bytes]) -> dict[by
 
 
 def _name_as_git_does(journal: Journal, git: Git, files: dict[bytes, File]) -> None:
-    """Asks git for the blob ids, since CRLF or a filter makes them differ from the bytes' hashes."""
+    """Asks git for the blob ids, since with CRLF or a filter a blob is not the file's bytes."""
     paths = [
         path
         for path, file in files.items()

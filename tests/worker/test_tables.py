@@ -14,7 +14,6 @@ from monitor.engine.store.tables import StoreFailed
 from monitor.local.servers import RedisServer
 from monitor.settings import Settings
 from monitor.transport.redis_clients import connect_redis
-from monitor.worker.persist import redis_state
 from monitor.worker.persist.redis_state import ClaimLost, Entry, Position, Tables
 from tests.worker.shards import PIN, new_tables
 
@@ -195,10 +194,10 @@ def test_older_rows_go_through_each_migration_in_one_save(pipeline, tables, monk
         return lambda rows: {TABLE: {k + word: v + word for k, v in rows[TABLE].items()}}
 
     tables.save(tables.prepare(Position(7), {TABLE: {b"k": b"v"}}, [entry("a")]))
-    current = redis_state.STATE_FORMAT
-    monkeypatch.setattr(redis_state, "STATE_FORMAT", current + 2)
-    monkeypatch.setitem(formats.MIGRATIONS, current, adding(b"+1"))
-    monkeypatch.setitem(formats.MIGRATIONS, current + 1, adding(b"+2"))
+    old = formats.STATE_FORMAT - 2
+    pipeline.redis.hset(pipeline.key(0, "meta"), "format", old)
+    monkeypatch.setitem(formats.MIGRATIONS, old, adding(b"+1"))
+    monkeypatch.setitem(formats.MIGRATIONS, old + 1, adding(b"+2"))
 
     for _ in range(2):
         stored = new_tables(pipeline).claim()
