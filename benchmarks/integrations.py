@@ -67,6 +67,22 @@ def load_opentelemetry():
     return tracer_provider()
 
 
+class McpClientTracing:
+    """MCP traces itself. Only the client's spans count, as the server shares this process."""
+
+    def __init__(self, tracer):
+        self._otel = import_module("mcp.shared._otel")
+        self._tracer, self._idle = tracer, self._otel._tracer
+        self._otel._tracer = self
+
+    def start_as_current_span(self, name, kind, **options):
+        tracer = self._tracer if kind.name == "CLIENT" else self._idle
+        return tracer.start_as_current_span(name, kind=kind, **options)
+
+    def uninstrument(self):
+        self._otel._tracer = self._idle
+
+
 class Switch:
     """Puts rollwatch's wrappers, or OpenTelemetry's, on the libraries for a block."""
 
@@ -95,7 +111,9 @@ class Switch:
 
     @contextmanager
     def to(self, mode, library):
-        if mode == "OpenTelemetry":
+        if mode == "OpenTelemetry" and library == "mcp":
+            wrapper = McpClientTracing(self._tracer)
+        elif mode == "OpenTelemetry":
             module, name = INSTRUMENTORS[library]
             wrapper = getattr(import_module(f"opentelemetry.instrumentation.{module}"), name)()
             wrapper.instrument(tracer_provider=self._provider)
@@ -125,7 +143,7 @@ class Switch:
 
 async def compare(switch, rounds, library, title, connect, is_in_run=True):
     """`connect(stack)` makes the call. Each turn asks, as a wrapper may sit on a client."""
-    modes = ["bare", "rollwatch", *(["OpenTelemetry"] if library in INSTRUMENTORS else [])]
+    modes = ["bare", "rollwatch", *(["OpenTelemetry"] if library != "smtplib" else [])]
     times = {mode: [] for mode in modes}
     for _ in range(rounds):
         for mode in modes:
