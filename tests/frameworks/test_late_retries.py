@@ -1,5 +1,7 @@
 """A queue's retry that comes long after `effect_wait`, and in another process."""
 
+from textwrap import dedent
+
 import pytest
 from msgspec import convert
 from msgspec.structs import replace
@@ -66,3 +68,23 @@ def test_a_live_monitor_waits_for_the_retries_and_no_longer(outcome, delay):
     found = [(second, each) for second, each in found if each.event_class != "hazard"]
     assert orders_and_rules((each.keys, each.rule) for _, each in found) == FAULTS
     assert [delay <= s < delay + 90 for s, each in found if "left" in each.keys[0]] == [True]
+
+
+def test_a_retry_that_never_uses_the_store_still_ends_the_wait(tmp_path, services):
+    """The retries are eager, so one process sees them all, and the delays are Celery's default."""
+    app = """
+        import os, celery, redis
+        store = redis.from_url(os.environ["REDIS"])
+        @celery.Celery(broker="memory://").task(bind=True)
+        def checkout(task):
+            if not task.request.retries:
+                store.set(f"orders/{os.getpid()}", 1, ex=60)
+            if task.request.retries < 2:
+                raise task.retry()
+        checkout.apply()
+    """
+    command, env = [frameworks_python(), "-c", dedent(app)], {"REDIS": services.redis}
+    outcome = run_once(tmp_path, command, policy=POLICY, env=env)
+    promises = [event["labels"] for event in outcome.events if event["op"] == "abort"]
+    assert promises == [{"retry_within": "540"}, {"retry_within": "360"}]
+    assert outcome.rules() == (["incomplete_undo"], []) and "Alerts: 1 damage" in outcome.said

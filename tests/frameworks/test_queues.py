@@ -92,6 +92,10 @@ def test_temporal(tmp_path, temporal):
         "retried_before_paying": CLEAN,
         "gives_up": INTERRUPTED,
     }
+    aborts = [event for event in outcome.events if event["op"] == "abort"]
+    # Only the last attempt of `gives_up` fails with no retry to come.
+    assert [each["branch"] for each in aborts if "labels" not in each] == ["attempt-2"]
+    assert {each["labels"]["retry_within"] for each in aborts if "labels" in each} == {"1"}
     assert "Runs: 16 of temporal." in outcome.said  # and none of the workflow's replayed tenacity
 
 

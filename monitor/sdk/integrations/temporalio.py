@@ -6,7 +6,7 @@ where the activity goes on after a timeout.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from types import ModuleType
 from typing import Any
@@ -22,7 +22,7 @@ def attach(module: ModuleType) -> None:
 
     replay_checks.append(workflow.in_workflow)
 
-    def attempt(info: Any) -> Observation:
+    def attempt(info: Any, cancellation: Callable[[], Any]) -> Observation:
         owner = info.workflow_id or info.activity_id, info.workflow_run_id or info.activity_run_id
         work = f"temporal/{info.activity_type[:60]}/{owner[0][:80]}/{owner[1]}/{info.activity_id}"
         pauses = (activity._CompleteAsyncError,)
@@ -32,18 +32,20 @@ def attach(module: ModuleType) -> None:
             except pauses:
                 raise
             except BaseException as error:
-                scope.will_be_retried(_delays(info, error))
+                if not getattr(cancellation(), "cancel_requested", False):
+                    scope.will_be_retried(_delays(info, error))
                 raise
 
     @around(module._activity._ActivityInboundImpl, "execute_activity")
     def execute(inbound: Any, input: Any) -> Observation:
         if input.executor is None:
-            yield from attempt(activity.info())
+            yield from attempt(activity.info(), activity.cancellation_details)
 
     # This is in the thread or the process that runs it, which goes on after a timeout.
     @around(module._activity, "_execute_sync_activity")
-    def execute_sync(info: Any, *_: Any) -> Observation:
-        return attempt(info)
+    def execute_sync(info: Any, *others: Any) -> Observation:
+        kind = activity._ActivityCancellationDetailsHolder
+        return attempt(info, lambda: next(e.details for e in others if isinstance(e, kind)))
 
 
 def _delays(info: Any, error: BaseException) -> Iterator[float]:

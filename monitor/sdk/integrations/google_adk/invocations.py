@@ -36,10 +36,10 @@ def attach(module: ModuleType) -> None:
     # Every session service ends `append_event` here, once the event is stored.
     @around(module.BaseSessionService, "_commit_event_to_session")
     def appended(service: Any, session: Any, event: Any) -> Observation:
-        yield
         actions = event.actions
         if not (actions.state_delta or actions.rewind_before_invocation_id):
             return
+        yield
         if service in _behind_buffers or is_replayed():
             return
         if hasattr(service, "_delegate"):  # a buffer, which appends the event there later
