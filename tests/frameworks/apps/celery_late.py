@@ -1,12 +1,10 @@
 """Tasks whose retries come a second later, each in a new child of a real prefork worker."""
 
 import os
-import subprocess
-import sys
 
 import redis
 from celery import Celery
-from shop import charge
+from shop import celery_worker, charge
 
 BROKER = os.environ["BROKER"]
 app = Celery("late", broker=BROKER, backend=BROKER)
@@ -35,13 +33,6 @@ def checkout(task, order):
 
 
 if __name__ == "__main__":
-    alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-    pool = ["--pool=prefork", "--concurrency=6", "--max-tasks-per-child=1"]
-    command = [sys.executable, "-m", "celery", "-A", "celery_late", "worker", *alone, *pool]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, cwd=os.path.dirname(__file__), **quiet) as worker:
-        try:
-            for result in [checkout.delay(order) for order in PLANS]:
-                result.get(timeout=100, propagate=False)
-        finally:
-            worker.terminate()
+    with celery_worker("celery_late", children=6, tasks_for_each=1):
+        for result in [checkout.delay(order) for order in PLANS]:
+            result.get(timeout=100, propagate=False)

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 
 import redis
 import shop
@@ -110,13 +108,6 @@ def redelivered():
 
 
 if __name__ == "__main__":
-    alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-    pool = ["--pool=prefork", "--concurrency=2", "--max-tasks-per-child=3"]
-    command = [sys.executable, "-m", "celery", "-A", "celery_shop", "worker", *alone, *pool]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, cwd=os.path.dirname(__file__), **quiet) as worker:
-        try:
-            shop.main()
-        finally:
-            worker.terminate()
+    with shop.celery_worker("celery_shop", children=2, tasks_for_each=3) as worker:
+        shop.main()
     print("the worker ended with", worker.returncode)

@@ -7,9 +7,11 @@ import asyncio
 import inspect
 import logging
 import os
+import subprocess
 import sys
 import traceback
 import warnings
+from contextlib import contextmanager
 
 import httpx
 
@@ -75,6 +77,24 @@ async def cancel_at(reached, work):
     task.cancel()
     await asyncio.wait([task])
     return "cancelled" if task.cancelled() else task.result()
+
+
+@contextmanager
+def celery_worker(app, children, tasks_for_each):
+    """A real prefork worker, which is shut down after the block."""
+    alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+    pool = [
+        "--pool=prefork",
+        f"--concurrency={children}",
+        f"--max-tasks-per-child={tasks_for_each}",
+    ]
+    command = [sys.executable, "-m", "celery", "-A", app, "worker", *alone, *pool]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, cwd=os.path.dirname(__file__), **quiet) as worker:
+        try:
+            yield worker
+        finally:
+            worker.terminate()
 
 
 def main():

@@ -54,7 +54,7 @@ class QueuedAttempt(TurnScope):
         with branch.run.core.lock:
             for channel in branch.counts:
                 # A shared store makes its own events, and a fork elsewhere may take a checkpoint.
-                if channel.keeper is None and channel.on_fork is None:
+                if channel.shared_store is None and channel.on_fork is None:
                     _used_by_tasks.add(channel)
 
     def will_be_retried(self, delays: Iterable[float]) -> None:
