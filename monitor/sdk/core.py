@@ -218,7 +218,7 @@ class Core:
     def end(self, branch: BranchState, op: Op, **fields: Any) -> None:
         """Send its outcome to every namespace that it touched."""
         with self.lock:
-            for channel in list(branch.counts):
+            for channel in tuple(branch.counts):
                 self._send_outcome(channel, branch, op, fields)
 
     def record_commit(self, branch: BranchState) -> None:

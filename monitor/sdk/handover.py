@@ -124,7 +124,7 @@ def take_over(core: Core, branch: BranchState, token: Token) -> None:
             _tell_own_engine(core, branch, channel, "fork")
         branch.counts[channel] = max(there.count, branch.counts.get(channel, 0))
         if there.checkpoint:
-            branch.checkpoints.add(channel)
+            branch.checkpoints |= {channel}
         if there.advanced:
             branch.run.advanced[channel] = None
         if branch.is_open:

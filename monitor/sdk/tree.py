@@ -177,6 +177,7 @@ class BranchState:
     undo_scope: UndoScope | None = None  # set for the time of an automatic undo
     undo_answers: dict[tuple[str, str], bool] | None = None  # what `may_undo` has said
     standing: Callable[[], Standing] | None = None  # set while it waits to commit
+    checkpoints: frozenset[Channel] = frozenset()  # where its fork took a real checkpoint
     named_work_in: tuple[Channel, ...] = ()  # the namespaces that have heard of its `work`
     is_cleared = False  # it has passed the guard in a group, whose members rely on its commit
     # Reasons to refuse its commit that the engine has evicted. Each holds if its writer loses.
@@ -206,7 +207,6 @@ class BranchState:
         self.children: dict[BranchState, None] = {}  # the undecided ones
         self.counts: dict[Channel, int] = {}  # how many events it has sent to each
         self.aborted_at: dict[Channel, float] = {}  # when each last heard that it lost
-        self.checkpoints: set[Channel] = set()  # where its fork took a real checkpoint
         self.notes: dict[Participant, dict[Any, Any]] = {}  # each enlisted store keeps its own
         self.suspect_writes: list[tuple[Any, str]] = []  # kept for `PartialView`
         self.is_irreversible = False  # it or a descendant did what cannot be undone, anywhere

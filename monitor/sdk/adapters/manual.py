@@ -49,7 +49,7 @@ class Namespace(Adapter):
             if branch.counts.get(self.channel, 0) > 1:
                 raise ValueError("fork comes first: for a later checkpoint, make a child branch")
             self.core.join(self.channel, branch, **self._valid("fork", generation=generation))
-            branch.checkpoints.add(self.channel)
+            branch.checkpoints |= {self.channel}
 
     def read(
         self, key: object, value: object = UNKNOWN, *, snapshot: bool = False, inspect: bool = False

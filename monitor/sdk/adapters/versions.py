@@ -11,6 +11,8 @@ from monitor.sdk.adapters.base import Adapter
 from monitor.sdk.adapters.loans import Kept
 from monitor.sdk.tree import BranchState, Report, Step
 
+_PLACE = itemgetter(0)
+
 
 class Version(Struct, eq=False):
     writer: BranchState | None  # None once no rollback can take it out
@@ -60,16 +62,18 @@ class VersionedAdapter(Adapter):
 
     def steps(self, losers: Collection[BranchState]) -> Iterator[Step]:
         """One for each key, which goes straight to the newest value that is not a loser's."""
-        writers: dict[str, list[tuple[int, BranchState]]] = {}
+        writes: list[tuple[int, str, BranchState]] = []
         for branch in losers:
             for name, place in branch.notes.get(self, {}).items():
-                writers.setdefault(name, []).append((place, branch))
-        for name, writes in writers.items():
-            writes.sort(key=itemgetter(0), reverse=True)
-            branches = [branch for _, branch in writes]
+                writes.append((place, name, branch))
+        writes.sort(key=_PLACE, reverse=True)
+        writers: dict[str, tuple[int, list[BranchState]]] = {}  # the newest first
+        for place, name, branch in writes:
+            writers.setdefault(name, (place, []))[1].append(branch)
+        for name, (place, branches) in writers.items():
             old = self._uncovered(name, losers)
             events = self._undos(name, branches, old.digest if old else None)
-            yield Step(writes[0][0], self.channel, events, partial(self._take_out, name, branches))
+            yield Step(place, self.channel, events, partial(self._take_out, name, branches))
 
     def _uncovered(self, name: str, losers: Collection[BranchState]) -> Kept | None:
         """None if the value on top is another's, and stays."""
@@ -101,7 +105,9 @@ class VersionedAdapter(Adapter):
 
         Without a digest, an undo says "exactly my writes, and no others".
         """
-        undos: list[Report] = [(branch, "undo", {"key": name}) for branch in branches]
+        undos: list[Report] = []
+        for branch in branches:
+            undos.append((branch, "undo", {"key": name}))
         if self.is_atomic and (stack := self.versions.get(name)):
             undos[0][2]["before"] = stack[-1].kept.digest
         undos[-1][2]["digest"] = digest
@@ -109,11 +115,13 @@ class VersionedAdapter(Adapter):
 
     def release(self, branch: BranchState) -> None:
         for name in branch.notes[self]:
-            stack = self.versions.get(name, [])
-            for height in range(len(stack) - 1, 0, -1):
-                if stack[height].writer is branch:
-                    stack[height].writer = None
-                    del stack[:height]
-                    break
-            if len(stack) == 1:
+            if (stack := self.versions.get(name)) is None:
+                continue
+            height = len(stack) - 1
+            while height and stack[height].writer is not branch:
+                height -= 1
+            if height == len(stack) - 1:
                 del self.versions[name]
+            else:
+                stack[height].writer = None
+                del stack[:height]

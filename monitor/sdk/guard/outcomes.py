@@ -19,13 +19,15 @@ from monitor.sdk.tree import BranchState, Participant, Report, Step, named, subt
 log = logging.getLogger("rollwatch")
 
 Branches = Sequence[BranchState]
+_PLACE = attrgetter("place")
 
 
 def catch_up(core: Core, branches: Iterable[BranchState]) -> None:
     with core.lock:
-        visits = [(store, branch) for branch in subtrees(branches) for store in branch.notes]
-    for store, branch in visits:
-        store.catch_up(branch)
+        family = subtrees(branches)
+    for branch in family:
+        for store in tuple(branch.notes):
+            store.catch_up(branch)
 
 
 def shared_stores(core: Core, branches: Branches) -> list[Participant]:
@@ -81,8 +83,11 @@ class Rollback:
             steps: list[Step] = []
             for store in stores:
                 steps += filter(_is_in_scope, store.steps(losers))
-            steps.sort(key=attrgetter("place"), reverse=True)
-            self._steps = steps + [self._whole(each) for each in stores if each.rolls_back_itself]
+            steps.sort(key=_PLACE, reverse=True)
+            for store in stores:
+                if store.rolls_back_itself:
+                    steps.append(self._whole(store))
+            self._steps = steps
         self._judged_at: int | None = None  # the reporter's clock when the guard judged the plan
 
     def _whole(self, store: Participant) -> Step:
@@ -206,9 +211,8 @@ def _undos_of(store: Participant, losers: Branches) -> list[Report]:
 
 
 def _is_in_scope(step: Step) -> bool:
-    key = step.key
-    for branch, _, _ in step.events:
-        if key is not None and not branch.may_undo(step.channel.name, key):
+    for branch, _, fields in step.events:
+        if (key := fields.get("key")) is not None and not branch.may_undo(step.channel.name, key):
             return False
     return True
 

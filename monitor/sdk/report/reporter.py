@@ -79,12 +79,11 @@ class Reporter:
                 seq, fields["exact"] = fields.pop("seq"), True
         run, name = (None, None) if branch is None else (branch.run.name, branch.name)
         event = Event(channel.name, op, run, name, seq, ts=now, source=self.source, **fields)
-        is_outcome = event.count is not None
-        self.send(event, is_outcome and branch is not None and self._lived_through_a_drop(branch))
+        is_outcome = "count" in fields
+        self.send(
+            event, is_outcome and branch is not None and branch.dropped_at_birth != self.dropped
+        )
         return event
-
-    def _lived_through_a_drop(self, branch: BranchState) -> bool:
-        return branch.dropped_at_birth != self.dropped
 
     def send(self, event: Event, in_doubt: bool = False) -> None:
         """An event with no source was ordered by its store, and gets this process as its source.
