@@ -1,12 +1,14 @@
 """What the SDK costs its process for each event, beside release 0.2.0 and OpenTelemetry.
 
-    deploy/local/with-services python -m benchmarks.sdk_overhead
+    deploy/local/with-services python -m benchmarks.sdk_overhead [--compiled]
 
-Each contestant is a process that streams to a real Kafka, with nothing of the engine compiled, as
-in the light build. They take turns on one core. A figure is the CPU time of all the process's
-threads, and the median of its turns. OpenTelemetry's spans are encoded for OTLP, and not sent.
+Each contestant is a process that streams to a real Kafka. Its engine is plain Python, as in the
+light build, unless --compiled is given. They take turns on one core. A figure is the CPU time of
+all the process's threads, and the median of its turns. OpenTelemetry's spans are encoded for OTLP,
+and not sent.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -15,7 +17,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks.builds import BASELINE, TOP, baseline_tree
+from benchmarks.builds import BASELINE, TOP, baseline_tree, compiled_tree
 from benchmarks.peers.sdk_agent import WORKLOADS
 from benchmarks.report import TIMES, Results, Target, print_row, start_table
 from benchmarks.rig import Rig
@@ -64,7 +66,7 @@ def ratio(these: tuple[float, ...], those: tuple[float, ...]) -> float:
     return median(this / that for this, that in zip(these, those, strict=True))
 
 
-def run() -> Results:
+def run(ours: Path) -> Results:
     with ExitStack() as stack:
         rig = stack.enter_context(Rig())
         spans = stack.enter_context(Agent("otel_spans.py", env={}))
@@ -73,7 +75,7 @@ def run() -> Results:
                 stack.enter_context(
                     Agent("sdk_agent.py", mode, env=rig.env | {"PYTHONPATH": str(tree)})
                 )
-                for tree in (baseline_tree(), TOP)
+                for tree in (baseline_tree(), ours)
             )
             start_table(
                 f"Microseconds of CPU for each event, {mode}",
@@ -90,7 +92,9 @@ def run() -> Results:
 
 
 if __name__ == "__main__":
-    rows = list(run())
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sdk_overhead")
+    parser.add_argument("--compiled", action="store_true", help="as the full build is")
+    rows = list(run(compiled_tree() if parser.parse_args().compiled else TOP))
     start_table("Targets", "target", "measured", "must reach", "go on toward", "verdict")
     for row in rows:
         print_row(*row)
