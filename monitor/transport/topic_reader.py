@@ -28,7 +28,7 @@ from monitor.transport.topics import connect_admin, describe_topic, ensure_topic
 Offsets = dict[int, int]  # by partition
 UNCOMMITTED: Config = {"isolation.level": "read_uncommitted"}
 
-_BATCH = 1000
+_BATCH = 500  # reading in batches of 1,000 takes a tenth to a third more CPU time
 _PROBE_INTERVAL = 2.0
 _PROBE_TIMEOUT = 4.0
 _MISSING_FOR = 10.0  # a broker that is starting may not know of a topic yet
