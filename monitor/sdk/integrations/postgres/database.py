@@ -24,11 +24,7 @@ class Database(RowStore):
         """An outcome goes after all that this process has reported."""
         if "seq" not in fields:
             super().stamp(branch, op, fields)
-            if op in ("commit", "abort") and any(
-                branch in writer.lineage()
-                for each in self._prepared.values()
-                for writer in each.writers()
-            ):
+            if branch is not None and op in ("commit", "abort") and self._has_prepared(branch):
                 fields["gap"] = _LEFT_PREPARED
             self._latest = fields["seq"] = max(self.clock.earliest(now()), self._latest + 1)
 
@@ -76,6 +72,10 @@ class Database(RowStore):
     def take_prepared(self, name: str) -> Transaction | None:
         with self.lock:
             return self._prepared.pop(name, None)
+
+    def _has_prepared(self, branch: BranchState) -> bool:
+        writers = (writer for each in self._prepared.values() for writer in each.writers())
+        return any(branch in writer.lineage() for writer in writers)
 
     def doubt_all(self, reason: str) -> None:
         with self.lock:

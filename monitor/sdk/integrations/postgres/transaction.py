@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,10 +10,16 @@ from msgspec.structs import replace
 from monitor.sdk.integrations.postgres.values import Changes, Row
 
 if TYPE_CHECKING:
-    from monitor.sdk.integrations.postgres.database import Database
     from monitor.sdk.tree import BranchState
 
 MOST_ROWS = 100_000
+
+
+class Destination(Protocol):
+    """Where a transaction's rows are reported."""
+
+    def change(self, branch: "BranchState | None", changes: Changes, seq: int) -> None: ...
+    def doubt(self, branch: "BranchState | None", reason: str) -> None: ...
 
 
 class Change(NamedTuple):
@@ -98,7 +104,7 @@ class Transaction:
         self.keys = {key for entry in entries for key in entry.changes}
         self._rows = sum(len(entry.changes) for entry in entries)
 
-    def report(self, database: "Database", not_before: int) -> None:
+    def report(self, database: Destination, not_before: int) -> None:
         """It has committed. Its rows were still locked at `not_before`, on the server's clock."""
         by_key: dict[str, list[Change]] = {}
         has_repeats = self._rows > len(self.keys)
@@ -121,12 +127,12 @@ class Transaction:
     def writers(self) -> "set[BranchState]":
         return {each.branch for each in self.entries if each.branch is not None}
 
-    def give_up(self, database: "Database", reason: str) -> None:
+    def give_up(self, database: Destination, reason: str) -> None:
         for entry in self.entries:
             database.doubt(entry.branch, reason)
 
 
-def _net(database: "Database", changes: list[Change]) -> Iterator[Change]:
+def _net(database: Destination, changes: list[Change]) -> Iterator[Change]:
     """One change for each branch in turn, since nobody else saw the row in between."""
     time, turn = changes[-1].time, []
     for change, following in zip(changes, [*changes[1:], None], strict=True):
