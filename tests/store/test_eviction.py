@@ -83,6 +83,10 @@ UNVERIFIED = {
         f"r/B fork; r/B write k lost before=o; {OPEN} r/B undo k o; r/B abort",
         "long/L read k snapshot; long/L commit",
     ),
+    "a snapshot that shows a loser's write": (
+        f"r/B fork; r/B write k lost before=o; {OPEN} r/B undo k o; r/B abort",
+        "long/L read k lost snapshot; long/L commit",
+    ),
     "an undo to an older value, with no before": (
         "- write k old; - write k new",
         "r/A fork; r/A write k w; r/A undo k old; r/A abort",

@@ -4,7 +4,7 @@ Settled history goes first, oldest first. What an open branch, a leftover or a d
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from functools import reduce
 from math import ceil, inf
 from typing import Final
@@ -143,7 +143,7 @@ def _compact(engine: Registry, space: Resident, batch: list[Summary], keeps_need
     return bool(kept)
 
 
-def _near_open_branches(space: Resident, changes: Mapping[str, int], moment: int) -> list[str]:
+def _near_open_branches(space: Resident, changes: Collection[str], moment: int) -> list[str]:
     """Those of the changed keys that a branch from before the moment is likely to restore.
 
     They share a directory with a key that it wrote. Those of the quietest directories come first.

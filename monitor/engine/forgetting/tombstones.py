@@ -7,7 +7,8 @@
 | A run's condemned branches | The name of one |
 | A key | A value that it held by right. The last is the one that it was left with. |
 | A key, spelt backwards | A loser's value, or `_ANY` if any value but its last may show a fault |
-| A key or a directory | The moment of its last change, if an open branch may go back over that |
+| A key's changes | The moment of a survivor's last one, if an open branch may go back over it |
+| A directory's changes | The same; and whether a checkpoint may hold a loser's write there |
 | A namespace | Its counters and its holes, if it went whole |
 
 A tombstone proves nothing. It only tells a healthy event from one that needs what was evicted.
@@ -19,7 +20,7 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import accumulate
 from math import ceil
 from struct import Struct as Layout
-from typing import Final
+from typing import Final, NamedTuple
 
 from monitor.engine import signals
 from monitor.engine.partition.dedup import NO_SEQ
@@ -43,6 +44,14 @@ _LIFE: Final = Layout("<II")  # until when it has tombstones, in seconds; its nu
 _SEQ: Final = Layout("<q")
 _HOLES: Final = Layout("<II")  # until when its `dropped` and its `missed` hole matter
 _PARTLY_EVICTED: Final = "it restored keys whose changes since its checkpoint had been evicted"
+
+
+class Change(NamedTuple):
+    """Why a key may hold another value at an open branch's checkpoint than it ends with."""
+
+    moment: int
+    by_a_survivor: bool
+    by_a_loser: bool  # a checkpoint was taken between a loser's write and its undo
 
 
 def leave(space: Resident, signatures: bytes, hole: Hole, lifetime: float) -> None:
@@ -170,13 +179,9 @@ def needs_evicted_value(
 
 def last_changes(
     space: Resident, chains: Mapping[str, list[StepOutline]], losers: set[int]
-) -> dict[str, int]:
-    """The keys that may hold another value at an open branch's checkpoint than they end with.
-
-    Each has twice the moment of its last change, plus 1 if the checkpoint may hold a loser's write.
-    """
+) -> dict[str, Change]:
     forks = sorted(each.id for each in space.branches.values() if holes.is_tracked(each))
-    changes: dict[str, int] = {}
+    changes: dict[str, Change] = {}
     for name, steps in chains.items() if forks else ():
         if len(steps) == 1:
             continue
@@ -192,7 +197,7 @@ def last_changes(
         if is_dirty or has_survivor:
             moment = max(last.id, _last_rival(space, last, forks, after) + 1)
             if moment > forks[0]:
-                changes[name] = 2 * moment + is_dirty
+                changes[name] = Change(moment, has_survivor, is_dirty)
     return changes
 
 
@@ -208,13 +213,13 @@ def _last_rival(space: Resident, change: StepOutline, forks: list[int], start: i
     return rival
 
 
-def leave_changes(space: Resident, changes: Mapping[str, int], hole: Hole) -> None:
+def leave_changes(space: Resident, changes: Mapping[str, Change], hole: Hole) -> None:
     """With no room for these, only the branches that go back over the hole are unverified."""
-    scopes = dict(changes)
+    scopes = {name: 2 * each.moment for name, each in changes.items() if each.by_a_survivor}
     for name, change in changes.items():
         for scope in ("", *directories(name)):
             known = scopes.get(scope, 0)
-            scopes[scope] = max(known, change) | (known | change) & 1
+            scopes[scope] = max(known, 2 * change.moment) | known & 1 | change.by_a_loser
     signatures = b"".join(
         [
             subject(space.name, "change", scope) + (change % (2 * _MOMENTS)).to_bytes(4)
@@ -239,17 +244,31 @@ def was_changed(space: Resident, event: Event, checkpoint: int) -> bool:
     """
     if not holes.is_before_an_eviction(space, checkpoint):
         return False
-    scope = event.key if event.key is not None else ["", *directories(event.prefix or "")][-1]
-    return _changed_since(space, scope, checkpoint, by_a_loser=event.op == "read")
+    is_read = event.op == "read"
+    if event.key is None:
+        return _has_change(space, _directory_of(event.prefix or ""), checkpoint, is_read)
+    if is_read and event.digest is not None:
+        return False  # its digest says what it found
+    return _key_changed(space, event.key, checkpoint, is_read)
 
 
-def _changed_since(space: Resident, scope: str, moment: int, by_a_loser: bool = False) -> bool:
-    key = space.keys.get(scope)
-    if key is not None and key.steps[0] <= moment and scope[-1:] not in "/:":
+def _directory_of(name: str) -> str:
+    return ["", *directories(name)][-1]
+
+
+def _key_changed(space: Resident, name: str, moment: int, only_by_a_loser: bool) -> bool:
+    if (key := space.keys.get(name)) is not None and key.steps[0] <= moment:
         return False  # all its steps since then are in memory
+    if not only_by_a_loser and _has_change(space, name, moment, False):
+        return True
+    had_a_loser = space.tombstones.values(subject(space.name, "key", name)[::-1])
+    return bool(had_a_loser) and _has_change(space, _directory_of(name), moment, True)
+
+
+def _has_change(space: Resident, scope: str, moment: int, only_by_a_loser: bool) -> bool:
     changes = map(int.from_bytes, space.tombstones.values(subject(space.name, "change", scope)))
     later = (each for each in changes if 0 < (each // 2 - moment) % _MOMENTS < _MOMENTS // 2)
-    return any(each & 1 or not by_a_loser for each in later)
+    return any(each & 1 or not only_by_a_loser for each in later)
 
 
 def restore_in_part(space: Resident, branch: Branch, restore: Event) -> None:
@@ -263,7 +282,7 @@ def restore_in_part(space: Resident, branch: Branch, restore: Event) -> None:
     )
     names = space.keys_under(restore.prefix or "") if restore.key is None else [restore.key]
     for key in filter(None, map(space.keys.get, names)):
-        if _changed_since(space, key.name, branch.checkpoint):
+        if _key_changed(space, key.name, branch.checkpoint, only_by_a_loser=False):
             first, about = original(space, key), subject(space.name, "key", key.name)
             earlier = {*space.tombstones.values(about), *space.tombstones.values(about[::-1])}
             earlier.update(map(checksum, (ABSENT, first.digest)))
