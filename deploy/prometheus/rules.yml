@@ -65,11 +65,11 @@ groups:
 
       - alert: RollwatchShortOfMemory
         expr: |
-          increase(rollwatch_evictions_total[15m]) > 0
-          or (rollwatch_evictions_total > 0 unless rollwatch_evictions_total offset 15m)
+          increase(rollwatch_forced_evictions_total[15m]) > 0
+          or (rollwatch_forced_evictions_total > 0 unless rollwatch_forced_evictions_total offset 15m)
         labels: {severity: warning}
         annotations:
-          summary: A worker is forgetting history early, to stay within memory_budget or redis_budget.
+          summary: A worker has to evict more than settled history, to stay within memory_budget or redis_budget.
 
       - alert: RollwatchEngineFault
         expr: |

@@ -94,8 +94,8 @@ tests:
       - {series: 'rollwatch_dead_letters_total{instance="new"}', values: &starts _x20 3x40}
       - {series: 'rollwatch_expired_records_total{instance="old"}', values: *moves}
       - {series: 'rollwatch_expired_records_total{instance="new"}', values: *starts}
-      - {series: 'rollwatch_evictions_total{instance="old"}', values: *moves}
-      - {series: 'rollwatch_evictions_total{instance="new"}', values: *starts}
+      - {series: 'rollwatch_forced_evictions_total{instance="old"}', values: *moves}
+      - {series: 'rollwatch_forced_evictions_total{instance="new"}', values: *starts}
       - {series: 'rollwatch_engine_faults_total{instance="old"}', values: *moves}
       - {series: 'rollwatch_engine_faults_total{instance="new"}', values: *starts}
       - {series: 'rollwatch_relay_dead_letters_total{instance="old"}', values: *moves}

@@ -214,9 +214,11 @@ class Shard:
         metrics.late_events.inc(stats.late)
         metrics.repeated_events.inc(stats.repeats)
         metrics.evictions.inc(stats.evictions)
+        metrics.forced_evictions.inc(stats.forced_evictions)
         metrics.engine_faults.inc(stats.faults)
         metrics.overruns.inc(stats.overruns)
-        stats.late = stats.repeats = stats.evictions = stats.faults = stats.overruns = 0
+        stats.late = stats.repeats = stats.faults = stats.overruns = 0
+        stats.evictions = stats.forced_evictions = 0
         while stats.muted:
             rule, more = stats.muted.popitem()
             metrics.muted.labels(rule).inc(more)

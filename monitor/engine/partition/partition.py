@@ -175,9 +175,9 @@ class Partition:
 
     @property
     def namespaces(self) -> tuple[int, int]:
-        """How many are in memory, and how many are asleep."""
-        awake = len(self._engine.spaces)
-        return awake, len(self._engine.records) - awake
+        """How many are in memory, and how many are only in the store."""
+        loaded = len(self._engine.spaces)
+        return loaded, len(self._engine.records) - loaded
 
     def drop_copies(self) -> None:
         """Held events are also kept unpacked, which only saves time."""
@@ -339,7 +339,7 @@ class Partition:
 
     def _admit(self, name: str, now: float) -> Resident:
         engine = self._engine
-        engine.find(name)  # waking sets its timers again
+        engine.find(name)  # loading sets its timers again
         if engine.timers and engine.timers[0][0] <= now:
             self._run_timers(now)
         return engine.admit(name, now)

@@ -45,6 +45,7 @@ class Stats:
     late: int = 0
     repeats: int = 0
     evictions: int = 0
+    forced_evictions: int = 0
     faults: int = 0
     overruns: int = 0
     muted: Counter[str] = field(default_factory=Counter)

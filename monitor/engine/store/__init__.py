@@ -1,1 +1,1 @@
-"""What is not in memory: sleeping namespaces, packed history, and marks of what is gone."""
+"""What is not in memory: unloaded namespaces, archived history, and tombstones."""

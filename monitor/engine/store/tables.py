@@ -15,8 +15,8 @@ Reader = Callable[[Sequence[tuple[str, Sequence[bytes]]]], Sequence[Sequence[byt
 """Gives the saved rows of these names, table by table."""
 
 ROW_OVERHEAD: Final = 120  # what Redis spends on a row, with its name
-# What repeats in a pack is close by, so a small table finds it. The next level would save a tenth
-# of the room, and slow the worker: most packs are small, and each would get its own Huffman codes.
+# What repeats in a segment is close by, so a small table finds it. The next level would save a
+# tenth of the room, and slow the worker, since each small segment would get its own Huffman codes.
 _QUICK: Final = ZstdCompressionParameters.from_level(-1, hash_log=11, write_checksum=True)
 encode = msgpack.Encoder().encode
 

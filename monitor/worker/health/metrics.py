@@ -18,7 +18,10 @@ class Metrics:
         self.repeated_events = counter("repeated_events", "Events dropped as sent twice")
         self.dead_letters = counter("dead_letters", "Records put on the dead-letter topic")
         self.expired_records = counter("expired_records", "Records that Kafka dropped unread")
-        self.evictions = counter("evictions", "Rows that were forgotten early, for room")
+        self.evictions = counter("evictions", "Rows that were evicted before their time, for room")
+        self.forced_evictions = counter(
+            "forced_evictions", "Times that evicting settled history did not make enough room"
+        )
         self.overruns = counter("overruns", "Namespaces that started again, for taking too long")
         self.engine_faults = counter(
             "engine_faults", "Exceptions inside the engine, each of which is a bug"
