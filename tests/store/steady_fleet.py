@@ -322,6 +322,7 @@ class Outcome(NamedTuple):
     stored: float
     tombstones: float  # their peak, as a share of `redis_budget`
     evictions: int
+    forced_evictions: int
     loads: int  # of namespaces that had left memory
 
 
@@ -366,5 +367,6 @@ def run_fleet(shape, scale):
         peaks[1] / redis,
         peaks[2] / redis,
         sum(shard.partition.stats.evictions for shard in shards),
+        sum(shard.partition.stats.forced_evictions for shard in shards),
         sum(shard.readings.count("journal") for shard in shards),
     )

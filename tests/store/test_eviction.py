@@ -159,6 +159,6 @@ def test_open_branches_outlast_the_settled_history_of_other_namespaces():
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_two_hundredth_of_the_full_rate_stays_quiet_and_proves_every_fault(shape):
     outcome = run_fleet(shape, 1 / 200)
-    assert (outcome.unproven, outcome.unexpected) == ({}, [])
+    assert (outcome.unproven, outcome.unexpected, outcome.forced_evictions) == ({}, [], 0)
     assert outcome.planted >= 7 and outcome.evictions > outcome.events / 2
     assert outcome.memory < 1.15 and outcome.stored < 1

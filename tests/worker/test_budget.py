@@ -65,6 +65,7 @@ def test_redis_holds_no_more_than_its_budget(new_pipeline, run, rules):
     used = sum(pipeline.redis.memory_usage(key, samples=0) or 0 for key in keys)
     assert 0.3 < used / pipeline.settings.redis_budget < 1.15
     assert claim.shard.partition.stats.evictions
+    assert bool(claim.shard.partition.stats.forced_evictions) or run == SETTLED
     assert rules_of(claim) == rules
 
 

@@ -198,6 +198,7 @@ def _remove(engine: Registry, space: Resident) -> list[Alert]:
     engine.close_space(space)
     if has_tombstone:
         return []
+    engine.stats.forced_evictions += 1
     # Any namespace that looks new may now be an old one. One alert says so for them all.
     engine.missed_until = max(engine.missed_until, space.head.missed.until)
     everywhere = engine.enter(EVERY_NAMESPACE, space.now)

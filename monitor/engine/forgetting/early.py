@@ -49,6 +49,7 @@ def evict_settled(engine: Registry, space: Resident, measure: Measure, goal: flo
 def evict_the_rest(engine: Registry, space: Resident, measure: Measure, goal: float) -> list[Alert]:
     """Deeds go first, since they leave tombstones, and raise no alert unless they are repeated."""
     alerts: list[Alert] = []
+    space.stats.forced_evictions += 1
     for share in (0.0, 0.3, 0.5, 1.0, 1.0, 1.0):
         if share:
             alerts += _evict_unsettled(engine, space, share)

@@ -62,6 +62,7 @@ def leave(space: Resident, signatures: bytes, hole: Hole, lifetime: float) -> No
         expiry = space.tombstones.add(signatures, hole.until, lifetime)
         holes.note_evicted(space, hole._replace(until=expiry))
     else:
+        space.stats.forced_evictions += 1
         holes.note_dropped(space, hole.moment, hole.until)
     space.note_past()
 
@@ -227,6 +228,7 @@ def leave_changes(space: Resident, changes: Mapping[str, Change], hole: Hole) ->
         ]
     )
     if not space.tombstones.has_room(len(signatures), _MOMENTS_SHARE):
+        space.stats.forced_evictions += 1
         holes.note_evicted(space, Hole(hole.moment))
     elif hole.until > space.now:
         space.tombstones.add(signatures, hole.until, space.timing.retention)

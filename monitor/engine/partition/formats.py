@@ -21,7 +21,10 @@ TABLES: Final = (
     *("clock", "held", "seen", "namespaces", *_FORMAT_1_ROWS, "order", "sources"),
     *("directory", "journal", "summaries", "packs", "traces", "clocks"),
 )
-"""Only ever appended to, since their sizes are stored by place. Those out of use stay empty."""
+"""Only ever appended to, since their sizes are stored by place. Those out of use stay empty.
+
+`journal` holds the changelogs, `packs` the segments, and `traces` the tombstones.
+"""
 READ_ON_DEMAND: Final = frozenset({"seen", "journal", "summaries", "packs"})
 
 
