@@ -68,6 +68,8 @@ def _follows_a_read_back(space: Space, verdict: Verdict) -> bool:
     value, at, read = verdict.sight
     if (undo := read_back_undo(space, value)) is None:
         return False
+    if read.since is not None and read.since <= (undo.seq or 0):
+        return False  # The query began before the undo, though its reply came later.
     seconds = apart(undo.event, read)
     return at > undo.id if seconds is None else seconds >= space.timing.clock_skew
 
