@@ -231,7 +231,8 @@ async def calls(switch, rounds, http_port, smtp_port):
     server.add_tool(charge, annotations=mcp.types.ToolAnnotations(idempotent_hint=False))
 
     async def with_mcp(stack):
-        client = await stack.enter_async_context(mcp.Client(server))
+        # In any other mode, a server in the process is called with no JSON-RPC and no span.
+        client = await stack.enter_async_context(mcp.Client(server, mode="legacy"))
         return lambda number: client.call_tool("charge", {"order": number})
 
     await compare(switch, rounds, "mcp", "an effect, with the server in the process", with_mcp)

@@ -77,7 +77,10 @@ def _kind(hints: object) -> ToolKind:
 
 def _field(model: object, *names: str) -> Any:
     """Version 1 spells names as the protocol does, and version 2 as Python does."""
-    return next((getattr(model, name) for name in names if hasattr(model, name)), None)
+    for name in names:
+        if hasattr(model, name):
+            return getattr(model, name)
+    return None
 
 
 INTEGRATION = Integration(
