@@ -3,7 +3,7 @@
     deploy/local/with-services python -m benchmarks.ways_in [ROW ...] [--events N]
 
 Both are compiled as their wheels are. A command's CPU time includes its start-up and all its
-threads. Linux only.
+threads. The row `incidents` takes another minute, and runs only if it is named. Linux only.
 """
 
 import argparse
@@ -44,14 +44,17 @@ REQUESTS = {1000: 30, 33: 300, 1: 1000}  # by the number of events in each
 INCIDENTS = 20_000
 # Each tree stands in for its own worker, since the baseline cannot read our records.
 RAISE_ALERTS = """
-import sys, time
+import os, sys, time
+from confluent_kafka import Producer
+from monitor.codec.avro import encode_alert
 from monitor.codec.files import EventFiles
 from monitor.engine.history import judge
-from monitor.incidents.alerts import publish_alerts
-from monitor.settings import load_settings
 alerts = list(judge(EventFiles(print).read(sys.argv[1:]), time.time()))
 alerts.sort(key=lambda alert: alert.evidence[-1].seq)
-publish_alerts(load_settings(), alerts)
+producer = Producer({"bootstrap.servers": os.environ["ROLLWATCH_KAFKA"]})
+for alert in alerts:
+    producer.produce(os.environ["ROLLWATCH_ALERTS_TOPIC"], encode_alert(alert), alert.incident)
+producer.flush()
 print(alerts[len(alerts) // 2].incident)
 """
 
@@ -248,24 +251,25 @@ def incidents(bench: Bench) -> None:
 
 ROWS = {
     "send": send,
-    "http": http,
     "check": partial(on_files, "check"),
     "trace": partial(on_files, "trace"),
-    "incidents": incidents,
+    "http": http,  # after those that report memory, since it makes this process larger
 }
+EXTRA_ROWS = {"incidents": incidents}
 
 
 def main() -> None:
+    known = ROWS | EXTRA_ROWS
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ways_in")
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(known)}")
     parser.add_argument("--events", type=int, default=200_000, help="in a file (%(default)s)")
     args = parser.parse_args()
-    if unknown := set(args.rows) - set(ROWS):
+    if unknown := set(args.rows) - set(known):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), args.events)
         for name in args.rows or ROWS:
-            ROWS[name](bench)
+            known[name](bench)
 
 
 if __name__ == "__main__":
