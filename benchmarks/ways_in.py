@@ -240,7 +240,7 @@ def incidents(bench: Bench) -> None:
             bench.run(tree, "send", path)
             one = bench.run(tree, "-c", RAISE_ALERTS, path).output
             bench.run(tree, "incidents", "--help")
-            for words in (f"ack {one} --by me", "--no-trace", ""):
+            for words in (f"ack {one} --by me", "", "--format json --no-trace"):
                 cost = bench.run(tree, "incidents", *words.split())
                 command = f"incidents {words}".replace(one, "ID").strip()
                 times[command].append(f"{cost.wall:.2f} s, with {cost.cpu:.2f} s of CPU")

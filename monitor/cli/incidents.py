@@ -77,7 +77,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--limit",
         metavar="N",
         type=positive,
-        help=f"list only the latest N (default: {_MOST_SHOWN} as text, and all as JSON)",
+        help=f"list and trace the latest N (default: all, but as text only {_MOST_SHOWN}, "
+        "untraced, when there are more)",
     )
     parser.add_argument("--note", metavar="TEXT", default="", help="what was done, or is being")
     parser.add_argument("--by", metavar="NAME", help="who says so (default: your login)")
@@ -143,7 +144,8 @@ def _list(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -
         _show(incident, log, args.format)
     summary = counted(len(found.incidents) + found.past_limit, "incident").capitalize()
     if found.past_limit:
-        summary += f", of which these are the latest {len(found.incidents):,}; --limit lists more"
+        summary += f", of which these are the latest {len(found.incidents):,}"
+        summary += "" if args.limit else ", untraced; --limit N lists and traces the latest N"
     say(summary + (f". --all also lists {found.left_out:,} resolved." if found.left_out else "."))
 
 
@@ -169,7 +171,9 @@ def _find(
     readable = [stored for name in kept[:limit] if (stored := store.incident(name)[0])]
     readable.sort(key=lambda stored: stored[-1].detected_at, reverse=True)
     found = {stored[0].incident: stored for stored in readable}
-    traces = {} if args.no_trace else _traces(settings, found)
+    # In a storm, tracing even a few means judging every other incident of their namespaces.
+    is_storm = len(kept[:limit]) < len(kept) and args.limit is None
+    traces = {} if args.no_trace or is_storm else _traces(settings, found)
     incidents = [_Incident(n, each, make_plan(each, traces.get(n))) for n, each in found.items()]
     return _Found(incidents, len(kept) - len(kept[:limit]), len(names) - len(kept))
 

@@ -75,12 +75,12 @@ def test_a_long_list_shows_the_latest_and_counts_the_rest(pipeline_env, rollwatc
     rows = rollwatch("incidents", "--no-trace", "--limit", "3")
     found = [(row["incident"], row["alerts"], row["reopened"]) for row in rows]
     assert found == [("i100", 1, False), ("i102", 1, False), ("i0", 2, True)]
-    assert main(["incidents", "--no-trace"]) == 0
+    assert main(["incidents"]) == 0
     out, err = capsys.readouterr()
     assert out.count("the last at") == 100
     assert err == (
-        "102 incidents, of which these are the latest 100; --limit lists more. "
-        "--all also lists 1 resolved.\n"
+        "102 incidents, of which these are the latest 100, untraced; "
+        "--limit N lists and traces the latest N. --all also lists 1 resolved.\n"
     )
 
 
