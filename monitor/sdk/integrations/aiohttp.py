@@ -1,7 +1,8 @@
 """aiohttp's client, at the methods that send a request and read its response.
 
-Its public `TraceConfig` is not used. That must be added to each session, where the application sees
-it, and it starts and ends one request where aiohttp has sent two.
+Its public `TraceConfig` and middlewares are not used, since they must be added to each session.
+A trace also starts and ends one request where aiohttp has sent two, and a middleware would add our
+frames to the application's tracebacks.
 """
 
 from contextlib import nullcontext

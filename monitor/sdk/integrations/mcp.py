@@ -1,6 +1,7 @@
 """MCP clients. A tool that says it is neither read-only nor idempotent is an effect.
 
-A session has no hook for the calls that it makes, so its public methods are observed.
+The public methods of a session are observed. Its middleware is not used: version 1 has none, it
+must be passed as each session is made, and it would add our frames to the application's tracebacks.
 """
 
 from typing import Any, Literal
