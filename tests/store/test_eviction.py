@@ -1,9 +1,12 @@
 """What goes last when room runs out, and which events evicted history makes unverified."""
 
 import pytest
+from msgspec.structs import replace
 
+from monitor.engine.engine import Engine
+from monitor.engine.forgetting.early import evict_settled
 from tests.engine.driving import Driver
-from tests.engine.histories import alerts_of, brief, history, vouched
+from tests.engine.histories import NOW, alerts_of, brief, history, vouched
 from tests.store.steady_fleet import SHAPES, run_fleet
 
 LIMIT = 300_000
@@ -130,6 +133,17 @@ def test_a_key_that_was_only_read_leaves_its_value_where_writes_have_no_before()
     flood(driver)
     wrong = history("r/A write k w; r/A undo k wrong; r/A abort", first_seq=10**6)
     assert brief(driver.judge(wrong)) == ["evidence_gap A"]
+
+
+@pytest.mark.parametrize(("prefix", "expected"), [("own/", []), ("k", ["evidence_gap L"])])
+def test_a_fork_just_after_an_evicted_write_is_unverified_only_for_its_key(prefix, expected):
+    engine = Engine()
+    write, fork, *end = history(f"- write k v before=; L fork; L restore prefix={prefix}; L abort")
+    engine.feed(replace(write, seq=10**6, source="one"), NOW)
+    engine.feed(replace(fork, seq=10**6 + 50_000, source="another"), NOW)
+    evict_settled(engine, engine.spaces["ns"], lambda ns: len(ns.archive.segments), 0)
+    end = [replace(each, seq=10**7 + each.seq, source="another") for each in end]
+    assert brief([alert for each in end for alert in engine.feed(each, NOW + 9)]) == expected
 
 
 def test_a_branch_that_outlives_the_tombstones_is_told_that_its_checkpoint_is_gone():

@@ -125,7 +125,7 @@ def _compact(engine: Registry, space: Resident, batch: list[Summary], keeps_need
     changes = tombstones.last_changes(space, chains, losers)
     retention, rows = space.timing.retention, sum(each.rows for each in batch)
     parts = (Hole(each.top, each.time + retention, each.seq, each.generation) for each in batch)
-    hole = reduce(holes.union, parts)
+    hole = _with_close_forks(space, reduce(holes.union, parts))
     most = max(rows // _ROWS_FOR_A_KEPT_KEY, _FEWEST_KEYS_TO_KEEP)
     kept = _near_open_branches(space, changes, hole.moment)[:most] if keeps_needed else []
     if kept and not _load(engine, space, kept, batch[0].number):
@@ -142,6 +142,14 @@ def _compact(engine: Registry, space: Resident, batch: list[Summary], keeps_need
         tombstones.leave_changes(space, changes, hole)
     space.stats.evictions += rows
     return bool(kept)
+
+
+def _with_close_forks(space: Resident, hole: Hole) -> Hole:
+    """A fork that is stamped just after the hole may really lie in it, and is tracked as if so."""
+    close = (hole.seq or 0) + 2e6 * space.timing.clock_skew
+    tracked = filter(holes.is_tracked, space.branches.values())
+    forks = [each.id + 1 for each in tracked if each.first.clock and (each.first.seq or 0) <= close]
+    return hole._replace(moment=max([hole.moment, *forks]))
 
 
 def _near_open_branches(space: Resident, changes: Collection[str], moment: int) -> list[str]:
