@@ -87,7 +87,8 @@ class Driver:
         for live in engine.spaces.values():
             saved = engine.new_space(live.name, live.record)
             saved.load(engine.store)
-            assert (saved.head, saved.archive.last) == (live.head, live.archive.last)
+            assert saved.head.fields() == live.head.fields()
+            assert saved.archive.last == live.archive.last
             for table in ROW_TYPES:
                 ours, theirs = getattr(live, table), getattr(saved, table)
                 assert ours.keys() == theirs.keys(), table

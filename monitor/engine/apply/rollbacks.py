@@ -130,7 +130,8 @@ def _erase_above(space: Space, key: Key, branch: Branch, step: Step, target: Ste
                 erased.append(write)
         if writer.state == SURVIVED:
             break  # what lies below was replaced for good
-    intact.extend(reversed(equal))
+    while equal:
+        intact.append(equal.pop())
     for write in reversed(erased):
         if write.kind != SEEN and space.branch(write.branch).state != LOST:
             write.erasers += (step.id,)

@@ -106,10 +106,11 @@ def _retract(space: Space, key: Key, branch: Branch, moment: int) -> list[Step]:
         writes = list(writes_on(space, branch, key))[::-1]
     else:  # as most are, so spare them the search
         window = space.windows.get(branch.id)
-        writes = list(map(space.steps.__getitem__, window.get(key.name, ()))) if window else []
+        ids = None if window is None else window.get(key.name)
+        writes = [] if ids is None else [space.steps[each] for each in ids]
     for write in writes:
         write.retracted_by, write.undone, write.revived_by = moment, True, 0
-        space.dirty.add(write.id)
+        space.note_change(write.id)
         space.windows[write.branch][key.name].clear()
     return writes
 

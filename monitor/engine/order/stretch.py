@@ -89,9 +89,9 @@ class Stretch:
         return name in self._parents
 
 
-def stamps_of(events: Sequence[Event], highest: float = -inf) -> list[float]:
+def stamps_of(events: Sequence[Event], highest: int | float = -inf) -> list[int | float]:
     """An event with no `seq` counts as stamped with the highest that came before it."""
-    stamps: list[float] = []
+    stamps: list[int | float] = []
     for event in events:
         stamps.append(stamp := highest if event.seq is None else event.seq)
         if stamp > highest:
@@ -99,7 +99,7 @@ def stamps_of(events: Sequence[Event], highest: float = -inf) -> list[float]:
     return stamps
 
 
-def by_stamp(events: Sequence[Event], highest: float = -inf) -> list[Event]:
+def by_stamp(events: Sequence[Event], highest: int | float = -inf) -> list[Event]:
     stamps = stamps_of(events, highest)
     return [events[at] for at in sorted(range(len(events)), key=stamps.__getitem__)]
 

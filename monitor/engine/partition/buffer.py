@@ -22,7 +22,7 @@ from monitor.engine.order.screen import Screen
 from monitor.engine.order.strangers import shows_a_stranger
 from monitor.engine.order.stretch import Past, by_stamp, stamps_of
 from monitor.engine.partition.stored import Arrival, Clock, Loss, Marks, Row, Stamp
-from monitor.engine.store.encoding import encode_rows, fingerprint
+from monitor.engine.store.encoding import encode_with_fingerprints, fingerprint
 from monitor.engine.store.tables import encode, row_name
 from monitor.model.event import Event
 from monitor.model.timing import Timing
@@ -35,8 +35,13 @@ _SEQ, _SOURCE = attrgetter("seq"), attrgetter("source")
 _unpack = msgpack.Decoder(list[Event]).decode
 
 
-Turn = tuple[list[Event], list[Event] | None]
-"""Events in stamped order, for the ledger, and what to judge if that is not just those."""
+class Turn:
+    """Events that leave the buffer together."""
+
+    def __init__(self, stamped: list[Event], fingerprints: bytes) -> None:
+        self.stamped = stamped  # in the order of their stamps, for the ledger
+        self.fingerprints = fingerprints
+        self.arranged: list[Event] | None = None  # what to judge, if that is not just those
 
 
 @dataclass(slots=True)
@@ -64,7 +69,8 @@ class Buffer:
         self._highest: Stamp = -inf
         self._events: list[Event] = []
         self._stamps: list[Stamp] = []
-        self._is_packed = False  # those two lists were dropped for room
+        self._fingerprints: list[bytes] = []
+        self._is_packed = False  # those three lists were dropped for room
         self._screen: Screen | None = None  # until an event has a clock
         self._forget_at = -inf
         self._stranger_after = 0  # while it waits for a stranger, how many sources it knew
@@ -101,10 +107,11 @@ class Buffer:
         elif stamps != (ascending := sorted(stamps)):
             events, stamps = sorted(events, key=_SEQ), ascending
         top = stamps[-1] if stamps else -inf
-        self._keep(Arrival(now, due, Raw(encode_rows(events)), top, base, loss))
+        encoded, fingerprints = encode_with_fingerprints(events)
+        self._keep(Arrival(now, due, Raw(encoded), top, base, loss))
         self._count(len(events))
         if events and not self._is_packed:
-            self._merge(events, stamps)
+            self._merge(events, stamps, fingerprints)
         if self._screen is not None:
             self._look_at(self._screen, events, due)
         elif any(event.source is not None and not event.exact for event in events):
@@ -139,8 +146,8 @@ class Buffer:
                 yield from self._rounds(is_last or is_overdue, can_wait)
             elif can_wait and shows_a_stranger(self._events[: self._end(self._top)], self._past):
                 yield from self._rounds(True, True)  # it may only be a repeat, or late
-            elif events := self._take(self._top):
-                yield events, None
+            else:
+                yield self._take(self._top)
             if self._stranger_after:
                 marks.ripe -= 1
                 return
@@ -152,7 +159,7 @@ class Buffer:
         """A round looks beyond its own events, so it waits until those have had their turn too."""
         judged, stamps, early = self._past.highest(), self._stamps, self.marks.early
         if stamps and stamps[0] <= judged:
-            yield self._take(min(judged, self._top)), None  # repeats, and what came too late
+            yield self._take(min(judged, self._top))  # repeats, and what came too late
         while stamps and stamps[0] <= self._top:
             cut, horizon = next_round(stamps[0], self._timing)
             if horizon > self._top:
@@ -165,11 +172,12 @@ class Buffer:
             if can_wait and (is_strained or shows_a_stranger(arranged, self._past)):
                 self._stranger_after = len(self.sources)
                 return
-            stamped = self._take(cut)
+            turn = self._take(cut)
+            turn.arranged = arranged
             if early:
-                early.difference_update(map(_identity, stamped))
+                early.difference_update(map(_identity, turn.stamped))
             early.update(map(_identity, pulled))
-            yield stamped, arranged
+            yield turn
         if self.marks.ripe and (not stamps or stamps[0] > self._top):
             self._take(self._top)  # which lets go of the arrivals that have no events left
 
@@ -269,31 +277,34 @@ class Buffer:
         ):
             self.deaths.append(arrival.loss.source)
 
-    def _merge(self, events: list[Event], stamps: list[Stamp]) -> None:
+    def _merge(self, events: list[Event], stamps: list[Stamp], fingerprints: list[bytes]) -> None:
         """It costs only the span in which the new events overlap the old."""
         self._totals.unpacked += len(events)
         held = self._stamps
         if not held or stamps[0] >= held[-1]:
             self._events += events
+            self._fingerprints += fingerprints
             held += stamps
             return
         start, end = bisect_right(held, stamps[0]), bisect_right(held, stamps[-1])
         events, stamps = self._events[start:end] + events, held[start:end] + stamps
         order = sorted(range(len(stamps)), key=stamps.__getitem__)
-        self._events[start:end] = map(events.__getitem__, order)
-        held[start:end] = map(stamps.__getitem__, order)
+        self._events[start:end] = [events[at] for at in order]
+        fingerprints = self._fingerprints[start:end] + fingerprints
+        self._fingerprints[start:end] = [fingerprints[at] for at in order]
+        held[start:end] = [stamps[at] for at in order]
 
-    def _take(self, stamp: Stamp) -> list[Event]:
+    def _take(self, stamp: Stamp) -> Turn:
         end, gone, totals = self._end(stamp), self.marks.gone, self._totals
-        events = self._events[:end]
-        del self._events[:end], self._stamps[:end]
+        turn = Turn(self._events[:end], b"".join(self._fingerprints[:end]))
+        del self._events[:end], self._stamps[:end], self._fingerprints[:end]
         self.count -= end
         totals.count, totals.unpacked = totals.count - end, totals.unpacked - end
         while gone and gone[-1][1] <= stamp:
             gone.pop()
         gone.append((self.marks.first + len(self.arrivals), stamp))
         self._drop_gone()
-        return events
+        return turn
 
     def _drop_gone(self) -> None:
         arrivals, marks, gone = self.arrivals, self.marks, self.marks.gone
@@ -318,12 +329,13 @@ class Buffer:
         self._is_packed, self._unpacked_at = False, self.marks.first + len(self.arrivals)
         for arrival, events in self._held():
             if events:
-                self._merge(events, stamps_of(events, arrival.base))
+                self._merge(events, stamps_of(events, arrival.base), list(map(fingerprint, events)))
 
     def _clear(self) -> None:
         self._totals.unpacked -= len(self._events)
         self._events.clear()
         self._stamps.clear()
+        self._fingerprints.clear()
 
     def _screen_again(self, screen: Screen, end: int) -> None:
         for arrival in islice(self.arrivals, self.marks.ripe, end):

@@ -1,7 +1,6 @@
 """Remembers a namespace's events just well enough to know one that comes again, or late."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import Final
 
@@ -41,9 +40,7 @@ class Ledger:
         }
         self.size = sum(200 + len(chunk.in_order) + 9 * len(chunk.late) for chunk in self.chunks)
 
-    def note_newest(
-        self, events: Sequence[Event], fingerprints: bytes, start: int, now: float
-    ) -> int:
+    def note_newest(self, events: list[Event], fingerprints: bytes, start: int, now: float) -> int:
         """Notes those from `start` on, while each is the newest. Returns the place of the first
         that is not, which goes to `classify`."""
         if now // self._span != self._now // self._span:

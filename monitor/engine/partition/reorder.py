@@ -15,7 +15,7 @@ from monitor.model.timing import Timing
 
 _TICKS: Final = 32
 _BUFFER_BYTES: Final = 3000
-_EVENT_BYTES: Final = 700  # unpacked
+_EVENT_BYTES: Final = 750  # unpacked
 _NOTE_BYTES: Final = 150  # what the screen keeps of an event
 _decode_row = msgpack.Decoder(Row).decode
 
@@ -85,7 +85,7 @@ class Reorderer:
 
 def by_namespace(events: Iterable[Event]) -> list[list[Event]]:
     """Namespaces are judged apart, and a run of one's events costs less than the same singly."""
-    groups: defaultdict[str, list[Event]] = defaultdict(list)
+    groups: dict[str, list[Event]] = {}
     for event in events:
-        groups[event.namespace].append(event)
+        groups.setdefault(event.namespace, []).append(event)
     return list(groups.values())

@@ -9,7 +9,6 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from itertools import chain, islice
 from math import inf
-from operator import attrgetter
 from typing import Final, NamedTuple
 
 from msgspec import msgpack
@@ -32,7 +31,6 @@ _ROW_BYTES: Final = 600
 _MOST_LABELS: Final = 8
 _LONGEST_LABEL: Final = 100
 
-_SOURCE = attrgetter("source")
 
 _Key = tuple[str, str | None]
 
@@ -90,7 +88,7 @@ class Sources:
         """
         ops, farewells = {event.op for event in group}, []
         if "presence" in ops:
-            last = dict(zip(map(_SOURCE, group), group, strict=True))
+            last = _last_of_each_source(group)
             for event in group:
                 if event.status == "end" and last[event.source] is event:
                     farewells.append(event)
@@ -99,7 +97,7 @@ class Sources:
             group = [event for event in group if event.op != "presence"]
         is_vouched, micros, clocks = True, self._broker_time(appended), self.clocks
         # The last event of each source says nearly all.
-        for name, event in dict(zip(map(_SOURCE, group), group, strict=True)).items():
+        for name, event in _last_of_each_source(group).items():
             if name is None and all(e.source is not None or _is_an_acceptance(e) for e in group):
                 continue
             source = self._hear(event, now, appended)
@@ -119,9 +117,10 @@ class Sources:
                     clock.watermark = max(min(clock.watermark, stamped), 1.0)
                     self._watermarks.clear()
                 clocks.measure(clock, event.seq, micros, now)
-            for each in group if clock.epochs else ():
-                if each.source == name:
-                    clock.correct(each, now)
+            if clock.epochs:
+                for each in group:
+                    if each.source == name:
+                        clock.correct(each, now)
         for event in farewells:
             self._announce(event, now, appended)
         return group, is_vouched
@@ -298,6 +297,10 @@ class Sources:
                 self._changed[oldest] = None
             else:
                 del self._changed[oldest]
+
+
+def _last_of_each_source(events: list[Event]) -> dict[str | None, Event]:
+    return {event.source: event for event in events}
 
 
 def _is_an_acceptance(event: Event) -> bool:

@@ -1,7 +1,6 @@
 """What stays at hand of a namespace's segments, so that most events need none of them."""
 
 from collections.abc import Iterable
-from itertools import repeat
 from typing import Final
 
 from monitor.engine.state.prefixes import PrefixIndex
@@ -22,9 +21,7 @@ class Archive:
 
     def __init__(self, summaries: Iterable[Summary] = ()) -> None:
         self.segments: list[Summary] = []
-        self.last: dict[
-            str, tuple[str | None, int]
-        ] = {}  # by key: its digest, and its last segment
+        self.last: dict[str, tuple[str | None, int]] = {}  # by key: its digest, and its segment
         self.runs: dict[str | None, int] = {}  # the last segment that holds its branches
         self.unchecked: set[int] = set()  # the segments whose summaries say so
         self.top = self.size = self._weight = self._text = self._searches = 0
@@ -42,10 +39,14 @@ class Archive:
                     self._names.add(name)
         if self._signatures is not None:
             self._signatures.add(summary.signatures)
+        text, digests = 0, summary.digests
+        for place, name in enumerate(keys):
+            digest = digests[place]
+            self.last[name] = (digest, number)
+            text += len(name) + len(digest or "")
         if keys:
-            text = (sum(map(len, keys)) + sum(map(len, filter(None, summary.digests)))) // len(keys)
+            text //= len(keys)
             self._text = max((self._text * 15 + text) // 16, text)
-        self.last.update(zip(keys, zip(summary.digests, repeat(number)), strict=True))
         self.runs.update(dict.fromkeys(summary.runs, number))
         summary.keys = summary.digests = summary.runs = ()
         self.segments.append(summary)

@@ -16,7 +16,6 @@ from monitor.engine.store.tables import Store
 SIGNATURE_BYTES: Final = 12
 _SUBJECT_BYTES: Final = 8
 _HASH: Final = blake2b(digest_size=_SUBJECT_BYTES)
-_NUMBER: Final = Layout("<I")
 _ROW_NAME: Final = Layout(">dQ")
 _ROW_BYTES: Final = 5000 * SIGNATURE_BYTES
 _BUCKET_BYTES: Final = 2048  # a lookup reads a whole bucket, so larger ones are split
@@ -32,7 +31,7 @@ def subject(namespace: str, kind: str, name: str | None = None) -> bytes:
 
 
 def checksum(text: str | None) -> bytes:
-    return b"None" if text is None else _NUMBER.pack(crc32(text.encode()))
+    return b"None" if text is None else crc32(text.encode()).to_bytes(4, "little")
 
 
 class SignatureSet:

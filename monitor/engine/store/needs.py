@@ -41,11 +41,11 @@ _ON_KEYS: Final = frozenset({"read", "write", "undo", "restore"})
 
 def is_plain(space: Resident, event: Event) -> bool:
     """A quick look that spares most events `need_of`: their key is new, or as it was left."""
-    archive, name, op = space.archive, event.key, event.op
+    archive, name, op, run = space.archive, event.key, event.op, event.run
     has_holes = space.now < space.holes_until
     if has_holes and not _is_by_a_known_branch(space, event):
         return False
-    if event.run not in space.runs and event.run in archive.runs:
+    if run not in space.runs and run in archive.runs:
         return False
     if name is None:
         return op not in _ON_KEYS

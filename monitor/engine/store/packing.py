@@ -30,7 +30,7 @@ from monitor.engine.store.stored import Summary
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
 
 _MOST_BRANCHES_TO_ARCHIVE_AGAIN: Final = 64
-_ID, _GAP = attrgetter("id"), attrgetter("gap")
+_ID: Final = attrgetter("id")
 
 
 def archive_settled(space: Resident, store: Store, spare_checkpoints: bool) -> None:
@@ -42,7 +42,7 @@ def archive_settled(space: Resident, store: Store, spare_checkpoints: bool) -> N
     head, unsettled = space.head, _unsettled(space)
     cut = _before_young_checkpoints(space, unsettled) if spare_checkpoints else head.moment
     summary, count = Summary(space.record.segments_to, head.heard, head.moment), len(space.steps)
-    summary.is_unchecked = any(map(_GAP, space.branches.values()))
+    summary.is_unchecked = any(each.gap for each in space.branches.values())
     lost = {each.id for each in space.branches.values() if each.state == LOST}
     steps = _take_steps(space, summary, unsettled, lost, cut)
     branches, sent = _take_runs(space, summary, unsettled)
@@ -118,8 +118,10 @@ def _before_young_checkpoints(space: Resident, unsettled: set[int]) -> int:
         notes.goes_back |= restorer is not None and restorer.id <= notes.archived_at < moment
     since = 0 if notes.goes_back else notes.archived_at
     active = space.now - space.timing.branch_timeout
-    young = (b for each in unsettled if each > since and (b := space.branches[each]).heard > active)
-    cut = min((max(each.checkpoint, 0) or each.id for each in young), default=space.head.moment)
+    cut = space.head.moment
+    for each in unsettled:
+        if each > since and (young := space.branches[each]).heard > active:
+            cut = min(cut, max(young.checkpoint, 0) or young.id)
     if any(each.key is None and each.clock is not None for _, each in space.head.restores[-4:]):
         # Where wide restores are in use, each looks at what may have raced with its checkpoint.
         older = [step for step in space.steps.values() if step.id <= cut]
@@ -133,15 +135,14 @@ def _take_steps(
     space: Resident, summary: Summary, unsettled: set[int], lost: set[int], cut: int
 ) -> list[Step]:
     """This is the hot loop of archiving."""
-    step_of, last, missed = space.steps.__getitem__, space.archive.last, space.head.missed.moment
-    cuts, skew = _cuts_for_findings(space, cut), space.timing.clock_skew
-    taken: set[int] = set()
+    steps, last, missed = space.steps, space.archive.last, space.head.missed.moment
+    cuts, skew, number = _cuts_for_findings(space, cut), space.timing.clock_skew, summary.number
+    taken: list[Step] = []
     left: list[Step] = []
-    tagged: list[Step] = []
-    signatures, namespace = bytearray(), space.name
+    signatures: list[bytes] = []
     values: dict[str, str | None] = {}
     for name, key in space.keys.items():
-        chain = list(map(step_of, key.steps))
+        chain = [steps[each] for each in key.steps]
         first = chain[0]
         count, held = _settled_part(chain, cuts.get(name, cut) if cuts else cut, unsettled, lost)
         stays = count < len(chain) or held.id <= missed
@@ -152,36 +153,35 @@ def _take_steps(
             continue  # a stub that was only read
         if stays:
             stub = Step(held.id, name, 0, held.seq, held.time, ORIGINAL, held.id, ORIGINAL_AGE)
-            stub.digest, stub.segment = held.digest, summary.number
+            stub.digest, stub.segment = held.digest, number
             left += (stub, *chain[count:])
             del chain[count:]
-        about = subject(namespace, "key", name)
+        about = subject(space.name, "key", name)
         for step in chain:
-            if step.kind == ROLLBACK:
-                if step.event.digest is None:
-                    summary.is_unchecked = True
-            elif step is not held:
-                signatures += about
-                signatures += checksum(step.digest)
-                if step.event.generation is not None:
-                    tagged.append(step)
-        signatures += about
-        signatures += checksum(held.digest)
-        if held.event.generation is not None:
-            tagged.append(held)
+            if step.kind != ROLLBACK:
+                signatures.append(about)
+                signatures.append(checksum(step.digest))
         values[name] = held.digest
-        taken.update(key.steps[:count] if stays else key.steps)
-    # In the order in which they were made, which is much that of their memory.
-    steps = [step for step_id, step in space.steps.items() if step_id in taken]
-    space.steps = {step.id: step for step in sorted(left, key=_ID)}
+        taken += chain
+    space.steps = {step.id: step for step in sorted(left, key=_ID)} if left else {}
     summary.keys, summary.digests = tuple(values), tuple(values.values())
-    summary.signatures = bytes(signatures)
-    if taken:
-        summary.top = max(taken)
-        summary.seq = max([step.seq for step in steps if step.seq is not None], default=None)
-        generations = (step.event.generation or 0 for step in tagged if step.kind == WRITE)
-        summary.generation = max(generations, default=None)
-    return steps
+    summary.signatures = b"".join(signatures)
+    _summarise(summary, taken)
+    return taken
+
+
+def _summarise(summary: Summary, steps: list[Step]) -> None:
+    top, seq = 0, None
+    for step in steps:
+        top = max(top, step.id)
+        if step.seq is not None and (seq is None or step.seq > seq):
+            seq = step.seq
+        if step.kind == ROLLBACK and step.event.digest is None:
+            summary.is_unchecked = True
+        elif step.kind == WRITE and (generation := step.event.generation) is not None:
+            highest = summary.generation
+            summary.generation = generation if highest is None else max(highest, generation)
+    summary.top, summary.seq = top, seq
 
 
 def _cuts_for_findings(space: Resident, cut: int) -> dict[str, int]:
@@ -199,9 +199,9 @@ def _settled_part(
     chain: list[Step], cut: int, unsettled: set[int], lost: set[int]
 ) -> tuple[int, Step]:
     """How many of a key's steps can go, and the rightful value that it holds after them."""
-    count, reach = 0, 0
+    count = reach = 0
     held = rightful = chain[0]
-    for place, step in enumerate(chain, 1):
+    for place, step in enumerate(chain):
         if step.id > cut or step.branch in unsettled:
             break
         if step.erasers or step.revived_by:
@@ -213,7 +213,7 @@ def _settled_part(
         # No stub can take the place of an unreported write, which rules treat with care.
         is_plain = rightful.kind <= ORIGINAL and not rightful.erased
         if step.holds == rightful.id and reach <= step.id and is_plain:
-            count, held = place, rightful
+            count, held = place + 1, rightful
     return count, held
 
 
@@ -254,13 +254,15 @@ def _take_runs(
 
 def _runs_in_use(space: Resident, unsettled: set[int]) -> set[str | None]:
     branches, needed = space.branches, {space.head.high_water_branch, *unsettled}
-    for rows in (space.steps, space.findings, space.scans, space.slots):
-        needed.update([row.branch for row in rows.values()])
+    needed.update([step.branch for step in space.steps.values()])
     for finding in space.findings.values():
-        needed.update(finding.waits)
+        needed.update((finding.branch, *finding.waits))
+    for rows in (space.scans, space.slots):
+        if rows:
+            needed.update([row.branch for row in rows.values()])
     for sent in space.sent.values():
         parties = [each for each in (sent.culprit, sent.victim) if each]
         if len({branches[each].first.run if each in branches else each for each in parties}) > 1:
             needed.update(parties)
-    runs = {branches[each].first.run for each in needed & branches.keys()}
+    runs = {branches[each].first.run for each in needed if each in branches}
     return runs.union(restore.run for _, restore in space.head.restores)
