@@ -61,7 +61,6 @@ _HANDLERS: Final[dict[str, Callable[[Space, Branch, Event], None]]] = {
     "commit": on_commit,
     "abort": on_abort,
 }
-_ENDS: Final = frozenset({"commit", "abort"})
 _MOST_FORETOLD: Final = 1000
 _SAMPLE_EVERY: Final = 31  # a prime, so that it does not fall in step with the runs
 _LABEL_BYTES: Final = 70  # besides the text
@@ -77,11 +76,11 @@ def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
     head, now = space.head, space.now
     head.heard = now
     head.events += 1
-    name, op = event.branch, event.op
+    name, op, run_name = event.branch, event.op, event.run
     if name is None:
         branch = OUTSIDER
     else:
-        run = space.runs.get(event.run)
+        run = space.runs.get(run_name)
         branch_id = run.names.get(name) if run is not None else None
         if branch_id is None:
             branch = start(space, event, None)
@@ -93,9 +92,9 @@ def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
                 hear(space, branch)
             else:
                 branch.heard = now
-                space.dirty.add(branch_id)
+                space.note_change(branch.id)
         branch.sent += 1
-        if event.run is not branch.first.run and op != "read":
+        if op != "read" and run_name is not branch.first.run:
             share_names(event, space.name, branch.first)
     if lacks_past:
         branch.fork_missed |= branch.sent == 1 and bool(branch.id)
@@ -158,8 +157,9 @@ class Engine(Registry):
         else:
             _apply_with_past(space, event, not self._bring_back(space, event))
         alerts = publish(space, self.policy) if space.verdicts else ()
-        if head.moment >= space.review_at or event.op in _ENDS:
-            return [*alerts, *self._review(space, event)]
+        is_due = head.moment >= space.review_at or event.op in ("commit", "abort")
+        if is_due and (more := self._review(space, event)):
+            return [*alerts, *more]
         return alerts
 
     def _bring_back(self, space: Resident, event: Event) -> bool:
@@ -179,7 +179,7 @@ class Engine(Registry):
         if self.room == inf:
             space.review_at = moment + _WEIGH_EVERY
             return []
-        ends_a_run = event.op in _ENDS and not space.runs[event.run].open
+        ends_a_run = event.op in ("commit", "abort") and not space.runs[event.run].open
         wait = self.tuning.wait_for_a_run
         if moment >= notes.archive_at + (0 if ends_a_run else wait):
             archive_settled(space, self.store, spare_checkpoints=True)

@@ -4,10 +4,12 @@ from copy import copy
 from inspect import signature
 
 import pytest
+from msgspec import msgpack
 
 from monitor.engine.engine import Engine
 from monitor.engine.state.namespace import Run, Space
-from monitor.engine.state.rows import NO_EVENT, ORIGINAL, ROLLBACK, WRITE, Branch, Step
+from monitor.engine.state.rows import NO_EVENT, ORIGINAL, ROLLBACK, WRITE, Branch, Head, Step
+from monitor.engine.store.encoding import encode_rows
 from monitor.engine.store.resident import Resident
 from monitor.model.event import Event
 
@@ -18,6 +20,11 @@ def test_a_row_stores_every_field_in_the_order_in_which_it_is_read_back(row, kin
     numbers = {name: 100 + place for place, name in enumerate(signature(row).parameters)}
     stored = tuple(kind if name == "kind" else number for name, number in numbers.items())
     assert row.from_fields(stored).fields() == stored
+
+
+def test_a_head_is_stored_as_an_array_of_every_field():
+    names = tuple(signature(Head).parameters)
+    assert Head(*names).fields() == tuple(msgpack.decode(encode_rows(Head(*names)))) == names
 
 
 def test_the_three_links_of_a_step_share_one_stored_field():

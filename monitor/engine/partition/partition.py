@@ -11,7 +11,7 @@ from msgspec import msgpack
 
 from monitor.engine.engine import Engine
 from monitor.engine.forgetting.budget import make_room
-from monitor.engine.partition.buffer import Buffer
+from monitor.engine.partition.buffer import Buffer, Turn
 from monitor.engine.partition.clocks import Clocks
 from monitor.engine.partition.dedup import FORGOTTEN, LATE, REPEAT
 from monitor.engine.partition.reorder import Reorderer
@@ -23,7 +23,7 @@ from monitor.engine.state.namespace import Timer
 from monitor.engine.state.registry import EVERY_NAMESPACE
 from monitor.engine.state.rows import UNTIL_FURTHER_NOTICE
 from monitor.engine.state.tuning import Tuning
-from monitor.engine.store.encoding import FINGERPRINT, encode_with_fingerprints
+from monitor.engine.store.encoding import FINGERPRINT
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.tables import Changes, Reader, Rows, StoreFailed, encode
 from monitor.engine.timers import run_next_timer
@@ -299,8 +299,8 @@ class Partition:
             )
         can_wait = not is_unheard and now >= head.unvouched_until
         for turn in buffer.release(cut, now - SILENCE if can_wait else inf):
-            if not isinstance(turn, Loss):
-                self._judge(*turn, now)
+            if isinstance(turn, Turn):
+                self._judge(turn, now)
             elif turn.source is None:
                 self._alerts += engine.lose_events(name, turn.reason, now, always=True)
             else:
@@ -314,12 +314,12 @@ class Partition:
             head.foretold = ()
         self._reorderer.note_release(buffer)
 
-    def _judge(self, events: list[Event], arranged: list[Event] | None, now: float) -> None:
+    def _judge(self, turn: Turn, now: float) -> None:
         """One namespace's events: those that are new in runs, and the others one by one.
 
         If they have been arranged, they only go into the ledger, and that order is judged.
         """
-        fingerprints, start = encode_with_fingerprints(events)[1], 0
+        events, fingerprints, arranged, start = turn.stamped, turn.fingerprints, turn.arranged, 0
         while start < len(events):
             space = self._admit(events[0].namespace, now)
             end = space.ledger.note_newest(events, fingerprints, start, now)

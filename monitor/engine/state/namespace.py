@@ -206,6 +206,11 @@ class Space:
         head.moment = moment = head.moment + 1
         return moment
 
+    def note_change(self, row_id: int) -> None:
+        """For the hottest paths: a row that has never been saved will be, dirty or not."""
+        if row_id <= self.saved:
+            self.dirty.add(row_id)
+
     def remind(self, due: float, row_id: int) -> None:
         heappush(self.timers, (due, self.name, row_id))
 

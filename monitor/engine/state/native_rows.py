@@ -1,11 +1,10 @@
 """The rows that nearly every event touches, as plain classes, whose fields mypyc makes C fields.
 
-Each is stored as the array that `fields` gives, and is read back by `from_fields`.
+Each is stored as the array that `fields` gives, and is read back by `from_fields`. None is a
+dataclass, which msgspec would store as a map and mypyc would construct slowly.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from operator import attrgetter
 from typing import Any, Final, NamedTuple, final
 
 from mypy_extensions import mypyc_attr
@@ -208,33 +207,60 @@ NO_HOLE: Final = Hole()
 
 
 @final
-@dataclass(slots=True)
 class Head:
     """What belongs to the namespace as a whole."""
 
-    heard: float
-    moment: int = WRONG_AGE
-    events: int = 0
-    sweep_due: float = 0.0
-    text_size: int = 0  # a running estimate for one event, for the memory budget
-    blind_seq: int | None = None  # the latest event whose effect a late write could have changed
-    dropped: Hole = NO_HOLE
-    missed: Hole = NO_HOLE
-    evicted: tuple[Hole, ...] = ()  # one for each time at which tombstones expire
-    high_water: int | None = None  # the generation high-water mark
-    high_water_proof: tuple[Exhibit, ...] = ()  # outlives the rows that it was cut from
-    high_water_branch: int = 0
-    regressed: bool = False
-    miscounted_at: int = 0  # when a branch last turned out to have lost events
-    restores: tuple[Exhibit, ...] = ()  # the latest of each scope, oldest first
-    unheard: int = 0  # up to this moment, events were judged without those of a live source
-    unheard_source: str | None = None  # that source, if it has vanished
-    unvouched_until: float = 0.0  # till then, a producer that reports no progress may be behind
-    foretold: tuple[str, ...] = ()  # the ids of alerts that went out ahead of their events' turn
-    unwritten: tuple[Exhibit, ...] = ()  # the latest reads of values that nobody had written
+    def __init__(
+        self,
+        heard: float,
+        moment: int = WRONG_AGE,
+        events: int = 0,
+        sweep_due: float = 0.0,
+        text_size: int = 0,  # a running estimate for one event, for the memory budget
+        blind_seq: int | None = None,  # the latest event that a late write could have changed
+        dropped: Hole = NO_HOLE,
+        missed: Hole = NO_HOLE,
+        evicted: tuple[Hole, ...] = (),  # one for each time at which tombstones expire
+        high_water: int | None = None,  # the generation high-water mark
+        high_water_proof: tuple[Exhibit, ...] = (),  # outlives the rows that it was cut from
+        high_water_branch: int = 0,
+        regressed: bool = False,
+        miscounted_at: int = 0,  # when a branch last turned out to have lost events
+        restores: tuple[Exhibit, ...] = (),  # the latest of each scope, oldest first
+        unheard: int = 0,  # up to this moment, events were judged without those of a live source
+        unheard_source: str | None = None,  # that source, if it has vanished
+        unvouched_until: float = 0.0,  # till then, a source with no heartbeats may be behind
+        foretold: tuple[str, ...] = (),  # the ids of alerts that went out before their events' turn
+        unwritten: tuple[Exhibit, ...] = (),  # the latest reads of values that nobody wrote
+    ) -> None:
+        self.heard = heard
+        self.moment = moment
+        self.events = events
+        self.sweep_due = sweep_due
+        self.text_size = text_size
+        self.blind_seq = blind_seq
+        self.dropped = dropped
+        self.missed = missed
+        self.evicted = evicted
+        self.high_water = high_water
+        self.high_water_proof = high_water_proof
+        self.high_water_branch = high_water_branch
+        self.regressed = regressed
+        self.miscounted_at = miscounted_at
+        self.restores = restores
+        self.unheard = unheard
+        self.unheard_source = unheard_source
+        self.unvouched_until = unvouched_until
+        self.foretold = foretold
+        self.unwritten = unwritten
 
     def fields(self) -> tuple[object, ...]:
-        return tuple(_HEAD_FIELDS(self))
+        return (
+            self.heard, self.moment, self.events, self.sweep_due, self.text_size, self.blind_seq,
+            self.dropped, self.missed, self.evicted, self.high_water, self.high_water_proof,
+            self.high_water_branch, self.regressed, self.miscounted_at, self.restores, self.unheard,
+            self.unheard_source, self.unvouched_until, self.foretold, self.unwritten,
+        )  # fmt: skip
 
     @staticmethod
     def from_fields(values: Sequence[Any]) -> "Head":
@@ -244,7 +270,4 @@ class Head:
         return head
 
     def __copy__(self) -> "Head":
-        return Head(*_HEAD_FIELDS(self))
-
-
-_HEAD_FIELDS: Final = attrgetter(*[each.name for each in fields(Head)])
+        return Head(*self.fields())  # type: ignore[arg-type]

@@ -40,8 +40,7 @@ def put(
     space: Space, key: Key, branch_id: int, event: Event, kind: int, digest: str | None
 ) -> Step:
     """Put a new value on top."""
-    head = space.head
-    head.moment = moment = head.moment + 1
+    moment = space.next_moment()
     value = space.steps[moment] = Step(
         moment,
         key.name,

@@ -21,10 +21,10 @@ def fingerprint(event: Event) -> bytes:
     return FINGERPRINT.pack(event.seq or 0, crc32(_encode_in_order(event)))
 
 
-def encode_with_fingerprints(events: list[Event]) -> tuple[bytes, bytes]:
+def encode_with_fingerprints(events: list[Event]) -> tuple[bytes, list[bytes]]:
     encoded = _encode_in_order(events)
     seqs, checksums = [event.seq or 0 for event in events], map(crc32, _split(encoded))
-    return encoded, b"".join(map(FINGERPRINT.pack, seqs, checksums))
+    return encoded, list(map(FINGERPRINT.pack, seqs, checksums))
 
 
 def _as_array(value: Step | Branch | Head | Ancestors) -> tuple[object, ...]:
