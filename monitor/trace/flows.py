@@ -46,7 +46,7 @@ from monitor.trace.result import ACCEPTED_BY, DISCARDED_BRANCH, DISCARDED_BY, DI
 _MOMENT = attrgetter("moment")
 
 
-class Sight(Struct, frozen=True, gc=False):
+class TracedRead(Struct, frozen=True, gc=False):
     """A read or a scan."""
 
     reader: Branch
@@ -56,7 +56,7 @@ class Sight(Struct, frozen=True, gc=False):
     moment: int  # whose state it saw
 
 
-class _Read(Sight, frozen=True, gc=False):
+class _KeyRead(TracedRead, frozen=True, gc=False):
     saw: Step
 
 
@@ -69,7 +69,7 @@ class Value(NamedTuple):
 
 
 class Exposure(NamedTuple):
-    reads: list[Sight]
+    reads: list[TracedRead]
     spans: list[tuple[int, int]]  # from and until which moment a scan would have met it
 
 
@@ -81,8 +81,8 @@ class Flow:
         self.alerts: list[Alert] = []
         self.events = 0
         self.discarded_by: dict[int, str] = {}  # by branch
-        self._reads: defaultdict[str, list[_Read]] = defaultdict(list)
-        self._scans: dict[str, list[Sight]] = {}
+        self._reads: defaultdict[str, list[_KeyRead]] = defaultdict(list)
+        self._scans: dict[str, list[TracedRead]] = {}
         self._prefix_lengths: list[int] = []
         self._exposures: dict[str, dict[Value, Exposure]] = {}
         self._at_end: dict[str, set[Value]] = {}
@@ -94,7 +94,9 @@ class Flow:
     def note_read(self, reader: Branch, event: Event, saw: Step, moment: int) -> None:
         if not event.inspect:
             head = self.space.head
-            self._reads[saw.key].append(_Read(reader, event, head.events, head.moment, moment, saw))
+            self._reads[saw.key].append(
+                _KeyRead(reader, event, head.events, head.moment, moment, saw)
+            )
 
     def note_first_read(self, event: Event, key: str) -> None:
         """`note_read` is not told of a key that nobody has written yet."""
@@ -127,8 +129,8 @@ class Flow:
         space = self.space
         reader, at = space.named(event.run, event.branch) or OUTSIDER, space.head.moment
         moment = checkpoint_of(space, reader) if event.snapshot and reader.id else at
-        sight = Sight(reader, event, space.head.events, at, moment)
-        self._scans.setdefault(event.prefix or "", []).append(sight)
+        read = TracedRead(reader, event, space.head.events, at, moment)
+        self._scans.setdefault(event.prefix or "", []).append(read)
 
     def close(self) -> None:
         self.space.witness = None  # a cycle would keep both in memory
@@ -162,11 +164,13 @@ class Flow:
             if key.has_erasure or key.name in lost:
                 yield from (value for value in self._exposed(key) if value.how != "derived")
 
-    def sights(self, value: Value, passed: dict[tuple[str, str, int], int]) -> Iterator[Sight]:
-        """Of those that have not lost. `passed` remembers scans, so that each is given once."""
+    def reads_of(
+        self, value: Value, passed: dict[tuple[str, str, int], int]
+    ) -> Iterator[TracedRead]:
+        """By readers that have not lost. `passed` remembers scans, so that each is given once."""
         name = self.space.steps[value.step].key
         reads, spans = self._exposed(self.space.keys[name]).get(value, Exposure([], []))
-        yield from (sight for sight in reads if self._depends(sight, value))
+        yield from (read for read in reads if self._depends(read, value))
         prefixes = (name[:length] for length in self._prefix_lengths if length <= len(name))
         for prefix in filter(self._scans.__contains__, prefixes):
             scans, group = self._scans[prefix], (self.space.name, prefix)
@@ -298,15 +302,15 @@ class Flow:
         """What stands after a compensation is whatever the other side says."""
         return value.kind == WRONG and below(self.space, key, value).event.irreversible
 
-    def _depends(self, sight: Sight, value: Value) -> bool:
-        if sight.reader.state == LOST:
+    def _depends(self, read: TracedRead, value: Value) -> bool:
+        if read.reader.state == LOST:
             return False
         # An ancestor may look at its candidates until they lose.
         writer = self.space.branch(value.culprit)
-        judging = value.how == "leftover" and sight.reader.id in writer.ancestors
-        return not judging or self.space.branch(writer.lost_with).aborted_at <= sight.at
+        judging = value.how == "leftover" and read.reader.id in writer.ancestors
+        return not judging or self.space.branch(writer.lost_with).aborted_at <= read.at
 
-    def _saw_its_own(self, scan: Sight, name: str) -> bool:
+    def _saw_its_own(self, scan: TracedRead, name: str) -> bool:
         if not scan.event.snapshot:
             return False
         own = islice(reversed(self.space.keys[name].steps), LOOK_BACK)
@@ -339,7 +343,7 @@ def _unpassed(passed: dict[tuple[str, str, int], int], group: tuple[str, str], p
     return place
 
 
-class _Witness(Engine):
+class _RecordingEngine(Engine):
     def __init__(self, timing: Timing | None, policy: Policy | None) -> None:
         super().__init__(timing, policy)
         self.flows: dict[str, Flow] = {}
@@ -385,7 +389,7 @@ def judge_flows(
     events: Sequence[Event], now: float, timing: Timing | None, policy: Policy | None
 ) -> dict[str, Flow]:
     """As `check` judges them. Time stands still, so the engine forgets nothing."""
-    engine = _Witness(timing, policy)
+    engine = _RecordingEngine(timing, policy)
     if any(event.labels and ACCEPTED_BY in event.labels for event in events):
         events = list(_with_acceptances_stamped(events))
     for alert in judge(events, now, engine):

@@ -15,10 +15,10 @@ from monitor.engine.verdicts.catalog import RULES
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 from monitor.trace.fleet import Fleet, Part, PartId, is_earlier
-from monitor.trace.flows import Flow, Sight, Value
+from monitor.trace.flows import Flow, TracedRead, Value
 from monitor.trace.result import BranchHarm, HarmedBranch, HarmedKey, KeyHarm, Trace
 
-_Harm = tuple[Part, Sight | None]  # from when a branch is harmed; None is from its start
+_Harm = tuple[Part, TracedRead | None]  # from when a branch is harmed; None is from its start
 # Once the keys are right again, nothing is left of the branches that these rules condemn.
 _MENDED_BY_REPAIR = ("orphaned_effect", "retry_after_violation")
 DOUBTS_ABOUT_EFFECTS = (POSSIBLE_REPEAT.name, DUPLICATE_EFFECT.name, UNCONFIRMED_EFFECT.name)
@@ -37,7 +37,7 @@ class Search:
         self._harmed_from: dict[tuple[PartId, str], tuple[int, int]] = {}
         self._clean_writes: dict[PartId, int] = {}  # how many of a part's first writes
         self._passed_scans: dict[tuple[str, str, int], int] = {}
-        self._unread: list[tuple[int, list[Sight] | None]] = []  # values of the next hop
+        self._unread: list[tuple[int, list[TracedRead] | None]] = []  # values of the next hop
         self._effects: set[tuple[Flow, int]] = set()
         self._returned: set[PartId] = set()  # children whose commits have been followed up
         self._last_children: dict[PartId, list[Part]] = {}
@@ -45,12 +45,12 @@ class Search:
     def add_root(self, flow: Flow, value: Value, is_named: bool) -> None:
         """A value that was taken out before anyone met it did no harm."""
         step = flow.space.steps[value.step]
-        sights = list(flow.sights(value, self._passed_scans))
+        reads = list(flow.reads_of(value, self._passed_scans))
         is_payment = value.how == "leftover" and step.event.irreversible
         # A scan is given for only the first bad value that it met.
-        alerted = is_named and (step.reported or is_payment or any(flow.sights(value, {})))
-        if sights or alerted or flow.remains(value):
-            self._add_key(flow, value, value.how, 0, None, sights)
+        alerted = is_named and (step.reported or is_payment or any(flow.reads_of(value, {})))
+        if reads or alerted or flow.remains(value):
+            self._add_key(flow, value, value.how, 0, None, reads)
 
     def add_effects(self, flow: Flow, alert: Alert) -> None:
         """Effects that leave no wrong value: repeats, and those that look like a survivor's."""
@@ -82,18 +82,18 @@ class Search:
         hops = 0
         while self._unread:
             unread, self._unread, hops = self._unread, [], hops + 1
-            first_reads: dict[PartId, tuple[Part, Sight]] = {}
-            for place, sights in unread:
+            first_reads: dict[PartId, tuple[Part, TracedRead]] = {}
+            for place, reads in unread:
                 (flow, value), key = self.values[place], self.result.keys[place]
-                for sight in flow.sights(value, self._passed_scans) if sights is None else sights:
-                    if not sight.reader.id:
+                for read in flow.reads_of(value, self._passed_scans) if reads is None else reads:
+                    if not read.reader.id:
                         key.read_outside = True
-                    elif self._add_branch(part := Part(flow, sight.reader), hops, place):
+                    elif self._add_branch(part := Part(flow, read.reader), hops, place):
                         if key.via is not None:
                             self.needs[self.places[part.id]].add(key.via)
                         known = first_reads.get(part.id)
-                        if known is None or sight.number < known[1].number:
-                            first_reads[part.id] = part, sight
+                        if known is None or read.number < known[1].number:
+                            first_reads[part.id] = part, read
             self._harm([*reversed(first_reads.values())], hops)
 
     def _harm(self, pending: list[_Harm], hops: int) -> None:
@@ -101,36 +101,36 @@ class Search:
         while pending:
             reached = []
             while pending:
-                part, sight = pending.pop()
-                if self._is_sooner(part, sight):
+                part, read = pending.pop()
+                if self._is_sooner(part, read):
                     reached.append(part)
-                    pending += self._harm_from(part, sight, hops)
+                    pending += self._harm_from(part, read, hops)
             # The first commit is followed first, so that later ones find their parent harmed.
             for child in sorted(reached, key=lambda each: each.branch.committed_at):
                 pending += self._return(child, hops)
             pending.reverse()
 
-    def _is_sooner(self, part: Part, sight: Sight | None) -> bool:
+    def _is_sooner(self, part: Part, read: TracedRead | None) -> bool:
         """Notes when the part was harmed, and returns whether that is sooner than was known."""
-        namespace = sight.event.namespace if sight else ""
-        when = (sight.at, sight.number) if sight else (0, 0)
+        namespace = read.event.namespace if read else ""
+        when = (read.at, read.number) if read else (0, 0)
         known = self._harmed_from.get((part.id, namespace))
         if (part.id, "") in self._harmed_from or (known is not None and known <= when):
             return False
         self._harmed_from[part.id, namespace] = when
         return True
 
-    def _harm_from(self, part: Part, sight: Sight | None, hops: int) -> Iterator[_Harm]:
+    def _harm_from(self, part: Part, read: TracedRead | None, hops: int) -> Iterator[_Harm]:
         place = self.places[part.id]
         for each in (part, *self.fleet.elsewhere(part)):
-            for write in self._newly_derived(each, sight):
+            for write in self._newly_derived(each, read):
                 value = Value("derived", write.id, write.branch)
                 self._add_key(each.flow, value, "derived", hops, place)
-        for child in self._forked_after(part, sight):
+        for child in self._forked_after(part, read):
             if self._add_branch(child, hops, place, "forked"):
                 yield child, None
 
-    def _newly_derived(self, part: Part, read: Sight | None) -> list[Step]:
+    def _newly_derived(self, part: Part, read: TracedRead | None) -> list[Step]:
         writes = part.writes
         clean = known = self._clean_writes.get(part.id, len(writes))
         while clean and _may_follow(writes[clean - 1].id, writes[clean - 1].event, read):
@@ -138,17 +138,17 @@ class Search:
         self._clean_writes[part.id] = clean
         return writes[clean:known]
 
-    def _forked_after(self, parent: Part, sight: Sight | None) -> Iterator[Part]:
-        return (each for each in self.fleet.children(parent) if self._inherits(each, sight))
+    def _forked_after(self, parent: Part, read: TracedRead | None) -> Iterator[Part]:
+        return (each for each in self.fleet.children(parent) if self._inherits(each, read))
 
-    def _inherits(self, child: Part, sight: Sight | None) -> bool:
+    def _inherits(self, child: Part, read: TracedRead | None) -> bool:
         """A child's result does not harm the retry that replaces it."""
         if child.branch.state == LOST:
             return False
-        if sight and sight.event.op == "commit" and self.fleet.replaces_a_survivor(child):
+        if read and read.event.op == "commit" and self.fleet.replaces_a_survivor(child):
             return False
         parts = (child, *self.fleet.elsewhere(child))
-        return all(_may_follow(each.branch.id, each.branch.first, sight) for each in parts)
+        return all(_may_follow(each.branch.id, each.branch.first, read) for each in parts)
 
     def _return(self, child: Part, hops: int) -> Iterator[_Harm]:
         """An ancestor is harmed once it goes on after the commit, and so are those in between."""
@@ -166,7 +166,7 @@ class Search:
                 yield parent, commit
                 return
 
-    def _goes_on(self, parent: Part, commit: Sight) -> bool:
+    def _goes_on(self, parent: Part, commit: TracedRead) -> bool:
         if parent.id not in self._last_children:
             children = self.fleet.children(parent)
             fresh = (each for each in children if not self.fleet.replaces_a_survivor(each))
@@ -178,13 +178,13 @@ class Search:
             self._inherits(child, commit) for child in self._last_children[parent.id]
         )
 
-    def _is_replaced_in_time(self, child: Part, commit: Sight, parent: Part) -> bool:
+    def _is_replaced_in_time(self, child: Part, commit: TracedRead, parent: Part) -> bool:
         """Whether a retry committed in its place before the parent did anything else."""
 
-        def steps_after(sight: Sight) -> int:
+        def steps_after(read: TracedRead) -> int:
             writes = (w for each in (parent, *self.fleet.elsewhere(parent)) for w in each.writes)
-            count = sum(_may_follow(write.id, write.event, sight) for write in writes)
-            return count + sum(1 for _ in self._forked_after(parent, sight))
+            count = sum(_may_follow(write.id, write.event, read) for write in writes)
+            return count + sum(1 for _ in self._forked_after(parent, read))
 
         commits = filter(None, map(_commit_of, self.fleet.retries(child)))
         return any(steps_after(later) == steps_after(commit) for later in commits)
@@ -247,7 +247,7 @@ class Search:
         how: KeyHarm,
         hops: int,
         via: int | None,
-        sights: list[Sight] | None = None,
+        reads: list[TracedRead] | None = None,
     ) -> None:
         step = flow.space.steps[value.step]
         is_effect = how != "erased" and step.event.irreversible
@@ -259,7 +259,7 @@ class Search:
             self.result.has_undeclared_effect = True
         elif self._has_room():
             run, branch = Part(flow, flow.space.branch(value.culprit)).name
-            self._unread.append((len(self.values), sights))
+            self._unread.append((len(self.values), reads))
             self.values.append((flow, value))
             self.result.keys.append(
                 HarmedKey(
@@ -307,15 +307,15 @@ class Search:
         return False
 
 
-def _commit_of(part: Part) -> Sight | None:
+def _commit_of(part: Part) -> TracedRead | None:
     """The moment at which a child's result reaches its parent, as if the parent read it."""
     branch = part.branch
     if branch.commit is None or branch.state == LOST:
         return None
-    return Sight(branch, branch.commit, 0, branch.committed_at, branch.committed_at)
+    return TracedRead(branch, branch.commit, 0, branch.committed_at, branch.committed_at)
 
 
-def _may_follow(moment: int, event: Event, read: Sight | None) -> bool:
+def _may_follow(moment: int, event: Event, read: TracedRead | None) -> bool:
     if read is None:
         return True
     if event.namespace == read.event.namespace:
