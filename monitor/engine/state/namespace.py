@@ -245,6 +245,9 @@ class Space:
         key = self.keys.get(name)
         return self.steps[key.held].digest if key else None
 
+    def has_archived(self, prefix: str) -> bool:
+        return False
+
     def archived_by(self, seq: int) -> int:
         """A moment by which that `seq` had not been passed, among steps that are not in memory."""
         return 0
