@@ -146,6 +146,11 @@ def test_a_fork_just_after_an_evicted_write_is_unverified_only_for_its_key(prefi
     assert brief([alert for each in end for alert in engine.feed(each, NOW + 9)]) == expected
 
 
+def test_an_unverified_restore_of_one_directory_costs_no_verdict_in_another():
+    found, _ = across_an_eviction(f"{OPEN} {LOSER}", "r/B restore prefix=far/; long/L abort")
+    assert sorted(found) == ["evidence_gap B", "incomplete_undo L"]
+
+
 def test_a_branch_that_outlives_the_tombstones_is_told_that_its_checkpoint_is_gone():
     driver = Driver()
     driver.judge(history(f"{OPEN} - write far/k v before="))

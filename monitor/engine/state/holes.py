@@ -35,15 +35,25 @@ def _higher(first: int | None, second: int | None) -> int | None:
 
 
 def note_missed_changes(space: Space, event: Event | None = None) -> None:
-    """The event's key, or else any key, may have changed in a way that was not judged."""
-    if event is None or event.key is None:
+    """The event's keys, or else any keys, may have changed in a way that was not judged."""
+    keys = None if event is None else _keys_of(space, event)
+    if keys is None:
         space.head.missed = union(space.head.missed, Hole(space.next_moment()))
-    else:
-        first = original(
-            space, space.keys.get(event.key) or open_key(space, event.key, event, None)
-        )
-        first.missed = space.next_moment()
+        return
+    moment = space.next_moment()
+    for first in [original(space, key) for key in keys]:
+        first.missed = moment
         space.dirty.add(first.id)
+
+
+def _keys_of(space: Space, event: Event) -> list[Key] | None:
+    """None says that they are too many to note one by one, or are not all in memory."""
+    if event.key is not None:
+        return [space.keys.get(event.key) or open_key(space, event.key, event, None)]
+    if not event.prefix or space.has_archived(event.prefix):
+        return None
+    names = space.keys_under(event.prefix)
+    return [space.keys[name] for name in names] if len(names) <= space.tuning.recent else None
 
 
 def note_missed_branches(space: Space, until: float) -> None:

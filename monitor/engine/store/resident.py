@@ -115,6 +115,9 @@ class Resident(Space):
             return super().digest_of(name)
         return self.archive.last.get(name, (None, 0))[0]
 
+    def has_archived(self, prefix: str) -> bool:
+        return any(name not in self.keys for name in self.archive.keys_under(prefix))
+
     def archived_by(self, seq: int) -> int:
         earlier = (each for each in self.archive.segments if each.seq is None or each.seq <= seq)
         return max((each.top for each in earlier), default=0)
@@ -186,7 +189,7 @@ class Resident(Space):
 
     def save(self, store: Store, is_unloading: bool = False) -> None:
         record, name, chunks = self.record, self.name, self.ledger.chunks
-        self._save_changelog(store)
+        self._save_changelog(store, 0 if is_unloading else _CHANGELOG_SLACK)
         for number, chunk in self.ledger.take_changes().items():
             store.put("seen", row_name(name, number), encode(chunk) if chunk else None)
         if chunks:
@@ -210,9 +213,10 @@ class Resident(Space):
             is_undecided or has_lasting_state or self.sent or self.calls or self.holds_residue()
         )
 
-    def _save_changelog(self, store: Store) -> None:
+    def _save_changelog(self, store: Store, slack: int) -> None:
+        """It starts again once it has doubled, and grown by `slack` bytes more."""
         record, saved, dirty = self.record, self.saved, self.dirty
-        is_new = not saved or self._changelog_size > 2 * self.notes.whole_size + _CHANGELOG_SLACK
+        is_new = not saved or self._changelog_size > 2 * self.notes.whole_size + slack
         entries: list[dict[str, Raw]] = [{}]
         for table in ROW_TYPES:
             if rows := getattr(self, table):
