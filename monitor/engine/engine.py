@@ -22,7 +22,7 @@ from monitor.engine.apply.read_write import on_advance, on_read, on_write
 from monitor.engine.apply.restores import on_restore
 from monitor.engine.apply.sight import report_gap
 from monitor.engine.apply.undos import on_undo
-from monitor.engine.forgetting.budget import fit_in_memory, make_room
+from monitor.engine.eviction.budget import fit_in_memory, make_room
 from monitor.engine.signals import EVENT
 from monitor.engine.state.holes import note_dropped, note_missed_branches, note_missed_changes
 from monitor.engine.state.indexes import index_sent
@@ -38,9 +38,9 @@ from monitor.engine.state.rows import (
     UNTIL_FURTHER_NOTICE,
     Branch,
 )
+from monitor.engine.store.archiving import archive_settled, drop_segments
+from monitor.engine.store.loading import OutOfReach, load_keys, load_runs
 from monitor.engine.store.needs import is_plain, need_of
-from monitor.engine.store.packing import archive_settled, drop_segments
-from monitor.engine.store.recall import OutOfReach, load_keys, load_runs
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.stored import Record
 from monitor.engine.timers import drop_idle_timers, run_next_timer

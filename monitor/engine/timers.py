@@ -3,8 +3,8 @@
 from heapq import heapify, heappop
 
 from monitor.engine.apply.branches import fall_silent
-from monitor.engine.forgetting.sweep import expire_segments, oldest_checkpoint, sweep
-from monitor.engine.forgetting.undecided import discard, give_up
+from monitor.engine.eviction.sweep import expire_segments, oldest_checkpoint, sweep
+from monitor.engine.eviction.undecided import discard, give_up
 from monitor.engine.state.registry import LOAD, Registry, plan_sweep
 from monitor.engine.state.rows import OPEN
 from monitor.engine.store.resident import SWEEP, Resident

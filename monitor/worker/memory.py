@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 
-from monitor.engine.forgetting.budget import fair_limit
+from monitor.engine.eviction.budget import fair_limit
 from monitor.settings import Settings
 from monitor.worker.shard import Shard
 

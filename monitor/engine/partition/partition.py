@@ -10,7 +10,7 @@ from typing import Final
 from msgspec import msgpack
 
 from monitor.engine.engine import Engine
-from monitor.engine.forgetting.budget import make_room
+from monitor.engine.eviction.budget import make_room
 from monitor.engine.partition.buffer import Buffer, Turn
 from monitor.engine.partition.clocks import Clocks
 from monitor.engine.partition.dedup import FORGOTTEN, LATE, REPEAT

@@ -7,12 +7,12 @@ from typing import Final
 from msgspec import msgpack
 from mypy_extensions import mypyc_attr
 
-from monitor.engine.forgetting.tombstones import inherit_holes
+from monitor.engine.eviction.tombstones import inherit_holes
 from monitor.engine.state.holes import note_missed_branches, note_missed_changes
 from monitor.engine.state.namespace import Space, Stats, Timer
 from monitor.engine.state.tuning import Tuning
-from monitor.engine.store.marks import Tombstones
 from monitor.engine.store.resident import SWEEP, Resident
+from monitor.engine.store.signatures import Tombstones
 from monitor.engine.store.stored import Record
 from monitor.engine.store.tables import Changes, Reader, Rows, Store, StoreFailed
 from monitor.model.policy import Policy

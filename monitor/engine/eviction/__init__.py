@@ -1,0 +1,1 @@
+"""What the engine evicts, for its age or for room, without inventing damage."""
