@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from monitor.engine.engine import Engine
-from monitor.engine.forgetting.early import evict_settled
+from monitor.engine.eviction.stages import evict_settled
 from tests.engine.driving import EAGER, Driver, EagerDriver
 from tests.engine.executions import Execution
 from tests.engine.histories import EXPECTED, NOW, alerts_of, case, damage, history

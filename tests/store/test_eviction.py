@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from monitor.engine.engine import Engine
-from monitor.engine.forgetting.early import evict_settled
+from monitor.engine.eviction.stages import evict_settled
 from tests.engine.driving import Driver
 from tests.engine.histories import NOW, alerts_of, brief, history, vouched
 from tests.store.steady_fleet import SHAPES, run_fleet

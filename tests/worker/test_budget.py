@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 
 from monitor.codec.avro import decode_alert
-from monitor.engine.forgetting.budget import fair_limit
+from monitor.engine.eviction.budget import fair_limit
 from monitor.engine.partition.formats import TABLES
 from monitor.engine.partition.reorder import by_namespace
 from monitor.worker.memory import Budgets

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Final
 
 from monitor.engine.state.prefixes import PrefixIndex
-from monitor.engine.store.marks import SignatureSet
+from monitor.engine.store.signatures import SignatureSet
 from monitor.engine.store.stored import Summary
 
 _SUMMARY_BYTES: Final = 400

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from math import inf
 from typing import Final
 
-from monitor.engine.forgetting import tombstones
+from monitor.engine.eviction import tombstones
 from monitor.engine.state.holes import (
     is_before_an_eviction,
     is_tracked,
@@ -28,9 +28,9 @@ from monitor.engine.state.rows import (
     Step,
 )
 from monitor.engine.state.versions import LOOK_BACK, open_key
-from monitor.engine.store.marks import checksum, subject
-from monitor.engine.store.recall import OutOfReach
+from monitor.engine.store.loading import OutOfReach
 from monitor.engine.store.resident import Resident
+from monitor.engine.store.signatures import checksum, subject
 from monitor.engine.store.stored import Summary
 from monitor.engine.verdicts.catalog import earliest_seq_needed
 from monitor.model.event import Event

@@ -30,7 +30,7 @@ from monitor.engine.state.rows import (
 from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.archive import Archive
 from monitor.engine.store.encoding import encode_rows, from_array
-from monitor.engine.store.marks import Tombstones
+from monitor.engine.store.signatures import Tombstones
 from monitor.engine.store.stored import ChangelogRow, Notes, Record, Summary
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
 from monitor.model.event import share_names

@@ -1,1 +1,0 @@
-"""What the engine forgets, and when, without inventing damage."""
