@@ -403,7 +403,8 @@ class Partition:
         ) < due:
             return True
         # A sender that reports no progress may have replaced a leftover before the abort.
-        write = uncovered_write(self._engine.find(name), row) if now < due + SILENCE else None
+        space = self._engine.spaces.get(name)  # loading one sets its timers again
+        write = uncovered_write(space, row) if now < due + SILENCE else None
         since = due - self._timing.reorder_wait
         return write is not None and self.sources.has_silent_writer(name, since, write.source)
 
