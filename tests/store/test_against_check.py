@@ -57,7 +57,7 @@ def clean_runs(namespace, start, count):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_case_that_is_packed_and_put_to_sleep_after_every_event(name):
+def test_a_case_that_is_archived_and_unloaded_after_every_event(name):
     driver = EagerDriver(reorder_wait=0, **PATIENT)
     for event in case(name):
         driver.judge([event])
@@ -67,7 +67,7 @@ def test_a_case_that_is_packed_and_put_to_sleep_after_every_event(name):
     assert sorted(a.id for a in driver.alerts) == sorted(a.id for a in alerts_of(case(name)))
 
 
-def test_packing_sleeping_and_reloading_change_no_verdict():
+def test_archiving_unloading_and_reloading_change_no_verdict():
     recalls = 0
     for seed in SEEDS:
         rng, driver = random.Random(seed), EagerDriver(reorder_wait=0, **PATIENT)
@@ -83,7 +83,7 @@ def test_packing_sleeping_and_reloading_change_no_verdict():
     assert recalls > 5 * len(SEEDS)
 
 
-def test_packing_changes_no_verdict_that_rests_on_clocks():
+def test_archiving_changes_no_verdict_that_rests_on_clocks():
     for seed in SEEDS[::2]:
         rng = random.Random(seed)
         events = random_history(seed)
