@@ -6,7 +6,8 @@ from msgspec import msgpack
 
 from monitor.engine.state.lineage import descend
 from monitor.engine.state.rows import NO_EVENT, Branch
-from monitor.engine.store.encoding import encode_rows, from_array
+from monitor.engine.store.encoding import encode_rows
+from monitor.engine.store.stored import Fields
 
 
 def chain_of(depth):
@@ -23,7 +24,7 @@ def test_at_every_depth_and_beside_a_sibling():
         assert line[:40] == plain[:40]
         assert [each for each in range(-3, 140) if each in line] == sorted(plain)
         stored = encode_rows(Branch(1, NO_EVENT, 0, 0.0, 0, line))
-        assert msgpack.decode(stored, type=Branch, dec_hook=from_array).ancestors == plain
+        assert Branch.from_fields(msgpack.decode(stored, type=Fields)).ancestors == plain
 
 
 def test_a_deep_chain_takes_little_more_for_each_branch_than_a_shallow_one():

@@ -11,7 +11,6 @@ from monitor.engine.state.indexes import index_branches, index_sent, reindex
 from monitor.engine.state.lineage import descend
 from monitor.engine.state.rows import Branch, Step
 from monitor.engine.store.archiving import plan_archiving
-from monitor.engine.store.encoding import from_array
 from monitor.engine.store.resident import STEP_BYTES, Resident
 from monitor.engine.store.stored import Segment, SegmentOutline, SegmentRuns
 from monitor.engine.store.tables import Store, StoreFailed
@@ -27,7 +26,7 @@ _Part = TypeVar("_Part", SegmentRuns, Segment, SegmentOutline)
 def read_segments(space: Resident, store: Store, numbers: range, part: type[_Part]) -> list[_Part]:
     (blobs,) = store.get(space.name, packs=numbers)
     try:
-        return [msgpack.decode(decompress(blob), type=part, dec_hook=from_array) for blob in blobs]
+        return [msgpack.decode(decompress(blob), type=part) for blob in blobs]
     except (ZstdError, ValueError) as error:
         raise StoreFailed("a segment is unreadable", is_torn=True) from error
 
@@ -40,7 +39,8 @@ def load_runs(space: Resident, store: Store, runs: Iterable[str | None]) -> None
             by_segment.setdefault(space.archive.runs[run], set()).add(run)
     for number, wanted in sorted(by_segment.items()):
         (archived,) = read_segments(space, store, range(number, number + 1), SegmentRuns)
-        branches = {each.id: each for each in archived.branches if each.first.run in wanted}
+        stored = map(Branch.from_fields, archived.branches)
+        branches = {each.id: each for each in stored if each.first.run in wanted}
         _extend_ancestors(branches)
         sent = {
             each.id: each for each in archived.sent if (each.culprit or each.victim) in branches
@@ -115,7 +115,7 @@ def _fetch(
         found: dict[str, list[Step]] = {name: [] for name in names}
         numbers = range(summary.number, summary.number + 1)
         (segment,) = read_segments(space, store, numbers, Segment)
-        for step in segment.steps:
+        for step in map(Step.from_fields, segment.steps):
             if step.key in names:
                 found[step.key].append(step)
         if (kept := kept + sum(map(len, found.values()))) > most:

@@ -4,7 +4,7 @@ The rows that are not archived are kept as a changelog: all of them at first, an
 save changed. A namespace's record in the directory says what there is to load, and when.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from types import GenericAlias
 from typing import Any, Final
@@ -24,14 +24,15 @@ from monitor.engine.state.rows import (
     ORIGINAL,
     ROW_TYPES,
     WRITE,
+    Branch,
     Head,
     Step,
 )
 from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.archive import Archive
-from monitor.engine.store.encoding import encode_rows, from_array
+from monitor.engine.store.encoding import encode_rows
 from monitor.engine.store.signatures import Tombstones
-from monitor.engine.store.stored import ChangelogRow, Notes, Record, Summary
+from monitor.engine.store.stored import ChangelogRow, Fields, Notes, Record, Summary
 from monitor.engine.store.tables import ROW_OVERHEAD, Store, encode, row_name
 from monitor.model.event import share_names
 from monitor.model.policy import Policy
@@ -56,13 +57,18 @@ _ROWS_IN_AN_ENTRY: Final = 2000
 _MOST_ROWS_TO_SURVEY: Final = 200
 
 
-_read_changelog = msgpack.Decoder(ChangelogRow, dec_hook=from_array).decode
+_read_changelog = msgpack.Decoder(ChangelogRow).decode
 _read_summary = msgpack.Decoder(Summary).decode
 _read_chunk = msgpack.Decoder(Chunk).decode
-_read_rows: dict[str, Callable[[Raw], list[Any]]] = {
-    table: msgpack.Decoder(GenericAlias(list, row), dec_hook=from_array).decode
-    for table, row in ROW_TYPES.items()
-}
+_read_fields = msgpack.Decoder(list[Fields]).decode
+
+
+def _read_rows(table: str, rows: Raw) -> list[Any]:
+    if table == "steps":
+        return [Step.from_fields(each) for each in _read_fields(rows)]
+    if table == "branches":
+        return [Branch.from_fields(each) for each in _read_fields(rows)]
+    return list(msgpack.decode(rows, type=GenericAlias(list, ROW_TYPES[table])))
 
 
 class Resident(Space):
@@ -256,14 +262,16 @@ class Resident(Space):
         )
         tables: dict[str, dict[int, Any]] = {table: {} for table in ROW_TYPES}
         for entry in map(_read_changelog, changelog):
-            self.head, self.notes = entry.head, entry.notes
+            self.head, self.notes = Head.from_fields(entry.head), entry.notes
             for table, ids in entry.gone.items():
                 for row_id in ids:
                     tables[table].pop(row_id, None)
             for table, rows in entry.rows.items():
-                tables[table].update((row.id, row) for row in _read_rows[table](rows))
+                found = tables[table]
+                for row in _read_rows(table, rows):
+                    found[row.id] = row
         for table, found in tables.items():
-            setattr(self, table, dict(sorted(found.items())))
+            setattr(self, table, {each: found[each] for each in sorted(found)})
         self.share_text(self.steps.values())
         reindex(self)
         index_deeds(self)

@@ -5,7 +5,12 @@ This module is not compiled, since mypyc would drop the options and the types of
 
 from msgspec import Raw, Struct
 
-from monitor.engine.state.rows import Branch, Head, SentAlert, Step, often_changed
+from monitor.engine.state.rows import SentAlert, often_changed
+from monitor.model.event import Event
+
+_Value = Event | str | int | float | bool | None
+Fields = tuple[_Value | tuple[_Value | tuple[_Value, ...], ...], ...]
+"""A step, a branch or a head, as its `from_fields` takes it."""
 
 
 @often_changed
@@ -31,12 +36,12 @@ class Summary(Struct, array_like=True, gc=False):
 
 
 class SegmentRuns(Struct, array_like=True):
-    branches: list[Branch]
+    branches: list[Fields]
     sent: list[SentAlert]
 
 
 class Segment(SegmentRuns):
-    steps: list[Step]
+    steps: list[Fields]
 
 
 class EventOutline(Struct, gc=False):
@@ -100,7 +105,7 @@ class Notes(Struct, array_like=True, gc=False):
 
 
 class ChangelogRow(Struct, array_like=True):
-    head: Head
+    head: Fields
     notes: Notes
     rows: dict[str, Raw]  # by table
     gone: dict[str, list[int]]
