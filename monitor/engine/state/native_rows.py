@@ -4,7 +4,6 @@ Each is stored as the array that `fields` gives, and is read back by `from_field
 dataclass, which msgspec would store as a map and mypyc would construct slowly.
 """
 
-from collections.abc import Sequence
 from typing import Any, Final, NamedTuple, final
 
 from mypy_extensions import mypyc_attr
@@ -109,7 +108,7 @@ class Branch:
         )  # fmt: skip
 
     @staticmethod
-    def from_fields(values: Sequence[Any]) -> "Branch":
+    def from_fields(values: tuple[Any, ...]) -> "Branch":
         return Branch(*values)
 
     def __copy__(self) -> "Branch":
@@ -179,7 +178,7 @@ class Step:
         )  # fmt: skip
 
     @staticmethod
-    def from_fields(values: Sequence[Any]) -> "Step":
+    def from_fields(values: tuple[Any, ...]) -> "Step":
         step = Step(*values)
         if step.kind == ORIGINAL:
             step.segment, step.covered = -step.covered, 0
@@ -263,7 +262,7 @@ class Head:
         )  # fmt: skip
 
     @staticmethod
-    def from_fields(values: Sequence[Any]) -> "Head":
+    def from_fields(values: tuple[Any, ...]) -> "Head":
         head = Head(*values)
         head.dropped, head.missed = Hole(*head.dropped), Hole(*head.missed)
         head.evicted = tuple([Hole(*each) for each in head.evicted])

@@ -140,7 +140,7 @@ class Registry:
         space = self.new_space(name, self.records[name])
         try:
             space.load(self.store)
-        except (ValueError, LookupError) as error:
+        except (ValueError, LookupError, TypeError) as error:
             raise StoreFailed("a row is unreadable", is_torn=True) from error
         self.spaces[name], space.was_reloaded = space, True
         self.stats.open_branches += space.count_open() - space.record.open_branches

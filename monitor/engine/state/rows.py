@@ -10,6 +10,7 @@ from typing import Final, TypeVar
 
 from msgspec import Struct
 
+# The rest of the engine takes all rows and their constants from here, native or not.
 from monitor.engine.state.native_rows import *  # noqa: F403
 from monitor.engine.state.native_rows import Branch, Exhibit, Step
 from monitor.model.event import Event

@@ -4,7 +4,7 @@ from struct import Struct as Layout
 from typing import Final
 from zlib import crc32
 
-from msgspec import Raw, convert, msgpack
+from msgspec import Raw, msgpack
 
 from monitor.engine.state.lineage import Ancestors
 from monitor.engine.state.rows import Branch, Head, Step
@@ -29,21 +29,6 @@ def encode_with_fingerprints(events: list[Event]) -> tuple[bytes, list[bytes]]:
 
 def _as_array(value: Step | Branch | Head | Ancestors) -> tuple[object, ...]:
     return value.fields() if isinstance(value, (Step, Branch, Head)) else tuple(value)
-
-
-def from_array(kind: type[Step | Branch | Head], fields: list[object]) -> object:
-    """The `dec_hook` that reads a step, a branch or a head."""
-    return kind.from_fields(_revived(fields))
-
-
-def _revived(fields: list[object]) -> list[object]:
-    """In these rows, every map is an event and every array is a tuple."""
-    for place, value in enumerate(fields):
-        if isinstance(value, dict):
-            fields[place] = convert(value, Event)
-        elif isinstance(value, list):
-            fields[place] = tuple(_revived(value))
-    return fields
 
 
 encode_rows: Final = msgpack.Encoder(enc_hook=_as_array).encode
