@@ -4,9 +4,10 @@ import argparse
 import getpass
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from monitor.cli.terminal import say
 from monitor.cli.trace import (
@@ -36,7 +37,7 @@ from monitor.incidents.state import (
     standing,
 )
 from monitor.incidents.worse_news import worse_news
-from monitor.model.alert import Alert
+from monitor.model.alert import Alert, Retry
 from monitor.model.text import printable
 from monitor.present.formats.common import rfc3339
 from monitor.present.plan import batch_summary, checklist, summary_under, what_is_left
@@ -48,9 +49,13 @@ from monitor.trace.kafka import Tracer
 from monitor.trace.result import Trace
 from monitor.transport.producer import EventProducer
 
-_MOST_SHOWN = 100  # as text, unless more are asked for
+_MOST_SHOWN = 100  # of each state, as text, unless more are asked for
 _MAX_TRACED = 5000  # of a list, the latest
 _MAX_LIST_EVENTS = 200_000  # of each namespace, so that a list takes seconds
+_NEVER = ", where a retry is NOT safe"
+_REPAIR_UNTRACED = "A retry is NOT safe. Trace it first: a repair may not be enough."
+
+_Kind = tuple[State, str, Retry]  # with the rule and the advice of an incident's gravest alert
 
 
 class _Incident(NamedTuple):
@@ -60,8 +65,8 @@ class _Incident(NamedTuple):
 
 
 class _Found(NamedTuple):
-    incidents: list[_Incident]  # newest first
-    past_limit: int
+    incidents: list[_Incident]  # the newest first, or past a limit the most urgent
+    past_limit: Counter[_Kind]
     left_out: int  # for their state
 
 
@@ -77,8 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--limit",
         metavar="N",
         type=positive,
-        help=f"list and trace the latest N (default: all, but as text only {_MOST_SHOWN}, "
-        "untraced, when there are more)",
+        help="list and trace the gravest N of each state (default: all, but as text only "
+        f"{_MOST_SHOWN}, untraced, when there are more)",
     )
     parser.add_argument("--note", metavar="TEXT", default="", help="what was done, or is being")
     parser.add_argument("--by", metavar="NAME", help="who says so (default: your login)")
@@ -140,13 +145,18 @@ def _check_usage(args: argparse.Namespace) -> None:
 def _list(args: argparse.Namespace, settings: Settings, log: KafkaIncidentLog) -> None:
     limit = args.limit or (_MOST_SHOWN if args.format == "text" else None)
     found = _find(args, settings, log, () if args.all else ("resolved",), limit)
-    for incident in reversed(found.incidents):
+    for incident in reversed(found.incidents):  # so that the most urgent stay on the screen
         _show(incident, log, args.format)
-    summary = counted(len(found.incidents) + found.past_limit, "incident").capitalize()
+    summary = counted(len(found.incidents) + found.past_limit.total(), "incident").capitalize()
     if found.past_limit:
-        summary += f", of which these are the latest {len(found.incidents):,}"
-        summary += "" if args.limit else ", untraced; --limit N lists and traces the latest N"
+        summary += f", of which these are the gravest {limit:,} of each state"
+        summary += "" if args.limit else ", untraced"
     say(summary + (f". --all also lists {found.left_out:,} resolved." if found.left_out else "."))
+    if found.past_limit:
+        say("Not shown:")
+        for (state, rule, retry), count in found.past_limit.items():
+            say(f"  {count:,} {state}: {printable(rule)}" + (_NEVER if retry == "never" else ""))
+        say("--matching RULE finds them, and --limit N lists and traces N of each state.")
 
 
 def _find(
@@ -159,28 +169,46 @@ def _find(
     wanted = None if args.matching is None else Filter(text=check_matching(args.matching))
     records = records_by_incident(settings)
     log.wait_until_read()
-    names = list(records)
     if wanted is not None:
         store = _store_of(decoded(chain.from_iterable(records.values())))
         everything = store.newest_first()
         matches = {alert.incident for alert in wanted.among(everything)(everything)}
-        names = [name for name in names if name in matches]
-    kept = [name for name in names if _state(log.changes(name), records[name]) not in left_out]
+        records = {name: own for name, own in records.items() if name in matches}
+    states = {name: _state(log.changes(name), own) for name, own in records.items()}
+    kept = {name: state for name, state in states.items() if state not in left_out}
+    listed, past_limit = _most_urgent(kept, records, limit)
     if wanted is None:
-        store = _store_of(decoded(chain.from_iterable(map(records.__getitem__, kept[:limit]))))
-    readable = [stored for name in kept[:limit] if (stored := store.incident(name)[0])]
-    readable.sort(key=lambda stored: stored[-1].detected_at, reverse=True)
-    found = {stored[0].incident: stored for stored in readable}
+        store = _store_of(decoded(chain.from_iterable(map(records.__getitem__, listed))))
+    found = {name: stored for name in listed if (stored := store.incident(name)[0])}
+    if not past_limit:
+        found = dict(sorted(found.items(), key=lambda each: each[1][-1].detected_at, reverse=True))
     # In a storm, tracing even a few means judging every other incident of their namespaces.
-    is_storm = len(kept[:limit]) < len(kept) and args.limit is None
+    is_storm = past_limit and args.limit is None
     traces = {} if args.no_trace or is_storm else _traces(settings, found)
     incidents = [_Incident(n, each, make_plan(each, traces.get(n))) for n, each in found.items()]
-    return _Found(incidents, len(kept) - len(kept[:limit]), len(names) - len(kept))
+    return _Found(incidents, past_limit, len(states) - len(kept))
+
+
+def _most_urgent(
+    states: dict[str, State], records: dict[str, list[AlertRecord]], limit: int | None
+) -> tuple[list[str], Counter[_Kind]]:
+    """The gravest of each state, and a count of the rest. Among equals, the order is kept.
+
+    Each state has a limit of its own, so that an acknowledged storm hides nothing that is open.
+    """
+    worst = {name: max((each.head for each in records[name]), key=gravity) for name in states}
+    ranked = sorted(states, key=lambda name: gravity(worst[name]), reverse=True)
+    listed, rest = list[str](), Counter[_Kind]()
+    for state in get_args(State):
+        names = [name for name in ranked if states[name] == state]
+        listed += (shown := names[:limit])
+        rest.update((state, worst[name].rule, worst[name].retry) for name in names[len(shown) :])
+    return listed, rest
 
 
 def _state(changes: list[Change], records: list[AlertRecord]) -> State:
     """Only an alert that the last change does not name can overturn it, so few need decoding."""
-    has_news = changes and not {record.id for record in records} <= {*changes[-1].alert_ids}
+    has_news = changes and not {each.head.id for each in records} <= {*changes[-1].alert_ids}
     return standing(changes, decoded(records) if has_news else ()).state
 
 
@@ -307,11 +335,14 @@ def _show(incident: _Incident, log: KafkaIncidentLog, format_name: str) -> None:
     last = f"{counted(row['alerts'], 'alert')}, the last at {rfc3339(row['last_detected_at'])}"
     where = f"Run {alert.culprit_run}, in" if alert.culprit_run else "In"
     left = what_is_left(plan)
+    # "Repair first" promises a safe retry afterwards, which a trace could forbid.
+    is_hasty = plan.retry == "after_repair" and not plan.is_traced
+    advice = _REPAIR_UNTRACED if is_hasty else plan.advice
     lines = [
         f"{incident.id}  {state}  {last}",
         f"  {where} {alert.namespace}",
         f"  {summary_under(plan, alert)}",
-        f"  {plan.advice}" + (left and f" The plan: {left}."),
+        f"  {advice}" + (left and f" The plan: {left}."),
     ]
     if row["by"] and row["at"] is not None:
         note = f": {row['note']}" if row["note"] else ""

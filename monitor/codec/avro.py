@@ -4,9 +4,10 @@ import io
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 from fastavro import parse_schema, schemaless_reader, schemaless_writer
@@ -16,7 +17,7 @@ from msgspec.structs import asdict, replace
 from monitor.codec.avro_reader import build_native_reader
 from monitor.codec.avro_writer import EventsWriter
 from monitor.codec.validate import ALL_FIELDS, MAX_RECORD_BYTES, InvalidEvent, validate
-from monitor.model.alert import Alert
+from monitor.model.alert import Alert, Retry
 from monitor.model.event import Event, Op
 
 MAX_OUTPUT_BYTES = 995_000
@@ -52,11 +53,13 @@ class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class AlertHead(msgspec.Struct, frozen=True, gc=False):
-    """The fields with which every version of an alert begins."""
+    """Enough of an alert to rank it."""
 
     id: str
     incident: str
     event_class: str
+    rule: str
+    retry: Retry
 
 
 class Schema:
@@ -78,8 +81,12 @@ EVENTS, EVENTS_V2, EVENTS_V1 = Schema("events"), Schema("v2/events"), Schema("v1
 ALERT, ALERT_V2, ALERT_V1 = Schema("alert"), Schema("v2/alert"), Schema("v1/alert")
 DEAD_LETTER = Schema("dead_letter")
 
-_ALERT_HEADERS = {each.header for each in (ALERT, ALERT_V2, ALERT_V1)}
-_ALERT_HEAD = parse_schema(ALERT.document | {"fields": ALERT.document["fields"][:3]})
+_HEADERS_WITH_RETRY = (ALERT.header, ALERT_V2.header)
+_ALERT_HEAD = parse_schema(ALERT.document | {"fields": ALERT.document["fields"][:4]})
+# Since version 2, the last field is `retry`, so it can be read without those in between.
+_RETRY_ENDINGS: dict[bytes, Retry] = {
+    bytes([2 * len(retry)]) + retry.encode(): retry for retry in get_args(Retry)
+}
 _EVENT_SCHEMAS = {each.header: each for each in (EVENTS, EVENTS_V2, EVENTS_V1)}
 _read_natively = build_native_reader({h: each.document for h, each in _EVENT_SCHEMAS.items()})
 _OPS: dict[str, Any] = {f"rollwatch.{op.title()}": op for op in ALL_FIELDS}
@@ -153,6 +160,15 @@ def encode_alert(alert: Alert) -> bytes:
     return record
 
 
+def alert_key(alert: Alert) -> bytes:
+    return alert.incident.encode()
+
+
+def alert_headers(alert: Alert) -> dict[str, str]:
+    """For consumers that filter alerts without decoding them."""
+    return {name: getattr(alert, name) for name in ("id", "event_class", "rule", "severity")}
+
+
 def decode_alert(data: bytes | None) -> Alert:
     """Raises only BadRecord."""
     alert = _read(data, Alert, ALERT, ALERT_V2, ALERT_V1)
@@ -163,13 +179,13 @@ def decode_alert(data: bytes | None) -> Alert:
 
 def peek_at_alert(data: bytes | None) -> AlertHead:
     """Far quicker than `decode_alert`, which may yet refuse the rest. Raises BadRecord."""
-    if not data or data[:_HEADER_SIZE] not in _ALERT_HEADERS:
-        raise _refusal(data)
-    try:
-        head: Any = schemaless_reader(io.BytesIO(data[_HEADER_SIZE:]), _ALERT_HEAD)
-    except _DECODING_ERRORS:
-        raise BadRecord(_CORRUPT) from None
-    return AlertHead(**head)
+    if data and data.startswith(_HEADERS_WITH_RETRY):
+        for ending, retry in _RETRY_ENDINGS.items():
+            if data.endswith(ending):
+                with suppress(*_DECODING_ERRORS):
+                    head: Any = schemaless_reader(io.BytesIO(data[_HEADER_SIZE:]), _ALERT_HEAD)
+                    return AlertHead(**head, retry=retry)
+    return msgspec.convert(decode_alert(data), AlertHead, from_attributes=True)
 
 
 def _with_retry(alert: Alert) -> Alert:

@@ -13,7 +13,7 @@ from confluent_kafka import Message
 
 from monitor.errors import UserError
 from monitor.incidents.state import Change
-from monitor.incidents.writing import write_records
+from monitor.incidents.writing import Record, write_records
 from monitor.settings import Settings
 from monitor.transport.topic_reader import TopicTail
 
@@ -93,7 +93,7 @@ class KafkaIncidentLog(IncidentLog):
     def record(self, *changes: Change) -> None:
         self.wait_until_read()
         settings = self._settings
-        records = [(CHANGE_KEY, msgspec.json.encode(change)) for change in changes]
+        records = [Record(CHANGE_KEY, msgspec.json.encode(each), partition=0) for each in changes]
         write_records(settings, settings.page_log_topic, records, may_repeat=True)
         with self._news:  # they are read in the order in which they were written
             self._news.wait_for(

@@ -32,17 +32,20 @@ ADVICE: dict[Retry, str] = {
 RETRY_RANK: dict[Retry, int] = {retry: rank for rank, retry in enumerate(get_args(Retry))}
 
 
-class AlertFacts(Protocol):
+class Rankable(Protocol):
+    @property
+    def event_class(self) -> str: ...
+    @property
+    def retry(self) -> Retry: ...
+
+
+class AlertFacts(Rankable, Protocol):
     @property
     def id(self) -> str: ...
     @property
     def detected_at(self) -> float: ...
     @property
-    def event_class(self) -> str: ...
-    @property
     def rule(self) -> str: ...
-    @property
-    def retry(self) -> Retry: ...
 
 
 class Change(Struct, frozen=True, kw_only=True):
@@ -65,11 +68,11 @@ class Standing(NamedTuple):
     reopened: bool = False  # by an alert, since that change
 
 
-def is_proven(alert: AlertFacts) -> bool:
+def is_proven(alert: Rankable) -> bool:
     return alert.event_class == "byzantine_rollback"
 
 
-def gravity(alert: AlertFacts) -> tuple[int, bool]:
+def gravity(alert: Rankable) -> tuple[int, bool]:
     return RETRY_RANK[alert.retry], is_proven(alert)
 
 

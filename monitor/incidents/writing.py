@@ -1,6 +1,7 @@
 """Writes that are too rare to keep a connection for."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
@@ -13,10 +14,17 @@ _PER_FLUSH = 10_000  # well within the client's queue
 _AT_LEAST_ONCE = {"enable.idempotence": False, "acks": "all", "max.in.flight": 1}
 
 
+class Record(NamedTuple):
+    key: bytes
+    value: bytes
+    headers: dict[str, str] | None = None
+    partition: int = -1  # as the key decides
+
+
 def write_records(
-    settings: Settings, topic: str, records: Sequence[tuple[bytes, bytes]], may_repeat: bool = False
+    settings: Settings, topic: str, records: Sequence[Record], may_repeat: bool = False
 ) -> None:
-    """Keys and values, in order, to partition 0. Blocks until Kafka has them; raises UserError.
+    """Writes them in order, and blocks until Kafka has them. Raises UserError.
 
     `may_repeat` says that all readers drop a record which a retry has written twice.
     """
@@ -27,8 +35,15 @@ def write_records(
     producer = kafka_client(Producer, settings, config)
     try:
         for start in range(0, len(records), _PER_FLUSH):
-            for key, value in records[start : start + _PER_FLUSH]:
-                producer.produce(topic, value, key, 0, on_delivery=lambda e, _: errors.append(e))
+            for key, value, headers, partition in records[start : start + _PER_FLUSH]:
+                producer.produce(
+                    topic,
+                    value,
+                    key,
+                    partition,
+                    on_delivery=lambda error, _: errors.append(error),
+                    headers=list((headers or {}).items()),
+                )
             producer.flush()
             if failure := next(filter(None, errors), None):
                 raise KafkaException(failure)

@@ -142,10 +142,13 @@ def test_an_alert_with_no_date_is_refused(moment):
         avro.decode_alert(avro.encode_alert(replace(ALERT, detected_at=moment)))
 
 
+@pytest.mark.parametrize("retry", ["safe", "after_repair", "unknown", "never"])
 @pytest.mark.parametrize("schema", [avro.ALERT, avro.ALERT_V2, avro.ALERT_V1])
-def test_every_version_of_an_alert_can_be_peeked_at(schema):
-    record = schema.write(msgspec.to_builtins(ALERT_V1))
-    assert avro.peek_at_alert(record) == avro.AlertHead(ALERT.id, ALERT.incident, ALERT.event_class)
+def test_every_version_of_an_alert_can_be_peeked_at(schema, retry):
+    alert = replace(ALERT_V1, retry=retry, retry_safe=retry == "safe")
+    record = schema.write(msgspec.to_builtins(alert))
+    head = ALERT.id, ALERT.incident, ALERT.event_class, ALERT.rule, avro.decode_alert(record).retry
+    assert avro.peek_at_alert(record) == avro.AlertHead(*head)
     for bad in (None, record[:30], encode_events([WRITE])):
         with pytest.raises(BadRecord):
             avro.peek_at_alert(bad)

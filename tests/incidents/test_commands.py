@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from monitor.cli.main import main
 from monitor.codec.avro import encode_alert
 from monitor.incidents.alerts import publish_alerts
-from monitor.incidents.writing import write_records
+from monitor.incidents.writing import Record, write_records
 from monitor.transport.producer import EventProducer
+from monitor.transport.topic_reader import every_record
 from monitor.transport.topics import ensure_topics
 from tests.engine.histories import alerts_of, case, history
 from tests.server.support import SPREAD
@@ -60,13 +61,15 @@ def test_from_open_to_resolved_and_open_again(pipeline_env, rollwatch):
         assert (row["state"], row["reopened"]) == ("open", True)
 
 
-def test_a_long_list_shows_the_latest_and_counts_the_rest(pipeline_env, rollwatch, capsys):
+def test_a_long_list_shows_the_latest_of_equals(
+    pipeline_env, rollwatch, capsys
+):
     settings, [alert] = settings_from(pipeline_env), alerts_of(case("pruned-file"))
     ensure_topics(settings)
     alerts = [replace(alert, id=f"a{n}", incident=f"i{n}", detected_at=n + 1.0) for n in range(103)]
     publish_alerts(settings, [*alerts, alerts[-1]])
     cut_short = encode_alert(replace(alert, id="cut", incident="i102"))[:-9]
-    write_records(settings, settings.alerts_topic, [(b"", cut_short), (b"", b"not an alert")])
+    write_records(settings, settings.alerts_topic, [Record(b"", cut_short), Record(b"", b"junk")])
     for incident in ("i0", "i101"):
         rollwatch("incidents", "resolve", incident, "--no-trace", "--by", "me")
     publish_alerts(settings, [replace(alerts[0], id="news", detected_at=200.0)])
@@ -78,10 +81,50 @@ def test_a_long_list_shows_the_latest_and_counts_the_rest(pipeline_env, rollwatc
     assert main(["incidents"]) == 0
     out, err = capsys.readouterr()
     assert out.count("the last at") == 100
-    assert err == (
-        "102 incidents, of which these are the latest 100, untraced; "
-        "--limit N lists and traces the latest N. --all also lists 1 resolved.\n"
+    assert err.splitlines()[0] == (
+        "102 incidents, of which these are the gravest 100 of each state, untraced. "
+        "--all also lists 1 resolved."
     )
+
+
+def test_a_storm_hides_no_graver_or_open_incident(pipeline_env, rollwatch, capsys):
+    def publish(text, *incidents):
+        alert, *_ = alerts_of(history(text))
+        publish_alerts(settings, [replace(alert, id=each, incident=each) for each in incidents])
+
+    def listing():
+        assert main(["incidents"]) == 0
+        out, err = capsys.readouterr()
+        return [line.split()[0] for line in out.splitlines() if "the last at" in line], out, err
+
+    ensure_topics(settings := settings_from(pipeline_env))
+    publish("L write charge v irreversible; L abort", "paid")
+    publish("L write k v; L abort", *(f"storm-{n}" for n in range(120)))
+    shown, out, err = listing()
+    assert (len(shown), shown[-2:]) == (100, ["storm-119", "paid"])
+    assert "  21 open: incomplete_undo\n" in err
+    assert "until then" not in out and out.count("a repair may not be enough") == 99
+
+    rollwatch("incidents", "ack", "--matching", "incomplete_undo", "--yes", "--no-trace", "--by=me")
+    publish("L write k v; L abort", "fresh")
+    publish("L write k v; L abort", "storm-7")  # the workers may repeat an alert
+    shown, _, err = listing()
+    assert (len(shown), shown[-3:]) == (102, ["storm-7", "fresh", "paid"])
+    assert "  20 acknowledged: incomplete_undo\n" in err
+
+
+def test_a_published_alert_has_the_key_and_the_headers_of_a_workers(pipeline_env):
+    settings, [alert] = settings_from(pipeline_env), alerts_of(case("pruned-file"))
+    ensure_topics(settings)
+    publish_alerts(settings, [alert])
+    [record] = every_record(settings, settings.alerts_topic)
+    assert record.key().decode() == alert.incident
+    assert {name: value.decode() for name, value in record.headers()} == {
+        "id": alert.id,
+        "event_class": "byzantine_rollback",
+        "rule": alert.rule,
+        "severity": alert.severity,
+    }
 
 
 def test_saying_that_a_branch_was_discarded_repairs_and_raises_nothing(pipeline_env, rollwatch):

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from redis import WatchError
 
-from monitor.codec.avro import encode_alert
+from monitor.codec.avro import alert_headers, alert_key, encode_alert
 from monitor.engine.partition.formats import STATE_FORMAT, TABLES, migrate, tables_to_load
 from monitor.engine.store.tables import Changes, Rows, StoreFailed
 from monitor.errors import UserError
@@ -44,9 +44,13 @@ class Entry(msgspec.Struct, kw_only=True):
 
     @staticmethod
     def of(alert: Alert, kind: Literal["alert", "canary"] = "alert") -> "Entry":
-        headers = {name: getattr(alert, name) for name in ("id", "event_class", "rule", "severity")}
-        key, value, frontier = alert.incident.encode(), encode_alert(alert), alert.invalidate_count
-        return Entry(kind=kind, key=key, value=value, headers=headers, frontier=frontier)
+        return Entry(
+            kind=kind,
+            key=alert_key(alert),
+            value=encode_alert(alert),
+            headers=alert_headers(alert),
+            frontier=alert.invalidate_count,
+        )
 
 
 class Position(msgspec.Struct, frozen=True):
