@@ -18,7 +18,6 @@ from monitor.engine.partition.reorder import Reorderer
 from monitor.engine.partition.sources import SILENCE, Sources
 from monitor.engine.partition.stored import LATELY, Loss, Progress
 from monitor.engine.partition.work import SLOW, Work
-from monitor.engine.rules.unheard import uncovered_write
 from monitor.engine.state.namespace import Timer
 from monitor.engine.state.registry import EVERY_NAMESPACE
 from monitor.engine.state.rows import UNTIL_FURTHER_NOTICE
@@ -27,7 +26,7 @@ from monitor.engine.store.encoding import FINGERPRINT
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.tables import Changes, Reader, Rows, StoreFailed, encode
 from monitor.engine.timers import run_next_timer
-from monitor.engine.verdicts.foresight import paused_repeats
+from monitor.engine.verdicts.foresight import paused_repeats, uncovered_write
 from monitor.model.alert import Alert
 from monitor.model.event import Event
 from monitor.model.policy import Policy
@@ -398,9 +397,7 @@ class Partition:
         if due <= now - LONGEST_HOLD:
             return False
         buffer = self._reorderer.buffers.get(name)
-        if (buffer is not None and buffer.arrivals[0].due < due) or self._heard_until(
-            name, due
-        ) < due:
+        if self._heard_until(name, due) < due or (buffer is not None and buffer.first_due < due):
             return True
         # A sender that reports no progress may have replaced a leftover before the abort.
         space = self._engine.spaces.get(name)  # loading one sets its timers again
