@@ -19,8 +19,7 @@ from tests.support.waiting import wait_for
 from tests.worker.harness import Pipeline
 
 SHOPKEEPERS = [sys.executable, "-m", "tests.order.shopkeepers"]
-# A corrected clock's error can put a read of a value that repeats beside the wrong writer.
-MOST_WARNED = 0.01  # of the runs
+ANY_ALERT = ["byzantine_rollback", "unverified_rollback"]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +36,7 @@ def test_nobody_is_paged_for_healthy_work_and_every_dirty_read_is_proven(stalls,
         oncall, planted = stack.enter_context(PagerDutyMock()), stack.enter_context(PagerDutyMock())
         config = write_config(
             tmp_path,
-            oncall=table_for(oncall, exclude_namespaces=["prices", "marker*"]),
+            oncall=table_for(oncall, classes=ANY_ALERT, exclude_namespaces=["prices", "marker*"]),
             planted=table_for(planted, namespaces=["prices"]),
         )
         stack.enter_context(Relay(env | secrets_for(), config)).wait_until_ready()
@@ -78,15 +77,9 @@ def test_nobody_is_paged_for_healthy_work_and_every_dirty_read_is_proven(stalls,
         worker.wait_until(lambda: not worker.metric("rollwatch_held_events"), "all was judged")
 
         dirty = re.findall(r"^dirty (\S+)$", agents[0].output, re.MULTILINE)
-        alerts, runs = pipeline.settle(), int(pipeline.redis.get("runs"))
-        warnings = [each for each in alerts if each.rule == "ambiguous_read"]
-        assert len(warnings) <= MOST_WARNED * runs
-        assert all(each.namespace != "prices" for each in warnings)
-        found = [
-            (each.rule, each.victim_run or each.summary) for each in alerts if each not in warnings
-        ]
+        found = [(each.rule, each.victim_run or each.summary) for each in pipeline.settle()]
         print(*(each for each in pipeline.alerts() if each.namespace != "prices"), sep="\n")
         assert sorted(found) == sorted(("contaminated_read", run) for run in dirty) != []
         wait_for(lambda: planted.accepted, "a page for the dirty reads")
         assert oncall.requests == []
-        print(f"{runs} runs, {len(dirty)} dirty reads, {len(warnings)} warnings")
+        print(f"{int(pipeline.redis.get('runs'))} runs, {len(dirty)} dirty reads")

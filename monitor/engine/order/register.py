@@ -86,18 +86,20 @@ class Register:
         """The first few of these that are less than `slack` after the oldest that is not placed."""
         found: list[int] = []
         if events is not None:
-            limit = self.stamps[state.first] + slack
-            for place in range(bisect_left(events, state.first), len(events)):
-                at = events[place]
-                if len(found) == MOST_CHOICES or (at > state.first and self.stamps[at] >= limit):
-                    break
-                if not state.placed >> (at - state.first) & 1:
-                    found.append(at)
-        return found
+            first, placed, _ = state
+            end = bisect_left(self.stamps, self.stamps[first] + slack, first + 1)
+            start = bisect_left(events, first)
+            near = events[start : start + MOST_CHOICES + placed.bit_count()]
+            found = [at for at in near if at < end and not placed >> (at - first) & 1]
+        return found[:MOST_CHOICES]
 
     def is_free(self, state: State, at: int) -> bool:
         """Whether all that must come before the event has been placed."""
-        return at == state.first or all(state.has(each) for each in self.follows[at])
+        first, placed, _ = state
+        for each in self.follows[at]:
+            if each >= first and not placed >> (each - first) & 1:
+                return False
+        return True
 
     def after(self, state: State, at: int) -> State:
         placed, held = state.placed | 1 << (at - state.first), state.held
@@ -107,6 +109,15 @@ class Register:
             held = self.found[at]  # otherwise a read of another value is stale, and changes nothing
         done = (~placed & placed + 1).bit_length() - 1
         return State(state.first + done, placed >> done, held)
+
+    def fits(self) -> bool:
+        """Whether each change says what it found and left, and all fit in their present order."""
+        held = self.original
+        for event, found, changes in zip(self.events, self.found, self.is_change, strict=True):
+            if found != held and (changes or found is not None):
+                return False
+            held = event.digest if changes else held
+        return None not in self.givers
 
     def repeats(self) -> set[str | None]:
         """The digests that have more than one origin."""

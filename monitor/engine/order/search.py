@@ -10,6 +10,7 @@ from typing import Final, NamedTuple
 from monitor.engine.order.register import MOST_CHOICES, Register, State
 
 _MISFIT: Final = 3  # flaws; a step that only looks wrong is one
+_SPLIT: Final = 8  # how much more it counts to part a branch's events than to move them together
 _NARROW: Final = 3
 _WIDE: Final = 8
 _SPARE_STEPS: Final = 5000  # a short history gets a wider beam
@@ -33,14 +34,13 @@ class Found(NamedTuple):
 
 def search(register: Register) -> Found:
     skew, reach = register.stretch.skew, register.stretch.reach
-    best = _best_path(register, 1, reach)
-    if best.flaws or best.distance:
-        # Where each write brings a new value, few orders fit, and a narrow beam has them all.
-        is_telling = not register.repeats() and None not in register.givers
-        width = _NARROW if is_telling else _WIDE
-        best = min(best, _best_path(register, width, min(skew, reach)), key=_cost)
-    if best.flaws >= _MISFIT:
-        widest = max(_SPARE_STEPS // len(register.events), _WIDE)
+    if register.fits():
+        return Found(list(range(len(register.events))), [], 0.0)
+    # Where each write brings a new value, few orders fit, and a narrow beam has them all.
+    is_telling = not register.repeats() and None not in register.givers
+    best = _best_path(register, _NARROW if is_telling else _WIDE, min(skew, reach))
+    if best.flaws:
+        widest = max(_SPARE_STEPS // len(register.events), _WIDE) if best.flaws >= _MISFIT else 1
         best = min(best, _best_path(register, widest, reach), key=_cost)
     steps = _steps_of(best)
     stamps = [register.stamps[step.last] for step in steps]
@@ -91,7 +91,10 @@ def _next_events(register: Register, state: State, slack: float) -> list[tuple[i
             return steps
     elif state.held is not None and not register.is_change[state.first]:
         return [(state.first, False)]
-    for at in register.choices(state, slack):
+    # If the oldest event finds what is there, only others that do so have a reason to pass it.
+    is_wanted = wanted is not None and wanted == state.held
+    rivals = register.unplaced(register.finders[wanted], state, slack) if is_wanted else None
+    for at in rivals or register.choices(state, slack):
         if register.is_free(state, at):
             steps.append((at, False))
             if state.held is not None and not register.is_change[at]:
@@ -137,4 +140,4 @@ def _distance(register: Register, state: State, last: int, at: int) -> float:
     stamps = register.stamps
     distance = stamps[at] - stamps[state.first] if at != state.first else 0.0
     own = register.next_of_branch.get(last, at)
-    return distance + stamps[at] - stamps[own] if own < at else distance
+    return distance + _SPLIT * (stamps[at] - stamps[own]) if own < at else distance
