@@ -6,7 +6,7 @@ from math import inf, isinf
 from operator import attrgetter
 
 from monitor.engine.engine import Engine
-from monitor.engine.order.arrange import arranged
+from monitor.engine.order.arrange import arrange, arranged
 from monitor.engine.order.recording import in_step, may_hide_damage
 from monitor.engine.order.screen import is_suspect
 from monitor.engine.order.stretch import Past, by_stamp
@@ -17,7 +17,7 @@ from monitor.model.event import Event
 
 _SEQ = attrgetter("seq")
 _SOURCE = attrgetter("source")
-_ADRIFT = "its processes' clocks disagree, and its values are too few to show by how much"
+_UNPLACED = "its processes' clocks disagree, and its values are too few to show by how much"
 
 
 def in_order(events: Iterable[Event]) -> Iterator[Event]:
@@ -50,19 +50,22 @@ def _without_repeats(history: list[Event]) -> Iterator[Event]:
         yield event
 
 
-def _as_it_happened(history: list[Event], engine: Engine, now: float) -> Iterable[Event]:
+def _as_it_happened(
+    history: list[Event], engine: Engine, now: float
+) -> tuple[Iterable[Event], bool]:
+    """Also whether damage could hide behind a clock that could not be placed."""
     name, timing = history[0].namespace, engine.timing
-    past, has_clock = Past(engine.find, name), any(e.clock is not None for e in history)
-    if has_clock and len(set(map(_SOURCE, history))) > 1 and history[0].seq is not None:
+    past, is_shared = Past(engine.find, name), len(set(map(_SOURCE, history))) > 1
+    if is_shared and any(e.clock is not None and e.seq is not None for e in history):
         space = engine.admit(name, now)
         space.head.unvouched_until = inf  # a file does not say that it has every process
         if timing.reorder_wait:
             history, timing = in_step(history, past, timing)
             space.timing = timing
-    if not is_suspect(history, past):
-        return history
-    ordered = arranged(history, past, timing)
-    return list(ordered) if isinf(timing.clock_skew) else ordered
+    if isinf(timing.clock_skew):
+        history = arrange(history, len(history), past, timing).events
+        return history, may_hide_damage(history)
+    return arranged(history, past, timing) if is_suspect(history, past) else history, False
 
 
 def judge(
@@ -80,15 +83,13 @@ def judge(
     histories = dict(_histories(event for event in events if event.op != "presence"))
     progress = iter(watch(chain.from_iterable(histories.values())))
     for name, history in histories.items():
-        ordered, found = _as_it_happened(history, engine, now), list[Alert]()
+        (ordered, is_unplaced), found = _as_it_happened(history, engine, now), list[Alert]()
         for event, _ in zip(ordered, progress, strict=False):
             if alerts := feed(event, now):
                 found += alerts
                 yield from alerts
         yield from (last := engine.finish(now))
-        space = engine.find(name)
-        is_quiet = all(alert.event_class == "hazard" for alert in (*found, *last))
-        if space and is_quiet and may_hide_damage(ordered, space.timing):
-            yield from engine.lose_events(name, _ADRIFT, now, always=True)
+        if is_unplaced and all(alert.event_class == "hazard" for alert in (*found, *last)):
+            yield from engine.lose_events(name, _UNPLACED, now, always=True)
         engine.clear()  # so that a file costs the memory of its largest namespace, not of all
     next(progress, None)  # lets it finish

@@ -48,3 +48,23 @@ def test_they_are_never_damage(kind, micros_apart):
     assert damage(alerts) == []
     if kind == "counter":  # its values tell the clocks' offsets, and the others' are too alike
         assert sum(alert.event_class != "hazard" for alert in alerts) <= RUNS / 50
+
+
+def test_a_read_stays_with_its_own_write_and_not_beside_a_losers_equal_value():
+    """The reader's clock is 14 ms behind. It read what W had written, after L's turn."""
+    turns = [
+        (0, "L", "write", "7", "8"),
+        (700, "L", "undo", "8", "7"),
+        (800, "L", "abort", None, None),
+        (10_300, "W", "write", "7", "8"),
+        (10_400, "W", "commit", None, None),
+        (-3300, "R", "read", "7", None),
+        (-3200, "R", "write", "6", "7"),
+        (-3100, "R", "commit", None, None),
+    ]
+    events = [Event("ns", "write", seq=EPOCH, key="k", digest="8", source="L")]
+    for micros, who, op, digest, before in turns:
+        key = digest and "k"
+        seq = EPOCH + 500_000 + micros
+        events.append(Event("ns", op, who, who, seq, key, digest, before, source=who))
+    assert [alert for alert in alerts_of(events) if alert.event_class != "hazard"] == []

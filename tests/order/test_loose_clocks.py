@@ -19,16 +19,18 @@ def verdict(events):
 
 
 @pytest.mark.parametrize("without", [BLIND, (*BLIND, "equal_values")], ids=["repeats", "unique"])
-def test_clocks_an_hour_apart_give_no_false_damage_and_hide_none(without):
+@pytest.mark.parametrize("seeds", [300, pytest.param(2000, marks=pytest.mark.chaos)])
+def test_clocks_an_hour_apart_give_no_false_damage_and_hide_none(without, seeds):
     tally = Counter()
-    for seed in range(300):
+    for seed in range(seeds):
         for careful in (True, False):
             execution = Execution(seed, careful, telling=True, without=without)
             if careful or execution.differs():
                 tally[careful, verdict(execution.as_reported(skew=AN_HOUR))] += 1
+    print(dict(tally))
     assert tally[True, "damage"] == tally[False, "silent"] == 0
     assert tally[False, "damage"] >= 0.95 * (tally[False, "damage"] + tally[False, "warning"])
-    assert tally[True, "warning"] <= (3 if "equal_values" in without else 100)
+    assert tally[True, "warning"] <= seeds * (0.01 if "equal_values" in without else 0.3)
 
 
 @pytest.mark.parametrize(("pause", "expected"), [(3000, "damage"), (350_000, "warning")])

@@ -118,3 +118,14 @@ def test_a_lost_record_keeps_its_place_behind_a_window():
     driver.now += 0.2
     driver.send(reported("p1 - read j v", start=200))
     assert [alert.rule for alert in driver.wait(2)] == ["contaminated_read", "evidence_gap"]
+
+
+def test_a_cover_in_the_next_round_is_waited_for():
+    race = "p1 R read j new; p1 R commit; p2 - write j new before=old"
+    loser = "p1 L write k a before=o; +940; p1 L abort; +80; p2 - write k b before=a"
+    later = "; ".join(f"+200; p{n % 2} - read j new; p1 - write n {n % 2}" for n in range(20))
+    events, driver = reported(f"{race}; {loser}; {later}"), Driver()
+    for event in events:
+        driver.wait((event.seq - events[0].seq) / 1e6 + NOW - driver.now)
+        driver.send([event])
+    assert driver.alerts + driver.wait(100) == []

@@ -59,8 +59,8 @@ def arranged(history: list[Event], past: Past, timing: Timing) -> Iterator[Event
     stamps, start, early = stamps_of(history), 0, set[int]()
     while start < len(history):
         cut, horizon = next_round(stamps[start], timing)
-        if horizon > stamps[-1] or isinf(timing.clock_skew):
-            cut = horizon = inf
+        if horizon > stamps[-1]:
+            cut = horizon
         end = bisect_right(stamps, cut)
         own = [event for event in history[start:end] if id(event) not in early]
         later = [e for e in history[end : bisect_right(stamps, horizon)] if id(e) not in early]

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import Final
 
-from monitor.engine.order.register import MOST_CHOICES, Register, State
+from monitor.engine.order.register import FURTHEST, MOST_CHOICES, Register, State
 from monitor.engine.order.search import Found
 from monitor.engine.order.stretch import Name, Stretch
 
@@ -77,7 +77,7 @@ def has_harmless_order(register: Register, slack: float) -> bool | None:
     # Each state has what the register may rightfully hold, had the survivors run alone.
     stack: list[tuple[State, frozenset[str | None]]]
     stack = [(register.start, frozenset([register.start.held]))]
-    seen, is_exhaustive = set(stack), True
+    seen, is_exhaustive = set(stack), len(events) <= FURTHEST
     while stack and len(seen) < _SPARE_STEPS + _STEPS_PER_EVENT * len(events):
         state, rightful = stack.pop()
         if state.first == len(events):

@@ -7,10 +7,9 @@ one process, and the values have to prove the rest.
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from itertools import pairwise
-from math import inf, isinf
+from math import inf
 from typing import Final
 
 from msgspec.structs import replace
@@ -21,13 +20,14 @@ from monitor.engine.order.offsets import clock_offsets
 from monitor.engine.order.precedence import family_order
 from monitor.engine.order.register import Register, events_by_key, with_sweeps
 from monitor.engine.order.search import search
-from monitor.engine.order.stretch import Past, Stretch, by_stamp, found_by, is_change
+from monitor.engine.order.stretch import ROLLBACKS, Past, Stretch, by_stamp, found_by, is_change
 from monitor.engine.state.stamps import MICROS
 from monitor.model.event import Event
 from monitor.model.timing import Timing
 
 _FEWEST_STALE_READS: Final = 3  # fewer are taken for what they seem
 _FEWEST_HANDOVERS: Final = 5
+_MOST_SEARCHED: Final = 500  # a key with more events has enough to compare clocks by
 _SAME_SESSION: Final = 60 * MICROS
 
 
@@ -36,10 +36,9 @@ def in_step(history: list[Event], past: Past, timing: Timing) -> tuple[list[Even
     unclocked = timing._replace(clock_skew=inf)
     stretch = Stretch(history, past, unclocked)
     keys, wait = _shared_keys(stretch), stretch.lateness
-    if not _shows_a_wrong_clock(stretch, keys, timing):
+    if not (_parts_relatives(stretch) or _parts_values(stretch, keys, timing)):
         return _with_doubts_across_sessions(stretch, keys), timing
-    offsets = clock_offsets(([history[at] for at in each] for each in keys.values()), inf, 1)
-    history = by_stamp([_shifted(event, offsets.get(event.clock, 0)) for event in history])
+    history = _aligned(history, [[history[at] for at in each] for each in keys.values()])
     took, gave, misfits = Counter[str | None](), Counter[str | None](), Counter[str | None]()
     for indexes in _shared_keys(Stretch(history, past, timing)).values():
         events = [history[at] for at in indexes]
@@ -55,13 +54,10 @@ def in_step(history: list[Event], past: Past, timing: Timing) -> tuple[list[Even
     return history, unclocked
 
 
-def may_hide_damage(judged: Iterable[Event], timing: Timing) -> bool:
+def may_hide_damage(judged: list[Event]) -> bool:
     """Whether the verdict on a rollback could change with a clock that has not been placed."""
-    if not isinf(timing.clock_skew) or all(
-        e.op not in ("undo", "restore", "abort") for e in judged
-    ):
-        return False
-    return any(
+    has_rollback = any(event.op in (*ROLLBACKS, "abort") for event in judged)
+    return has_rollback and any(
         event.unordered
         or (event.op == "read" and event.digest is None)
         or (is_change(event) and None in (event.before, event.digest))
@@ -70,32 +66,41 @@ def may_hide_damage(judged: Iterable[Event], timing: Timing) -> bool:
 
 
 def _shared_keys(stretch: Stretch) -> dict[str, list[int]]:
-    on_key = events_by_key(stretch, list(range(len(stretch.events))))
+    on_key = events_by_key(stretch, range(len(stretch.events)))
     clocks = [event.clock for event in stretch.events]
     return {key: each for key, each in on_key.items() if len({clocks[at] for at in each}) > 1}
 
 
-def _shows_a_wrong_clock(stretch: Stretch, keys: dict[str, list[int]], timing: Timing) -> bool:
-    """Whether relatives or values are out of order by the stamps, and another order explains it."""
+def _parts_relatives(stretch: Stretch) -> bool:
+    """Whether, by the stamps, a child begins well before its parent or after its rollback."""
     events, stamps = stretch.events, stretch.stamps
     for first, second in family_order(stretch):
-        # A child may well go on after its parent's rollback, but it does not begin after it.
         start = stretch.lives[stretch.names[first]][0]
         is_late = stamps[start] - stamps[second] > stretch.lateness
         if is_late and events[start].op == "fork" and events[start].clock != events[second].clock:
             return True
-    # Most histories give no cause to make it.
-    clocked, stale_reads = cache(partial(Stretch, events, stretch.past, timing)), 0
+    return False
+
+
+def _parts_values(stretch: Stretch, keys: dict[str, list[int]], timing: Timing) -> bool:
+    """Whether, by the stamps, values are found out of time, and other clocks would explain it."""
+    events, wait, stale_reads = stretch.events, stretch.lateness, 0
+    clocked = cache(partial(Stretch, events, stretch.past, timing))  # most histories need none
     sweeps = [at for at, event in enumerate(events) if event.key is None and is_change(event)]
     for key, own in keys.items():
         indexes = with_sweeps(clocked(), key, own, sweeps) if sweeps else own
-        if any(_out_of_time([events[at] for at in indexes], stretch.lateness)):
+        history = [events[at] for at in indexes]
+        if not (count := len(_out_of_time(history, wait))):
+            continue
+        if len(history) <= _MOST_SEARCHED:
             register = Register(clocked(), key, indexes, {})
             misfits = search(register).misfits
             if len(search(Register(stretch, key, indexes, {})).misfits) < len(misfits):
                 if not all(_may_be_stale(register, at) for at in misfits):
                     return True
                 stale_reads += len(misfits)
+        elif 2 * len(_out_of_time(_aligned(history, [history]), wait)) < count:
+            stale_reads += count
     return stale_reads >= _FEWEST_STALE_READS
 
 
@@ -105,10 +110,11 @@ def _may_be_stale(register: Register, at: int) -> bool:
     return was_held and not register.is_change[at]
 
 
-def _out_of_time(events: list[Event], wait: float) -> Iterator[Event]:
+def _out_of_time(events: list[Event], wait: float) -> list[Event]:
     """Those of one key that find a value which nobody had at about that time."""
     met: dict[str | None, list[tuple[int, int]]] = {}
-    held, near = None, 0.75 * wait  # what a round puts right by itself, with some margin
+    held, misfits = None, []
+    near = 0.75 * wait  # what a round puts right by itself, with some margin
     for at, event in enumerate(events):
         found, seq = found_by(event), event.seq or 0
         if held is not None and found not in (None, held):
@@ -116,9 +122,10 @@ def _out_of_time(events: list[Event], wait: float) -> Iterator[Event]:
             start = bisect_left(met[found], (seq - near,))
             others = (each for time, each in met[found][start : start + 8] if time < seq + near)
             if not any(each < at or events[each].clock != event.clock for each in others):
-                yield event
+                misfits.append(event)
         if is_change(event) or (held is None and found is not None):
             held = event.digest
+    return misfits
 
 
 def _meetings(events: list[Event]) -> dict[str | None, list[tuple[int, int]]]:
@@ -130,10 +137,15 @@ def _meetings(events: list[Event]) -> dict[str | None, list[tuple[int, int]]]:
     return met
 
 
-def _shifted(event: Event, offset: int) -> Event:
-    if not offset or event.seq is None or abs(event.seq + offset) >= 2**63:
-        return event
-    return replace(event, seq=event.seq + offset, shift=offset)
+def _aligned(history: list[Event], keys: list[list[Event]]) -> list[Event]:
+    offsets, moved = clock_offsets(keys, inf, 1), []
+    for event in history:
+        shift = offsets.get(event.clock, 0)
+        can_move = shift and event.seq is not None and abs(event.seq + shift) < 2**63
+        moved.append(
+            replace(event, seq=(event.seq or 0) + shift, shift=shift) if can_move else event
+        )
+    return by_stamp(moved)
 
 
 def _with_doubts_across_sessions(stretch: Stretch, keys: dict[str, list[int]]) -> list[Event]:

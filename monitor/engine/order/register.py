@@ -1,7 +1,7 @@
 """One key's events as operations on a register: each finds a value, and may leave another."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Final, NamedTuple
 
 from monitor.engine.order.precedence import Edge
@@ -9,6 +9,7 @@ from monitor.engine.order.stretch import Name, Stretch, found_by, is_change
 from monitor.engine.state.stamps import covers
 
 MOST_CHOICES: Final = 16
+FURTHEST: Final = 2048  # how many events one may be pulled past
 _MOST_SWEEPS: Final = 64
 
 
@@ -23,7 +24,7 @@ class State(NamedTuple):
         return event < self.first or bool(self.placed >> (event - self.first) & 1)
 
 
-def events_by_key(stretch: Stretch, order: list[int]) -> dict[str, list[int]]:
+def events_by_key(stretch: Stretch, order: Iterable[int]) -> dict[str, list[int]]:
     on_key: dict[str, list[int]] = {}
     for index in order:
         event = stretch.events[index]
@@ -88,7 +89,7 @@ class Register:
         if events is not None:
             first, placed, _ = state
             end = bisect_left(self.stamps, self.stamps[first] + slack, first + 1)
-            start = bisect_left(events, first)
+            start, end = bisect_left(events, first), min(end, first + FURTHEST)
             near = events[start : start + MOST_CHOICES + placed.bit_count()]
             found = [at for at in near if at < end and not placed >> (at - first) & 1]
         return found[:MOST_CHOICES]

@@ -21,7 +21,7 @@ from monitor.engine.order.arrange import arrange, next_round
 from monitor.engine.order.screen import Screen
 from monitor.engine.order.strangers import shows_a_stranger
 from monitor.engine.order.stretch import Past, by_stamp, stamps_of
-from monitor.engine.partition.stored import Arrival, Clock, Loss, Marks, Row, Stamp
+from monitor.engine.partition.stored import LATELY, Arrival, Clock, Loss, Marks, Row, Stamp
 from monitor.engine.store.encoding import encode_with_fingerprints, fingerprint
 from monitor.engine.store.tables import encode, row_name
 from monitor.model.event import Event
@@ -74,6 +74,7 @@ class Buffer:
         self._screen: Screen | None = None  # until an event has a clock
         self._forget_at = -inf
         self._stranger_after = 0  # while it waits for a stranger, how many sources it knew
+        self._strained_until = -inf
 
     def load(self, rows: dict[int, Row]) -> None:
         self.marks = rows[max(rows)].marks
@@ -93,6 +94,11 @@ class Buffer:
     def next_due(self) -> float:
         """Of the first arrival that has not had its turn."""
         return self.arrivals[self.marks.ripe].due if self.marks.ripe < len(self.arrivals) else inf
+
+    @property
+    def first_due(self) -> float:
+        """Of the first arrival that has not been judged, though it may have had its turn."""
+        return self.arrivals[0].due if self.arrivals else inf
 
     def awaits_a_stranger(self, patient_after: float) -> bool:
         return self._stranger_after == len(self.sources) > 0 and self.next_due > patient_after
@@ -125,6 +131,8 @@ class Buffer:
         What was due after `patient_after` can still wait for a stranger.
         """
         arrivals, marks = self.arrivals, self.marks
+        if self._stranger_after == len(self.sources):  # none came, so strain is no sign of one here
+            self._strained_until = marks.cut + LATELY
         self._stranger_after = 0
         while marks.ripe < len(arrivals) and (arrival := arrivals[marks.ripe]).due <= cut:
             if self._is_packed:
@@ -169,6 +177,7 @@ class Buffer:
             places = self._unjudged(range(self._end(horizon)))
             events, own = [self._events[at] for at in places], bisect_left(places, self._end(cut))
             arranged, pulled, is_strained = arrange(events, own, self._past, self._timing)
+            is_strained &= self.marks.cut >= self._strained_until
             if can_wait and (is_strained or shows_a_stranger(arranged, self._past)):
                 self._stranger_after = len(self.sources)
                 return
