@@ -74,15 +74,6 @@ def _follows_a_read_back(space: Space, verdict: Verdict) -> bool:
     return at > undo.id if seconds is None else seconds >= space.timing.clock_skew
 
 
-def uncovered_write(space: Space | None, finding_id: int) -> Event | None:
-    """If the finding is a leftover that nothing has read back, the loser's write."""
-    finding = space.findings.get(finding_id) if space else None
-    if space is None or finding is None or finding.kind != "leftover" or not finding.paused:
-        return None
-    value = space.steps[finding.step]
-    return None if value.undone or value.revived_by else value.event
-
-
 @signals.SAW_UNREPORTED.listen
 def _suspect_a_stranger(space: Space, look: signals.Look) -> None:
     """Whoever wrote it is not being waited for, and may write a loser's value just as well."""

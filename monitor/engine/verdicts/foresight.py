@@ -1,4 +1,4 @@
-"""What can be said of deeds ahead of their turn, while some source is behind."""
+"""Which verdicts can go out while some source is behind, and which must wait for it."""
 
 from collections.abc import Iterator
 
@@ -13,6 +13,15 @@ def paused_repeats(space: Space) -> list[Finding]:
     """Deeds that were done twice, unless a compensation comes that is stamped a moment later."""
     names = [name for name in space.filed if name[0] == "repeat"]
     return [each for name in names if (each := space.findings[space.filed[name]]).paused]
+
+
+def uncovered_write(space: Space | None, finding_id: int) -> Event | None:
+    """If the finding is a leftover that nothing has read back, the loser's write."""
+    finding = space.findings.get(finding_id) if space else None
+    if space is None or finding is None or finding.kind != "leftover" or not finding.paused:
+        return None
+    value = space.steps[finding.step]
+    return None if value.undone or value.revived_by else value.event
 
 
 def without_compensable(
