@@ -70,7 +70,7 @@ def _best_path(register: Register, width: int, slack: float) -> Path:
                 last = Path(path.flaws, path.distance, state.first, False, path)
                 reached.setdefault(register.after(state, state.first), last)
                 continue
-            for at, is_misfit in _next_events(register, state, slack):
+            for at, is_misfit in _next_events(register, state, path.last, slack):
                 following = register.after(state, at)
                 flaws = _MISFIT if is_misfit else _flaws(register, state, path.last, at, following)
                 distance = path.distance + _distance(register, state, path.last, at)
@@ -81,7 +81,9 @@ def _best_path(register: Register, width: int, slack: float) -> Path:
     return beam[0][1]
 
 
-def _next_events(register: Register, state: State, slack: float) -> list[tuple[int, bool]]:
+def _next_events(
+    register: Register, state: State, last: int, slack: float
+) -> list[tuple[int, bool]]:
     """The events that can go next, each with whether it is a misfit there."""
     steps: list[tuple[int, bool]] = []
     wanted = register.found[state.first]
@@ -90,7 +92,7 @@ def _next_events(register: Register, state: State, slack: float) -> list[tuple[i
         if not _givers(register, state, wanted):
             return steps
     elif state.held is not None and not register.is_change[state.first]:
-        return [(state.first, False)]
+        return [(state.first, False), *_going_on(register, state, last, slack)]
     # If the oldest event finds what is there, only others that do so have a reason to pass it.
     is_wanted = wanted is not None and wanted == state.held
     rivals = register.unplaced(register.finders[wanted], state, slack) if is_wanted else None
@@ -100,6 +102,14 @@ def _next_events(register: Register, state: State, slack: float) -> list[tuple[i
             if state.held is not None and not register.is_change[at]:
                 break  # nothing is gained by passing a read that fits
     return steps
+
+
+def _going_on(register: Register, state: State, last: int, slack: float) -> list[tuple[int, bool]]:
+    """The last event's branch may pass a read that fits, since the value may come again."""
+    own = register.next_of_branch.get(last)
+    if own is None or register.found[own] != state.held or not register.is_free(state, own):
+        return []
+    return [(at, False) for at in register.unplaced([own], state, slack) if at != state.first]
 
 
 def _givers(register: Register, state: State, digest: str) -> list[int]:
