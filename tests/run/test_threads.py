@@ -110,3 +110,17 @@ def test_the_summary_counts_what_a_standing_thread_writes_to_atomic_keys(tmp_pat
     options = {"policy": '[[atomic]]\nkey = "queued:*"', "env": {"REDIS": services.redis}}
     said = run_once(tmp_path, START + app, **options).said
     assert "Outside any run: 1 write. Work that an attempt queues to a standing thread" in said
+
+
+def test_a_forked_child_does_not_print_the_findings_that_wait_in_its_parent(tmp_path, bank):
+    app = """
+    import os
+    with attempt("fails"):
+        charge("parent")
+    if not (child := os.fork()):
+        attempts("twice", *[lambda: charge("child")] * 2)
+        os._exit(0)
+    os.waitpid(child, 0)
+    """
+    said = run_once(tmp_path, START + app, policy=POLICY, env={"BANK": bank.url}).said
+    assert said.count("repeated_effect") == 1 and said.count(" ROLLBACK (") == 2

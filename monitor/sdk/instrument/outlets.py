@@ -71,16 +71,15 @@ class _Announcer:
     """Prints the alerts of the engine in this process, and counts its events for the summary."""
 
     def __init__(self, core: Core) -> None:
-        self._core = core
+        self._core, self._first_process = core, os.getpid()
         self._alarm: threading.Timer | None = None
         self._due = 0.0
 
     def announce(self, alert: Alert) -> None:
         from monitor.present.terminal import format_alert
 
-        culprit = self._core.find(BranchName(alert.culprit_run or "", alert.culprit or ""))
-        if culprit is not None and culprit.is_open and culprit.born < seen.since:
-            return  # it is the parent's, from before a fork
+        if self._is_the_parents(alert):
+            return
         if _rests_on_an_unseen_retry(alert):
             seen.withheld_alerts += 1
             return
@@ -88,6 +87,15 @@ class _Announcer:
         family.say(format_alert(alert))
         for listener in _listeners:
             call_back(listener, alert)
+
+    def _is_the_parents(self, alert: Alert) -> bool:
+        """A forked child has a copy of the engine, with the parent's branches and findings."""
+        culprit = self._core.find(BranchName(alert.culprit_run or "", alert.culprit or ""))
+        if culprit is not None and culprit.is_open and culprit.born < seen.since:
+            return True
+        if os.getpid() == self._first_process or not alert.evidence:
+            return False
+        return all(event.ts and event.ts < seen.since for event in alert.evidence)
 
     def note(self, event: Event) -> None:
         seen.events += 1
