@@ -79,9 +79,9 @@ class Effect:
     async def abegin(self, *, guard: bool = True, wait: bool = True) -> Self:
         """As `begin`, but the event loop goes on while it waits."""
         self.begin(guard=guard, wait=False)
-        if wait and self._core.reporter.stream is not None:
+        if wait and (stream := self._core.reporter.stream) is not None:
             try:
-                await asyncio.to_thread(self._hurry)
+                await stream.ahurry(stream.waits.effect)
             except BaseException:
                 self.failed()
                 raise

@@ -1,6 +1,9 @@
 import pytest
 
 from tests.effects.payments import Payments
+from tests.worker.conftest import new_pipeline
+
+__all__ = ["new_pipeline"]
 
 
 @pytest.fixture

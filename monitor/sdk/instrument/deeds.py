@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Mapping
 from secrets import token_hex
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from monitor.model.policy import DeclaredCall
 from monitor.sdk.attempts.inner import ToolCall
@@ -20,9 +20,12 @@ from monitor.sdk.instrument.declared import NEEDS_TRUE, can_be_taken_back, takes
 from monitor.sdk.instrument.patterns import call_pattern
 from monitor.sdk.instrument.process import the_watch
 from monitor.sdk.instrument.seen import LONE_CALLS, MAX_UNDECLARED, UndeclaredCall, seen
-from monitor.sdk.instrument.shield import shielded
+from monitor.sdk.instrument.shield import delay_the_call, shielded
 from monitor.sdk.instrument.threads import enclosing_effect
 from monitor.sdk.report.digests import UNKNOWN
+
+if TYPE_CHECKING:
+    from monitor.sdk.report.streaming import Stream
 
 RETRY_WINDOW = 300.0  # seconds in which a call outside any run retries an unanswered one
 _MOST_REMEMBERED = 1000
@@ -124,6 +127,33 @@ class _Compensation(Call):
     unanswered = failed
 
 
+class _UntilKafkaHasIt(NamedTuple):
+    """A process that dies in the call must leave its `sent`. No event loop is ever blocked."""
+
+    stream: "Stream"
+    call: Call
+
+    def wait(self) -> None:
+        if is_on_a_loop():
+            return
+        waits = self.stream.waits
+        try:
+            # The first call also waits for the connection.
+            self.stream.hurry(waits.observed_call if _memory.has_called else waits.effect)
+        except BaseException:  # it was interrupted, so the call will not be made
+            self.call.failed()
+            raise
+        _memory.has_called = True
+
+    async def await_(self) -> None:
+        try:
+            if is_on_a_loop():  # and not under trio
+                await self.stream.ahurry(self.stream.waits.observed_call)
+        except BaseException:
+            self.call.failed()
+            raise
+
+
 class _Effect(Call):
     """A declared call. Outside any branch it gets a branch, which loses if no answer comes."""
 
@@ -132,22 +162,21 @@ class _Effect(Call):
     ) -> None:
         self._core, self._deed, self._effect = core, deed, effect
         self._own: Branch | None = None
-        # Until Kafka has heard of this process, a death in the call would leave no trace.
-        wait, _memory.has_called = not (_memory.has_called or is_on_a_loop()), True
         if branch is None:
             with core.lock:
                 self._own = baggage.child_of_caller(core) or self._fork()
             with self._own:
-                effect.begin(guard=False, wait=wait)
+                effect.begin(guard=False, wait=False)
         else:
             if can_be_taken_back(call):
                 with core.lock:
                     made = _memory.refundable.pop(branch.run.name, deque(maxlen=_MOST_OF_A_RUN))
                     made.append((call, effect))
                     _remember(_memory.refundable, branch.run.name, made)
-            effect.begin(guard=False, wait=wait)
+            effect.begin(guard=False, wait=False)
         if core.reporter.stream is not None:
             core.reporter.stream.hurry(0)
+            delay_the_call(_UntilKafkaHasIt(core.reporter.stream, self))
 
     def _fork(self) -> Branch:
         earlier = _memory.unanswered.pop(self._deed, None)

@@ -1,8 +1,9 @@
 """Observes a library's calls without changing them, and keeps our errors from the caller."""
 
+import threading
 from collections.abc import Callable, Generator
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from monitor.sdk.instrument.family import say
 from monitor.sdk.instrument.seen import seen
@@ -11,6 +12,30 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 Observation = Generator[None, Any, None]
 Observer = Callable[..., Observation]
+
+
+class Delay(Protocol):
+    """What an observed call waits for before it is made."""
+
+    def wait(self) -> None: ...
+
+    async def await_(self) -> None: ...
+
+
+class _Next(threading.local):
+    delay: Delay | None = None
+
+
+_next = _Next()
+
+
+def delay_the_call(delay: Delay) -> None:
+    """For an observer, just before its `yield`.
+
+    The wait is not shielded, since an error in it is the application's own: a cancellation, or
+    what a signal's handler raises, such as Celery's soft time limit.
+    """
+    _next.delay = delay
 
 
 def note_fault(where: Callable[..., object], error: BaseException) -> None:
@@ -67,8 +92,11 @@ def around(owner: Any, name: str, *, awaited: bool | None = None) -> Callable[[O
 
 def _calling(original: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
+        _next.delay = None
         observation = _begin(observer, args, kwargs)
         try:
+            if (delay := _next.delay) is not None:
+                delay.wait()
             result = original(*args, **kwargs)
         except BaseException as error:
             _raised(observer, observation, error)
@@ -82,8 +110,11 @@ def _calling(original: Callable[..., Any], observer: Observer) -> Callable[..., 
 
 def _awaiting(original: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
     async def call(*args: Any, **kwargs: Any) -> Any:
+        _next.delay = None
         observation = _begin(observer, args, kwargs)
         try:
+            if (delay := _next.delay) is not None:
+                await delay.await_()
             result = await original(*args, **kwargs)
         except BaseException as error:
             _raised(observer, observation, error)

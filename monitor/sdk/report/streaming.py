@@ -1,5 +1,7 @@
 """Carries events to Kafka on a thread of its own, so that the agent never waits for Kafka."""
 
+import asyncio
+import dataclasses
 import logging
 import threading
 import time
@@ -37,7 +39,9 @@ class Stream:
 
     def __init__(self, settings: Settings, capacity: int, presence: Presence, waits: Waits) -> None:
         self.waits = waits
-        self._settings = settings
+        # The stream makes its own batches, so the client's linger would only delay an effect.
+        options = {"linger.ms": "0", **settings.kafka_options}
+        self._settings = dataclasses.replace(settings, kafka_options=options)
         self._capacity = capacity
         self._presence = presence
         self.dropped = 0
@@ -55,6 +59,8 @@ class Stream:
         self._is_running = self._is_retired = self._is_failing = self._has_sent = False
         self._carried = self._urgent = 0  # how many events Kafka has taken, and must take at once
         self._overdue = 0  # until it has taken this many, nobody waits for it
+        # The futures of the tasks in `ahurry`, with how many events Kafka must have taken for each.
+        self._hurrying: dict[asyncio.Future[None], int] = {}
         self._leaving_until = 0.0  # monotonic; till then, each batch may be the last
         self._sent_until = 0  # on the presence's clock: Kafka has all that came before
         self._milestones: deque[tuple[int, int]] = deque()  # how many events had come, and by when
@@ -94,11 +100,38 @@ class Stream:
         with self._lock:
             self._urgent = wanted = self._carried + len(self._waiting)
             self._changed.notify_all()
-            is_worth_waiting = timeout > 0 and self._carried >= self._overdue
-            if is_worth_waiting and not self._changed.wait_for(
-                lambda: self._carried >= wanted or self._is_failing, timeout
-            ):
-                self._overdue = wanted
+            if timeout > 0 and not self._changed.wait_for(partial(self._is_over, wanted), timeout):
+                self._overdue = max(self._overdue, wanted)
+
+    async def ahurry(self, timeout: float) -> None:
+        """As `hurry`, but the event loop goes on. It needs none of the loop's threads."""
+        loop = asyncio.get_running_loop()
+        with self._lock:
+            self.hurry(0)
+            if timeout <= 0 or self._is_over(wanted := self._urgent):
+                return
+            self._hurrying[woken := loop.create_future()] = wanted
+        alarm = loop.call_later(timeout, _resolve, woken)
+        try:
+            await woken
+        finally:
+            alarm.cancel()
+            with self._lock:
+                # If the task was cancelled, Kafka is not known to be slow.
+                if self._hurrying.pop(woken, None) is not None and not woken.cancelled():
+                    self._overdue = max(self._overdue, wanted)
+
+    def _is_over(self, wanted: int) -> bool:
+        """Whether Kafka has taken that many events, or is failing, or is already overdue."""
+        return self._carried >= wanted or self._is_failing or self._carried < self._overdue
+
+    def _notify_waiters(self) -> None:
+        self._changed.notify_all()
+        for woken, wanted in list(self._hurrying.items()):
+            if self._is_over(wanted):
+                del self._hurrying[woken]
+                with suppress(RuntimeError):  # its loop has been closed
+                    woken.get_loop().call_soon_threadsafe(_resolve, woken)
 
     def flush(self, timeout: float) -> bool:
         def is_flushed() -> bool:
@@ -196,7 +229,7 @@ class Stream:
                     producer.close()
                 with self._lock:
                     producer, self._is_failing = None, True
-                    self._changed.notify_all()
+                    self._notify_waiters()
                 time.sleep(_RETRY_PAUSE)
             else:
                 batch = []
@@ -254,9 +287,14 @@ class Stream:
             gaps, self._gaps = self._gaps, {}
             for gap in gaps.items():
                 self._waiting += _gap_events(*gap)
-            self._changed.notify_all()
+            self._notify_waiters()
         if gaps:
             log.warning("the buffer was full: %d events dropped so far", self.dropped)
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 def _gap_events(namespace: str, last: Event) -> list[Event]:
