@@ -46,8 +46,8 @@ def throughput(size: int, _rounds: int) -> Results:
 
 
 def against_rivals(size: int, _rounds: int) -> Results:
-    """`throughput` in a quarter of the time: shorter, and with only the closest peers."""
-    return _steady_state(size * 2, ["Quix Streams", "Kafka Streams", BASELINE], PACKINGS)
+    """A shorter `throughput`, with only the closest peers."""
+    return _steady_state(size * 3, ["Quix Streams", "Kafka Streams", BASELINE], PACKINGS)
 
 
 def against_baseline(size: int, _rounds: int) -> Results:
