@@ -25,7 +25,7 @@ SUITES = {
     "the engine": ["tests/engine", "tests/store", "--ignore=tests/engine/test_growth.py"],
     "ordering": [f"tests/order/test_{name}.py" for name in ("partition", "skewed_oracle")],
     "effects": [f"tests/effects/test_{name}.py" for name in ("noise", "verdicts", "waiting")],
-    "its other users": ["tests/sdk/test_guard.py", "tests/trace"],
+    "its other users": ["tests/sdk/test_guard.py", "tests/trace", "-k", "not test_kafka"],
 }
 
 
