@@ -47,10 +47,15 @@ def agrees(seen: str, digest: str | None) -> bool:
     """Whether a read that reported `seen` may have seen the value with this digest."""
     if digest is None or seen == digest:
         return True
+    if is_whole(seen):
+        return False
     ours, theirs = seen.split("."), digest.split(".")
-    return len(ours) == len(theirs) and all(
-        part in (other, UNREAD, UNTOLD) for part, other in zip(ours, theirs, strict=True)
-    )
+    if len(ours) != len(theirs):
+        return False
+    for place, part in enumerate(ours):  # `all` is slower, and a read may try 64 values
+        if part != UNREAD and part != UNTOLD and part != theirs[place]:
+            return False
+    return True
 
 
 def looks_alike(seen: str | None, first: str | None, second: str | None) -> bool:

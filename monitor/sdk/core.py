@@ -31,6 +31,7 @@ KEPT_ALERTS = 1000
 _REMIND_AFTER = 60.0  # seconds; far below any sensible `retention` at the worker
 # How each status changes the number of a branch's effects. Any other write is one more.
 _EFFECTS_ADDED = {"done": 0, "kept": 0, "failed": -1}
+_ACTS = ("read", "write")
 _callers: ContextVar[tuple[tuple["Core", BranchState], ...]] = ContextVar("rollwatch", default=())
 
 
@@ -202,8 +203,10 @@ class Core:
         if channel.sees_all:
             self.engine.feed(event)
         else:
+            can_wait = channel.defers_acts and branch and branch.is_open and event.op in _ACTS
+            feed = self.engine.defer if can_wait else self.engine.feed
             for each in self.view.translate(event, branch, True):
-                self.engine.feed(each)
+                feed(each)
 
     def _remind_of_loss(self, channel: Channel, branch: BranchState) -> None:
         """Report the abort again, or an engine that has forgotten it would see a new branch."""

@@ -37,6 +37,8 @@ class Channel:
     name: str
     last_seq: int = 0
     sees_all: bool = False  # every act on it passes through this process, in its true order
+    # The local engine judges an open branch's reads and writes with the next event of another kind.
+    defers_acts: bool = False
     shared_store: "Participant | None" = None  # it makes all of the events itself
     # Adds to each event's fields, under the lock. With a `seq`, the store gives the order.
     stamp: "Callable[[BranchState | None, Op, dict[str, Any]], None] | None" = None

@@ -67,10 +67,27 @@ class LocalEngine:
 
     def feed(self, event: Event) -> None:
         if not self.is_batching:
+            if self.is_mid_batch:  # a callback's event must not overtake the rest
+                return self._batch.append(event)
+            if self._batch:
+                self.judge_batch()
             return self._judge((event,))
         self._batch.append(event)
         if len(self._batch) >= _BATCH_EVENTS or not (self.has_timer or self._start_timer()):
             self.judge_batch()
+
+    def defer(self, event: Event) -> None:
+        """For an event that can wait for the next one that is fed, and so needs no timer.
+
+        A batch is judged at the time of its last event. So it must span only a moment, or a wait
+        could run out ahead of the event that had ended it.
+        """
+        batch = self._batch
+        if batch and (
+            len(batch) >= _BATCH_EVENTS or (event.ts or 0) - (batch[0].ts or 0) > _BATCH_SECONDS
+        ):
+            self.judge_batch()
+        self._batch.append(event)
 
     def _start_timer(self) -> bool:
         """It judges the batch if the process falls idle."""
