@@ -41,7 +41,7 @@ class Server:
         """The summary names the tables, since a database with none chosen would only look clean."""
         self.watched = watched if watched is not None and watched.notice.tables else None
         names = sorted(each.choice.name for each in watched.notice.tables) if watched else []
-        chosen = " and ".join(names) if len(names) <= 3 else f"{len(names)} tables"
+        chosen = ", ".join(names) if len(names) <= 3 else f"{len(names)} tables"
         chosen = chosen or "no table: see `rollwatch postgres install`"
         seen.attached[f"database {printable(self._database)}"] = f"(watching {printable(chosen)})"
 
