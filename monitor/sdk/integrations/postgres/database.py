@@ -20,6 +20,11 @@ class Database(RowStore):
         self._latest = 0
         self._prepared: dict[str, Transaction] = {}  # by name, since any connection may end one
 
+    def open(self) -> None:
+        super().open()
+        # After each round trip the CPU's caches are cold, so judging then costs twice as much.
+        self.channel.defers_acts = True
+
     def stamp(self, branch: BranchState | None, op: Op, fields: dict[str, Any]) -> None:
         """An outcome goes after all that this process has reported."""
         if "seq" not in fields:
