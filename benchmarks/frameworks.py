@@ -5,7 +5,10 @@
 A process imports one framework, and forks a child for each way of running it. The children take
 short turns, so that all meet the same load. Times are the CPU time of the whole process, with its
 threads. Each tool batches and encodes what it would export, and the bytes are then dropped:
-OpenTelemetry's spans as OTLP, and rollwatch's events as Avro. rollwatch also judges its events.
+OpenTelemetry's spans as OTLP, and rollwatch's events as Avro.
+
+A declared tool waits until its `sent` has been taken, and so has a batch to itself. "Batched" is
+the same without that guarantee, which OpenTelemetry does not give.
 """
 
 import argparse
@@ -19,12 +22,13 @@ import tempfile
 import time
 from inspect import isawaitable
 from statistics import median
+from unittest.mock import patch
 
 from benchmarks.report import print_row, start_table
 from tests.frameworks.tools import HERE, QUIET, frameworks_python
 
-MODES = ("bare", "rollwatch", "declared", "OpenTelemetry")
-ACKNOWLEDGEMENT = 0.005  # seconds, which is the real producer's `linger.ms`
+MODES = ("bare", "rollwatch", "declared", "batched", "OpenTelemetry")
+ACKNOWLEDGEMENT = 0.001  # seconds, as from a broker nearby
 FORKS = 2
 TURN = 0.05  # seconds of the bare library
 
@@ -68,6 +72,16 @@ def encoding_watch():
     streaming.EventProducer = EncodingProducer
     os.environ.update(ROLLWATCH_KAFKA="127.0.0.1:1", ROLLWATCH_DIGEST_KEY=os.urandom(16).hex())
     return monitor.instrument()
+
+
+def batching():
+    """While this patch is on, an effect goes with the next batch, and nothing waits for it."""
+    from monitor.sdk.report.streaming import Stream
+
+    async def ahurry(*_):
+        pass
+
+    return patch.multiple(Stream, hurry=lambda *_: None, ahurry=ahurry)
 
 
 def pay():
@@ -204,9 +218,12 @@ def take_turns(make, mode, pipe):
 
         set_tracer_provider(provider := tracer_provider())
         flush = provider.force_flush
-    if is_watched := mode in ("rollwatch", "declared"):
+    if mode == "batched":
+        batching().start()
+    is_declared = mode in ("declared", "batched")
+    if is_watched := is_declared or mode == "rollwatch":
         with tempfile.NamedTemporaryFile("w", suffix=".toml") as policy:
-            print('[[effect]]\ncall = "tool pay"' * (mode == "declared"), file=policy, flush=True)
+            print('[[effect]]\ncall = "tool pay"' * is_declared, file=policy, flush=True)
             os.environ["ROLLWATCH_CONFIG"] = policy.name
             flush = encoding_watch().flush
     run = make(mode == "OpenTelemetry")
@@ -225,7 +242,7 @@ def take_turns(make, mode, pipe):
         from monitor.sdk.instrument.seen import seen
 
         is_whole = seen.runs and not (seen.faults or seen.alerts)
-        assert is_whole and bool(seen.events) == (mode == "declared"), "it was not watched whole"
+        assert is_whole and bool(seen.events) == is_declared, "it was not watched whole"
         assert EncodingProducer.events >= seen.events, "its events were not encoded"
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the summary
 
@@ -235,13 +252,14 @@ def compare(name, rounds):
     framework = FRAMEWORKS[name]
     make = framework()
     gc.freeze()
-    skipped = {"declared": framework not in HAS_TOOLS, "OpenTelemetry": framework is tenacity}
+    skipped = dict.fromkeys(("declared", "batched"), framework not in HAS_TOOLS)
+    skipped["OpenTelemetry"] = framework is tenacity
     modes = [each for each in MODES if not skipped.get(each)]
     times = [each for _ in range(FORKS) for each in measure(make, modes, rounds)]
     added = {mode: median(each[mode] - each["bare"] for each in times) for mode in modes}
     cells = [f"{added[mode]:+,.0f}" if mode in added else "" for mode in MODES[1:]]
     theirs = added.get("OpenTelemetry")
-    ratios = [f"{added[m] / theirs:.2f}" if theirs and m in added else "" for m in MODES[1:3]]
+    ratios = [f"{added[m] / theirs:.2f}" if theirs and m in added else "" for m in MODES[1:4]]
     print_row(name, f"{median(each['bare'] for each in times):,.0f}", *cells, *ratios)
 
 
@@ -280,8 +298,8 @@ def main():
         return compare(args.names[0], args.rounds)
     command = [frameworks_python(), "-m", "benchmarks.frameworks", "--inside"]
     env = {name: text for name, text in os.environ.items() if not name.startswith("ROLLWATCH_")}
-    columns = "bare", "rollwatch", "with its tool declared", "OpenTelemetry", "ratio", "declared"
-    start_table("Microseconds for one run", "", *columns)
+    ratios = "ratio", "ratio, declared", "ratio, batched"
+    start_table("Microseconds for one run", "", *MODES, *ratios)
     for name in args.names or FRAMEWORKS:
         subprocess.run([*command, f"--rounds={args.rounds}", name], env=env | QUIET, check=True)
 

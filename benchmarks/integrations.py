@@ -5,7 +5,10 @@
 One process switches between the bare library and the two wrappers, in short turns, so that all meet
 the same load. Times are the CPU time of the whole process, with its threads. Each tool batches and
 encodes what it would export, and the bytes are then dropped: OpenTelemetry's spans as OTLP, and
-rollwatch's events as Avro. rollwatch also judges its events.
+rollwatch's events as Avro.
+
+An effect waits until its `sent` has been taken, and so has a batch to itself. "Batched" is the same
+without that guarantee, which OpenTelemetry does not give. Start-up is measured with a real Kafka.
 """
 
 import asyncio
@@ -19,10 +22,11 @@ import time
 from contextlib import AsyncExitStack, contextmanager, nullcontext
 from importlib import import_module
 from itertools import count
+from operator import sub
 from pathlib import Path
 from statistics import median
 
-from benchmarks.frameworks import EncodingProducer, encoding_watch, tracer_provider
+from benchmarks.frameworks import EncodingProducer, batching, encoding_watch, tracer_provider
 from benchmarks.report import print_row, start_table
 from monitor.local.kafka_jars import cache_folder
 from monitor.sdk.instrument.seen import seen
@@ -30,6 +34,7 @@ from tests.support.servers import reserved_port
 from tests.support.waiting import wait_for
 
 CALLS_A_RUN, RUNS_A_TURN = 10, 15
+OURS = ("rollwatch", "batched")
 OPENTELEMETRY = "0.66b2"
 INSTRUMENTORS = {
     "httpx": ("httpx", "HTTPXClientInstrumentor"),
@@ -117,20 +122,21 @@ class Switch:
             module, name = INSTRUMENTORS[library]
             wrapper = getattr(import_module(f"opentelemetry.instrumentation.{module}"), name)()
             wrapper.instrument(tracer_provider=self._provider)
-        self._put(self._ours if mode == "rollwatch" else {})
-        yield
+        self._put(self._ours if mode in OURS else {})
+        with batching() if mode == "batched" else nullcontext():
+            yield
         if mode == "OpenTelemetry":
             wrapper.uninstrument()
         self._put(self._bare)
 
     def flush(self, mode):
         if mode != "bare":
-            assert self.watch.flush() if mode == "rollwatch" else self._provider.force_flush()
+            assert self.watch.flush() if mode in OURS else self._provider.force_flush()
 
     @contextmanager
     def run(self, mode):
         """A branch, or a parent span, as a framework's instrumentation would make."""
-        if mode == "rollwatch":
+        if mode in OURS:
             branch = self.watch.run().branch()
             branch.is_discovered = True
             with branch:
@@ -143,7 +149,8 @@ class Switch:
 
 async def compare(switch, rounds, library, title, connect, is_in_run=True):
     """`connect(stack)` makes the call. Each turn asks, as a wrapper may sit on a client."""
-    modes = ["bare", "rollwatch", *(["OpenTelemetry"] if library != "smtplib" else [])]
+    skipped = {"batched": "effect" not in title, "OpenTelemetry": library == "smtplib"}
+    modes = [mode for mode in ("bare", *OURS, "OpenTelemetry") if not skipped.get(mode)]
     times = {mode: [] for mode in modes}
     for _ in range(rounds):
         for mode in modes:
@@ -160,11 +167,11 @@ async def compare(switch, rounds, library, title, connect, is_in_run=True):
                         switch.flush(mode)
                     spent = time.process_time() - start
             times[mode].append(spent / RUNS_A_TURN / CALLS_A_RUN * 1e6)
-    ours, *theirs = (
-        median(a - b for a, b in zip(times[mode], times["bare"], strict=True)) for mode in modes[1:]
-    )
-    beside = [f"+{theirs[0]:.0f}", f"{ours / theirs[0]:.2f}"] if theirs else ["", ""]
-    print_row(f"{library}: {title}", f"{median(times['bare']):.0f}", f"{ours:+.0f}", *beside)
+    added = {mode: median(map(sub, times[mode], times["bare"])) for mode in modes}
+    cells = [f"{added[m]:+.0f}" if m in added else "" for m in (*OURS, "OpenTelemetry")]
+    theirs = added.get("OpenTelemetry")
+    ratios = [f"{added[m] / theirs:.2f}" if theirs and m in added else "" for m in OURS]
+    print_row(f"{library}: {title}", f"{median(times['bare']):.0f}", *cells, *ratios)
 
 
 async def calls(switch, rounds, http_port, smtp_port):
@@ -207,9 +214,10 @@ async def calls(switch, rounds, http_port, smtp_port):
         "GET": lambda number: db.get(f"bench:{number % 500}"),
         "RPUSH": lambda number: db.rpush("bench:list", number),
         "HGETALL of 100 fields": lambda _: db.hgetall("bench:hash"),
-        "a pipeline of 10 SETs": lambda number: _pipeline(db, number),
+        "SET of an atomic key": lambda number: db.set(f"bench:orders:{number % 500}", number),
+        "a pipeline of 10 SETs": lambda number: _pipeline(db, "bench", number),
+        "the same, of atomic keys": lambda number: _pipeline(db, "bench:orders", number),
     }
-    commands["SET of an atomic key"] = lambda number: db.set(f"bench:orders:{number % 500}", number)
     for title, command in commands.items():
 
         async def with_redis(stack, command=command):
@@ -222,7 +230,7 @@ async def calls(switch, rounds, http_port, smtp_port):
         client = stack.enter_context(smtplib.SMTP("127.0.0.1", smtp_port, "localhost"))
         return lambda n: client.sendmail("a@example.com", "b@example.com", f"Subject: {n}\n\nHi")
 
-    await compare(switch, rounds, "smtplib", "a mail", with_smtp)
+    await compare(switch, rounds, "smtplib", "a mail, which is an effect", with_smtp)
 
     async def charge(order: int) -> int:
         return order
@@ -238,20 +246,25 @@ async def calls(switch, rounds, http_port, smtp_port):
     await compare(switch, rounds, "mcp", "an effect, with the server in the process", with_mcp)
 
 
-def _pipeline(db, number):
+def _pipeline(db, prefix, number):
     pipeline = db.pipeline()
     for each in range(10):
-        pipeline.set(f"bench:{number}:{each}", number)
+        pipeline.set(f"{prefix}:{number}:{each}", number)
     return pipeline.execute()
 
 
-def start_up(rounds, http_port, folder):
+def start_up(rounds, http_port, folder, kafka):
     """With bytecode, as an installed package has. The first run writes it."""
     compiled = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+    streaming = compiled | {
+        "ROLLWATCH_KAFKA": kafka,
+        "ROLLWATCH_EVENTS_TOPIC": "rollwatch-start-up-benchmark",
+        "ROLLWATCH_DIGEST_KEY": os.urandom(16).hex(),
+    }
 
-    def cost(*command):
+    def cost(command, env=compiled):
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        subprocess.run(command, check=True, stderr=subprocess.DEVNULL, env=compiled)
+        subprocess.run(command, check=True, stderr=subprocess.DEVNULL, env=env)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1000
 
@@ -261,17 +274,18 @@ def start_up(rounds, http_port, folder):
         "One that imports requests and redis": "import requests, redis",
         "One that also makes its first effect": f"import requests, redis; requests.post({url!r})",
     }
-    start_table("Start-up and exit, in ms of CPU", "", "bare", "under `run`")
+    start_table("Start-up and exit, in ms of CPU", "", "bare", "under `run`", "with Kafka")
     for title, source in programs.items():
         bare = [sys.executable, "-c", source]
         watched = [sys.executable, "-m", "monitor", "run", "--", *bare]
-        pairs = [(cost(*bare), cost(*watched)) for _ in range(1 + rounds)][1:]
-        added = median(after - before for before, after in pairs)
-        print_row(title, f"{median(before for before, _ in pairs):.0f}", f"+{added:.0f}")
+        turns = [(cost(bare), cost(watched), cost(watched, streaming)) for _ in range(1 + rounds)]
+        before, *afters = zip(*turns[1:], strict=True)
+        added = [f"+{median(map(sub, after, before)):.0f}" for after in afters]
+        print_row(title, f"{median(before):.0f}", *added)
 
 
 def main(rounds=9):
-    os.environ.pop("ROLLWATCH_KAFKA", None)
+    kafka = os.environ.pop("ROLLWATCH_KAFKA")
     print(f"Measured from a load of {os.getloadavg()[0]:.1f}.")
     ports = reserved_port(), reserved_port()
     serve = [sys.executable, "-u", "-c", SERVERS, *map(str, ports)]
@@ -283,9 +297,10 @@ def main(rounds=9):
             wait_for(servers.stdout.readline, "the servers")
             (config := Path(folder, "policy.toml")).write_text(POLICY)
             os.environ["ROLLWATCH_CONFIG"] = str(config)
-            start_up(max(rounds // 2, 1), ports[0], folder)
+            start_up(max(rounds // 2, 1), ports[0], folder, kafka)
             switch = Switch(load_opentelemetry())
-            start_table("A call, in µs of CPU", "", "bare", "rollwatch", "OpenTelemetry", "ratio")
+            columns = "bare", *OURS, "OpenTelemetry", "ratio", "ratio, batched"
+            start_table("A call, in µs of CPU", "", *columns)
             asyncio.run(calls(switch, rounds, *ports))
             assert EncodingProducer.events >= seen.events > 0 and not seen.faults
         finally:
