@@ -29,6 +29,7 @@ from tests.frameworks.tools import HERE, QUIET, frameworks_python
 
 MODES = ("bare", "rollwatch", "declared", "batched", "OpenTelemetry")
 ACKNOWLEDGEMENT = 0.001  # seconds, as from a broker nearby
+TOOL_TIME = 0.005  # seconds; a real tool waits, which costs a framework CPU in every mode
 FORKS = 2
 TURN = 0.05  # seconds of the bare library
 
@@ -92,6 +93,16 @@ async def apay():
     return "paid"
 
 
+def pay_remotely():
+    time.sleep(TOOL_TIME)
+    return "paid"
+
+
+async def apay_remotely():
+    await asyncio.sleep(TOOL_TIME)
+    return "paid"
+
+
 # Each of these imports its framework, and returns what makes the run, traced or not.
 
 
@@ -103,7 +114,7 @@ def langgraph():
             from opentelemetry.instrumentation.genai.langchain import LangChainInstrumentor
 
             LangChainInstrumentor().instrument()
-        app = agent(pay)
+        app = agent(pay_remotely)
         return lambda: app.invoke(ASK)
 
     return make
@@ -119,7 +130,7 @@ def openai_agents():
 
             OpenAIAgentsInstrumentor().instrument(disable_openai_trace_export=True)
             set_tracing_disabled(False)
-        app = agent(apay)
+        app = agent(apay_remotely)
 
         def run():
             app.model = type(app.model)([calling(), answering()])
@@ -135,7 +146,7 @@ def pydantic_ai():
 
     def make(is_traced):
         Agent.instrument_all(is_traced)
-        app = agent(apay)
+        app = agent(apay_remotely)
         return lambda: app.run("pay")
 
     return make
@@ -145,7 +156,7 @@ def google_adk():
     from adk_shop import agent, ask, runner, shop
 
     async def pay():
-        return "paid"
+        return await apay_remotely()
 
     def make(_):  # it traces itself, once there is a provider
         app = runner(agent(pay))
