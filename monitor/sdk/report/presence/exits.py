@@ -48,6 +48,7 @@ class _Sigterm:
 _streams: "WeakSet[Departing]" = WeakSet()
 _wakeup_pipe: list[int] = []
 _forking = threading.local()
+_dying: int | None = None  # the id of this process, once SIGTERM is to end it
 
 
 def flush_at_exit(stream: Departing) -> None:
@@ -66,6 +67,8 @@ def _at_exit() -> None:
 
 
 def _die() -> None:
+    global _dying
+    _dying = os.getpid()
     try:
         for stream in list(_streams):
             stream.before_death()
@@ -86,6 +89,8 @@ def _is_main_thread() -> bool:
 
 
 def catch_sigterm() -> None:
+    if _dying == os.getpid():  # the signal that it sends itself must meet the default
+        return
     previous = signal.getsignal(signal.SIGTERM)
     # On Windows, nothing can catch the end of a process.
     if os.name == "posix" and _is_main_thread() and not isinstance(previous, _Sigterm):
