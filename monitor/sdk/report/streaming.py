@@ -57,6 +57,7 @@ class Stream:
         self._notices: set[str | None] = set()  # the kinds of presence that are on their way
         self._gaps: dict[str, Event] = {}  # the last event that each namespace lost
         self._is_running = self._is_retired = self._is_failing = self._has_sent = False
+        self._is_dying = False
         self._carried = self._urgent = 0  # how many events Kafka has taken, and must take at once
         self._overdue = 0  # until it has taken this many, nobody waits for it
         # The futures of the tasks in `ahurry`, with how many events Kafka must have taken for each.
@@ -75,6 +76,9 @@ class Stream:
                 self._wake()
 
     def send(self, event: Event) -> None:
+        if self._is_dying:
+            # Unwatched, this thread would be dead. It must start no call, and not delay the end.
+            time.sleep(min(self.waits.exit + 1, threading.TIMEOUT_MAX))
         with self._lock:
             waiting = len(self._waiting)
             if not waiting:
@@ -166,6 +170,7 @@ class Stream:
                 helper = threading.Thread(target=wind_up, daemon=True)
                 helper.start()
                 helper.join(_WIND_UP_WAIT)
+        self._is_dying = True
         self._leave(inf, self.waits.exit)
 
     def expect_death(self) -> None:
