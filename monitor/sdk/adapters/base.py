@@ -21,7 +21,9 @@ class Adapter(Participant):
     is_private = False  # whether every act on the store passes through this process, in order
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name = (
+            str.__str__(name) if isinstance(name, str) else name
+        )  # msgspec takes no subclass
 
     @property
     def identity(self) -> Hashable:

@@ -59,7 +59,7 @@ class LocalEngine:
         self.has_timer = False
         self.before_forgetting: Callable[[list[BranchName]], None] = lambda suspects: None
         self.engine = self._new(settings.timing._replace(hears_others=False), settings.policy)
-        self._memory = memory
+        self._memory = int(memory)  # the compiled engine refuses a float, such as 1e8
         self._announce = announce
         self._now = 0.0
         self._upkeep_at = 0.0
