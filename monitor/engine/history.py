@@ -36,7 +36,8 @@ def _histories(events: Iterable[Event]) -> Iterator[tuple[str, list[Event]]]:
             history.sort(key=_SEQ)
         elif len(seqs) > 1:
             history = by_stamp(history)
-        yield name, history if len(seqs) == len(history) else list(_without_repeats(history))
+        may_repeat = len(seqs) < len(history) and seqs != {None}
+        yield name, list(_without_repeats(history)) if may_repeat else history
 
 
 def _without_repeats(history: list[Event]) -> Iterator[Event]:
@@ -55,8 +56,10 @@ def _as_it_happened(
 ) -> tuple[Iterable[Event], bool]:
     """Also whether damage could hide behind a clock that could not be placed."""
     name, timing = history[0].namespace, engine.timing
-    past, is_shared = Past(engine.find, name), len(set(map(_SOURCE, history))) > 1
-    if is_shared and any(e.clock is not None and e.seq is not None for e in history):
+    past, sources = Past(engine.find, name), set(map(_SOURCE, history))
+    if sources == {None}:
+        return history, False  # no clock stamped it
+    if len(sources) > 1 and any(e.clock is not None and e.seq is not None for e in history):
         space = engine.admit(name, now)
         space.head.unvouched_until = inf  # a file does not say that it has every process
         if timing.reorder_wait:
@@ -80,9 +83,10 @@ def judge(
     """
     engine = engine or Engine()
     feed = engine.feed
-    histories = dict(_histories(event for event in events if event.op != "presence"))
+    histories = dict(_histories([event for event in events if event.op != "presence"]))
     progress = iter(watch(chain.from_iterable(histories.values())))
     for name, history in histories.items():
+        engine.clear()  # so that a file costs the memory of its largest namespace, not of all
         (ordered, is_unplaced), found = _as_it_happened(history, engine, now), list[Alert]()
         for event, _ in zip(ordered, progress, strict=False):
             if alerts := feed(event, now):
@@ -91,5 +95,4 @@ def judge(
         yield from (last := engine.finish(now))
         if is_unplaced and all(alert.event_class == "hazard" for alert in (*found, *last)):
             yield from engine.lose_events(name, _UNPLACED, now, always=True)
-        engine.clear()  # so that a file costs the memory of its largest namespace, not of all
     next(progress, None)  # lets it finish

@@ -10,6 +10,7 @@ from collections import Counter
 from functools import cache, partial
 from itertools import pairwise
 from math import inf
+from operator import sub
 from typing import Final
 
 from msgspec.structs import replace
@@ -74,6 +75,8 @@ def _shared_keys(stretch: Stretch) -> dict[str, list[int]]:
 def _parts_relatives(stretch: Stretch) -> bool:
     """Whether, by the stamps, a child begins well before its parent or after its rollback."""
     events, stamps = stretch.events, stretch.stamps
+    if not any(event.parent or event.retry_of for event in events if event.op == "fork"):
+        return False
     for first, second in family_order(stretch):
         start = stretch.lives[stretch.names[first]][0]
         is_late = stamps[start] - stamps[second] > stretch.lateness
@@ -154,7 +157,7 @@ def _with_doubts_across_sessions(stretch: Stretch, keys: dict[str, list[int]]) -
     So where equal values also fit a harmless order of such processes, their order is not proven.
     """
     events, stamps = stretch.events, stretch.stamps
-    if all(later - earlier <= _SAME_SESSION for earlier, later in pairwise(stamps)):
+    if max(map(sub, stamps[1:], stamps), default=0) <= _SAME_SESSION:
         return events
     ends = {event.clock: stamps[at] for at, event in enumerate(events)}
     sessions, end = [0], ends[events[0].clock]
