@@ -57,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
         found[alert.event_class] += 1
         show(alert)
     say(_summary(engine, found, files, repeats=len(events) - presences - engine.stats.events))
+    terminal.leave_to_the_exit(events, engine)
     if files.had_errors:
         return BAD_INPUT
     if found["byzantine_rollback"]:

@@ -107,7 +107,7 @@ def load_history(files: EventFiles, paths: list[str], tells_apart: bool = False)
     if "-" in paths and os.isatty(0):
         say("Reading events from the terminal; end them with Ctrl-D.")
     gc.freeze()  # Otherwise each full collection would walk all the modules again.
-    gc.set_threshold(5000, 5000, 10)  # the engine's state has no cycles to find
+    gc.set_threshold(1_000_000)  # the engine's state has no cycles to find
     events, progress = Spool(), Progress("read")
     namespaces = [events.extend(progress.count(files.read([path]))) for path in paths]
     _erase_progress()
@@ -115,6 +115,13 @@ def load_history(files: EventFiles, paths: list[str], tells_apart: bool = False)
     if tells_apart and len(paths) > 1:
         return _told_apart(events, first_of_each_group(namespaces))
     return events
+
+
+def leave_to_the_exit(*objects: object) -> None:
+    """Freeing a long history one object at a time takes a tenth of a run, and exiting none."""
+    cycle: list[object] = [objects]
+    cycle.append(cycle)
+    gc.freeze()
 
 
 def _told_apart(events: Spool, recordings: dict[str, str]) -> Spool:

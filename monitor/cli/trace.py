@@ -85,13 +85,21 @@ def run(args: argparse.Namespace) -> int:
 def _trace_files(args: argparse.Namespace, settings: Settings) -> int:
     files = EventFiles(say)
     events = terminal.load_history(files, args.files, tells_apart=True)
-    traces = trace_spool(events, settings.timing, settings.policy, time.time(), files.had_errors)
+    traces = trace_spool(
+        events,
+        settings.timing,
+        settings.policy,
+        time.time(),
+        files.had_errors,
+        terminal.leave_to_the_exit,
+    )
     if args.incident and not (traces := [t for t in traces if t[1].incident == args.incident]):
         raise UserError(f"these events have no incident {quoted(args.incident)}")
     for alerts, result in traces:
         _show(make_plan(alerts, result), args.format)
     summary = f"Traced {counted(len(traces), 'incident')} through {counted(len(events), 'event')}."
     say(summary + terminal.left_out(files))
+    terminal.leave_to_the_exit(events, traces)
     return BAD_INPUT if files.had_errors else 0 if events else UNVERIFIED
 
 

@@ -73,9 +73,17 @@ _string = _remembering_encoder("string")
 _END_OF_ARRAY: Final = _long(0)
 
 
+def _labels_encoder(encode: _Encode) -> _Encode:
+    """A dict cannot be looked up, but its items can."""
+    memo, nothing = _Memo(lambda items: encode(dict(items))), encode(None)
+    return lambda labels: nothing if labels is None else memo[tuple(labels.items())]
+
+
 def _field_encoder(field: dict[str, Any]) -> _Encode:
     avro_type = field["type"]
-    if field["name"] == "labels" or field["name"] in _NEVER_RECUR:  # a dict cannot be looked up
+    if field["name"] == "labels":
+        return _labels_encoder(_encoder(avro_type))
+    if field["name"] in _NEVER_RECUR:
         return _encoder(avro_type)
     return _remembering_encoder(*avro_type if isinstance(avro_type, list) else [avro_type])
 

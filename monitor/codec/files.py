@@ -1,8 +1,9 @@
 """Event files as `check` and `send` take them: one history, and a report of what was left out."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
-from monitor.codec.jsonl import BadLine, read_events
+from monitor.codec.jsonl import BadLine, read_batches
 from monitor.codec.spool import Spool
 from monitor.model.event import Event
 from monitor.model.text import printable
@@ -33,6 +34,9 @@ class EventFiles:
 
     def read(self, paths: Iterable[str]) -> Iterator[Event]:
         """The valid events, as they are read."""
+        return chain.from_iterable(self._batches(paths))
+
+    def _batches(self, paths: Iterable[str]) -> Iterator[list[Event]]:
         for path in paths:
             name = "<stdin>" if path == "-" else printable(path)
             try:
@@ -41,24 +45,29 @@ class EventFiles:
                 self.unreadable_files += 1
                 self._report(f"{name}: cannot be read: {error.strerror}")
 
-    def _read_file(self, path: str, name: str) -> Iterator[Event]:
+    def _read_file(self, path: str, name: str) -> Iterator[list[Event]]:
         bad_before = self.bad_lines
         # Not sys.stdin: Python aborts at exit if another thread is still reading from that.
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as stream:
-            for number, event in read_events(stream, self._just_ignored.append, self._is_live):
+            for number, found in read_batches(stream, self._just_ignored.append, self._is_live):
                 if self._just_ignored:
                     self._warn_of_ignored(name, number)
-                if isinstance(event, BadLine):
+                if isinstance(found, BadLine):
                     self.bad_lines += 1
                     if self.bad_lines - bad_before <= MAX_REPORTS:
-                        self._report(f"{name}:{number}: {event.cause}")
+                        self._report(f"{name}:{number}: {found.cause}")
                     continue
-                firsts = self._first_without_seq if event.seq is None else self._first_with_seq
-                if event.namespace not in firsts and event.op != "presence":
-                    firsts[event.namespace] = name, number
-                yield event
+                self._note_firsts(found, name, number)
+                yield found
         if (unreported := self.bad_lines - bad_before - MAX_REPORTS) > 0:
             self._report(f"{name}: and {unreported:,} more bad lines")
+
+    def _note_firsts(self, events: list[Event], file: str, first_line: int) -> None:
+        with_seq, without_seq = self._first_with_seq, self._first_without_seq
+        for line, event in enumerate(events, first_line):
+            firsts = without_seq if event.seq is None else with_seq
+            if event.namespace not in firsts and event.op != "presence":
+                firsts[event.namespace] = file, line
 
     def _warn_of_ignored(self, file: str, line: int) -> None:
         for field in self._just_ignored:

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal, InvalidOperation
-from functools import cache, partial, reduce
+from functools import lru_cache, partial, reduce
+from itertools import starmap
 from operator import or_
 from typing import IO, Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import astuple, force_setattr
 
 from monitor.codec.validate import (
     ALL_FIELDS,
@@ -33,14 +35,23 @@ from monitor.model.event import Event
 from monitor.model.text import printable
 
 OnIgnored = Callable[[str], None]
-"""Is told of each ignored field: its name, or `NAME on OP` for one that belongs to other ops."""
+"""Is told at least once of each ignored field: its name, or `NAME on OP` if other ops have it."""
+
+
+class _LooseEvent(Event, frozen=True, gc=False, forbid_unknown_fields=False):
+    ts: float | str | None = None  # type: ignore[assignment]
+
 
 _T = TypeVar("_T")
+_Scalar = str | int | float | bool | None
+_decode_loose = msgspec.json.Decoder(_LooseEvent).decode
 _decode_clean = msgspec.json.Decoder(Event).decode
 _delimit = msgspec.json.Decoder(msgspec.Raw).decode
 _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_any = msgspec.json.Decoder(float_hook=Decimal).decode
 _CHUNK_CHARS = 2**15
+_MOST_PASSED_OVER = 16  # unknown fields of a stream, since each new one needs a new decoder
+_SIMPLE_NAME = re.compile(r"[\w@$.-]+")
 _BLANKS = " \t\r\n\f\v\xa0\ufeff\x1a"
 _OPENS_AN_ARRAY = re.compile(r"\[\s*([{\]]|$)")  # and is not a log line, such as "[INFO] ..."
 # JSON escapes the C0 controls; a terminal or a line splitter acts on these too.
@@ -52,13 +63,32 @@ class BadLine(NamedTuple):
     cause: str
 
 
+Batch = tuple[int, list[Event] | BadLine]
+"""The events of consecutive lines, with the number of the first; or a bad line, with its own."""
+
+
 def read_events(
+    stream: IO[bytes], on_ignored: OnIgnored | None = None, max_array_chars: int = MAX_ARRAY_CHARS
+) -> Iterator[tuple[int, Event | BadLine]]:
+    """Each line that is not blank, by its number."""
+    return _singly(read_batches(stream, on_ignored, max_array_chars=max_array_chars))
+
+
+def _singly(batches: Iterator[Batch]) -> Iterator[tuple[int, Event | BadLine]]:
+    for number, found in batches:
+        if isinstance(found, BadLine):
+            yield number, found
+        else:
+            yield from enumerate(found, number)
+
+
+def read_batches(
     stream: IO[bytes],
     on_ignored: OnIgnored | None = None,
     is_live: bool = False,
     max_array_chars: int = MAX_ARRAY_CHARS,
-) -> Iterator[tuple[int, Event | BadLine]]:
-    """Each line that is not blank, by its number. With `is_live`, none waits for the next.
+) -> Iterator[Batch]:
+    """With `is_live`, no line waits for the next.
 
     A stream that opens with an array is read whole, and a place in it stands for the line number.
     Otherwise little more than one legal line is in memory.
@@ -66,6 +96,14 @@ def read_events(
     text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
     read_line = partial(text.readline, MAX_LINE_CHARS + 1)
     number, has_begun = 1, False
+    ignored: set[str] = set()
+
+    def note_ignored(name: str) -> None:
+        if len(ignored) < _MOST_PASSED_OVER and _is_passed_over(name):
+            ignored.add(name)
+        if on_ignored:
+            on_ignored(name)
+
     try:
         while chunk := text.read(0 if is_live else _CHUNK_CHARS) + (ending := read_line()):
             if not has_begun and (content := chunk.lstrip(_BLANKS)):
@@ -76,10 +114,10 @@ def read_events(
                     yield from _read_array(content, number, max_array_chars, on_ignored)
                     return
             lines = chunk.removesuffix("\n").split("\n")
-            if len(chunk) <= MAX_LINE_CHARS and (events := _parse_plain(lines)):
-                yield from enumerate(events, number)
+            if len(chunk) <= MAX_LINE_CHARS and (events := _parse_plain(lines, frozenset(ignored))):
+                yield number, events
             else:
-                yield from _read_lines(lines, number, on_ignored)
+                yield from _read_lines(lines, number, note_ignored)
             number += len(lines)
             while len(ending) > MAX_LINE_CHARS and ending[-1] != "\n":
                 ending = read_line()
@@ -88,9 +126,12 @@ def read_events(
             text.detach()  # the stream is the caller's to close
 
 
-def _read_lines(
-    lines: list[str], first: int, on_ignored: OnIgnored | None
-) -> Iterator[tuple[int, Event | BadLine]]:
+def _is_passed_over(name: str) -> bool:
+    """Whether msgspec can skip this ignored field from now on."""
+    return bool(_SIMPLE_NAME.fullmatch(name)) and name not in Event.__struct_fields__
+
+
+def _read_lines(lines: list[str], first: int, on_ignored: OnIgnored) -> Iterator[Batch]:
     for number, line in enumerate(lines, first):
         try:
             if len(line) > MAX_LINE_CHARS:
@@ -98,14 +139,14 @@ def _read_lines(
                     f"the line is longer than the limit of {MAX_LINE_CHARS:,} characters"
                 )
             if line.startswith("{") or line.strip(_BLANKS):
-                yield number, parse_event(line, on_ignored)
+                yield number, [parse_event(line, on_ignored)]
         except InvalidEvent as error:
             yield number, BadLine(number, str(error))
 
 
 def _read_array(
     text: str, line: int, max_chars: int, on_ignored: OnIgnored | None
-) -> Iterator[tuple[int, Event | BadLine]]:
+) -> Iterator[Batch]:
     try:
         if len(text) > max_chars:
             limit = f"the array is longer than the limit of {max_chars:,} characters"
@@ -114,10 +155,10 @@ def _read_array(
     except InvalidEvent as error:
         yield line, BadLine(line, str(error))
         return
-    for place, item in read_items(items, on_ignored):
-        if isinstance(item, BadLine):
-            item = BadLine(place, f"item {place} of the array: {item.cause}")
-        yield place, item
+    for place, found in _read_items(items, on_ignored):
+        if isinstance(found, BadLine):
+            found = BadLine(place, f"item {place} of the array: {found.cause}")
+        yield place, found
 
 
 def split_document(text: str) -> list[msgspec.Raw]:
@@ -134,37 +175,53 @@ def read_items(
     items: list[msgspec.Raw], on_ignored: OnIgnored | None = None
 ) -> Iterator[tuple[int, Event | BadLine]]:
     """The events of an array, each with its place, from 1."""
-    if events := _parse_plain(items):
-        yield from enumerate(events, 1)
+    return _singly(_read_items(items, on_ignored))
+
+
+def _read_items(items: list[msgspec.Raw], on_ignored: OnIgnored | None) -> Iterator[Batch]:
+    if events := _parse_plain(items, frozenset()):
+        yield 1, events
         return
     for place, item in enumerate(items, 1):
         try:
-            yield place, parse_event(str(item, "utf-8"), on_ignored)
+            yield place, [parse_event(str(item, "utf-8"), on_ignored)]
         except InvalidEvent as error:
             yield place, BadLine(place, str(error))
 
 
-def _parse_plain(texts: Sequence[str | msgspec.Raw]) -> list[Event]:
-    """All of them at msgspec's speed, or none if any needs forgiving, a warning or a refusal."""
+def _parse_plain(texts: Sequence[str | msgspec.Raw], ignored: frozenset[str]) -> list[Event]:
+    """All of them at msgspec's speed, or none if any needs forgiving, a warning or a refusal.
+
+    They may have dates, and the unknown fields in `ignored`, of which the caller has warned.
+    """
     try:
-        deque(map(_plain_decoder().decode, texts), maxlen=0)
-        events = list(map(_decode_clean, texts))
+        deque(map(_plain_decoder(ignored).decode, texts), maxlen=0)
+        try:
+            events = list(map(_decode_clean, texts))
+        except msgspec.ValidationError:
+            events = list(starmap(Event, map(astuple, map(_decode_loose, texts))))
+            for event in events:
+                if isinstance(event.ts, str):
+                    force_setattr(event, "ts", _time("ts", event.ts))
         deque(map(check_shape, events), maxlen=0)
     except (ValueError, RecursionError):
         return []
     return events
 
 
-@cache
-def _plain_decoder() -> msgspec.json.Decoder[Any]:
+@lru_cache(maxsize=32)
+def _plain_decoder(ignored: frozenset[str]) -> msgspec.json.Decoder[Any]:
     """It refuses other ops' fields and values near a limit, which `Event`'s own types allow."""
     labels = Annotated[dict[str, str], msgspec.Meta(min_length=1)] | None
-    types = PLAIN_TYPES | {"ts": float | None, "labels": labels}
+    extras = {f"ignored_{number}": name for number, name in enumerate(ignored)}
+    types = PLAIN_TYPES | {"ts": float | str | None, "labels": labels}
+    types |= dict.fromkeys(extras, _Scalar | list[_Scalar] | dict[str, _Scalar])
     ops = (
         msgspec.defstruct(
             op,
-            [(name, types[name], None) for name in own if name != "op"],
+            [(name, types[name], None) for name in (*own, *extras) if name != "op"],
             tag_field="op",
+            rename=extras,
             forbid_unknown_fields=True,
             gc=False,
         )

@@ -4,75 +4,92 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
 from operator import attrgetter
-from typing import Final
+from typing import Final, TypeVar
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import force_setattr
 
 from monitor.model.event import Event
 
-BATCH: Final = 2000
-_RUN: Final = attrgetter("run")
+BATCH: Final = 250  # few enough to stay in the processor's cache
+_MANY: Final = 200_000  # events; with fewer, sharing their texts saves under 30 MB
+_NAMESPACE: Final = attrgetter("namespace")
 _RECURRING: Final = ("namespace", "run", "branch", "source", "key", "digest", "before")
-_decode: Final = msgpack.Decoder(list[Event]).decode
+_ARRAY_32: Final = b"\xdd"  # in MessagePack, before the number of items
+_T = TypeVar("_T")
+
+
+class _OfARun(Struct, gc=False):
+    run: str | None = None
 
 
 class Spool:
     """As MessagePack, an event takes a quarter of the memory. Encoding it costs nothing on
-    balance, since a namespace that is decoded all at once stays in the processor's cache."""
+    balance, since a namespace that is decoded all at once stays in the processor's cache.
+
+    The first namespace is not encoded: it is often the only one, and must be whole to be judged.
+    """
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.runs: dict[str, set[str | None]] = {}  # by namespace, in order of first appearance
-        self._chunks: dict[str, list[bytes | list[Event]]] = {}
-        self._counts: Counter[str] = Counter()
-        self._total = 0
+        self._counts: Counter[str] = Counter()  # by namespace, in order of first appearance
+        self._first_name: str | None = None
+        self._first: list[Event] = []
+        self._encoded: defaultdict[str, bytearray] = defaultdict(bytearray)
         self.extend(events)
 
     def extend(self, events: Iterable[Event]) -> set[str]:
         """Returns the namespaces of these events."""
-        remaining, names = iter(events), set[str]()
+        remaining, counts = iter(events), Counter[str]()
+        first, encoded, encode = self._first, self._encoded, msgpack.Encoder().encode
         while batch := list(islice(remaining, BATCH)):
-            self._total += len(batch)
-            chunks: defaultdict[str, list[Event]] = defaultdict(list)
+            counts.update(map(_NAMESPACE, batch))
+            self._first_name = first_name = self._first_name or batch[0].namespace
+            known = len(first)
             for event in batch:
-                chunks[event.namespace].append(event)
-            for name, chunk in chunks.items():
-                self._add(name, chunk)
-            names.update(chunks)
-        return names
+                if event.namespace == first_name:
+                    first.append(event)
+                else:
+                    encoded[event.namespace] += encode(event)
+            if known > _MANY:
+                _share_texts(first[known:])
+        self._counts += counts
+        return set(counts)
 
-    def _add(self, name: str, chunk: list[Event]) -> None:
-        self._counts[name] += len(chunk)
-        self.runs.setdefault(name, set()).update(map(_RUN, chunk))
-        # A namespace must be in memory whole to be judged, so encoding the largest saves nothing.
-        is_worth_encoding = self._total >= BATCH and 2 * self._counts[name] <= self._total
-        stored = msgpack.encode(chunk) if is_worth_encoding else _with_shared_texts(chunk)
-        self._chunks.setdefault(name, []).append(stored)
+    @property
+    def namespaces(self) -> list[str]:
+        """In order of first appearance."""
+        return list(self._counts)
 
     def remove(self, namespace: str) -> int:
         """Returns how many events it had."""
-        del self._chunks[namespace], self.runs[namespace]
-        self._total -= (count := self._counts.pop(namespace))
-        return count
+        (self._first if namespace == self._first_name else self._encoded[namespace]).clear()
+        return self._counts.pop(namespace)
 
     def events_of(self, namespace: str) -> list[Event]:
-        events: list[Event] = []
-        for chunk in self._chunks[namespace]:
-            events += _decode(chunk) if isinstance(chunk, bytes) else chunk
-        return events
+        is_first = namespace == self._first_name
+        return self._first.copy() if is_first else self._decode(namespace, list[Event])
+
+    def runs_of(self, namespace: str) -> set[str | None]:
+        is_first = namespace == self._first_name
+        events = self._first if is_first else self._decode(namespace, list[_OfARun])
+        return set(map(attrgetter("run"), events))
+
+    def _decode(self, namespace: str, kind: type[_T]) -> _T:
+        header = _ARRAY_32 + self._counts[namespace].to_bytes(4)
+        return msgpack.decode(header + self._encoded[namespace], type=kind)
 
     def histories(self) -> Iterator[list[Event]]:
         """Each namespace's events, in the order in which they were added."""
-        return map(self.events_of, self._chunks)
+        return map(self.events_of, self._counts)
 
     def __iter__(self) -> Iterator[Event]:
         return chain.from_iterable(self.histories())
 
     def __len__(self) -> int:
-        return self._total
+        return self._counts.total()
 
 
-def _with_shared_texts(events: list[Event]) -> list[Event]:
+def _share_texts(events: list[Event]) -> None:
     """Makes equal texts one object, which frees a quarter or more of what the events take."""
     shared: dict[str | None, str | None] = {}
     for field in _RECURRING:
@@ -81,4 +98,3 @@ def _with_shared_texts(events: list[Event]) -> list[Event]:
             deque(
                 map(force_setattr, events, repeat(field), map(shared.setdefault, texts, texts)), 0
             )
-    return events

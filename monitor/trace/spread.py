@@ -1,6 +1,6 @@
 """Follows an incident's damage through reads and writes. It does no I/O."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 
@@ -38,32 +38,41 @@ def trace(
 
 
 def trace_spool(
-    events: Spool, timing: Timing | None, policy: Policy | None, now: float, has_holes: bool
+    events: Spool,
+    timing: Timing | None,
+    policy: Policy | None,
+    now: float,
+    has_holes: bool,
+    on_last_scene: Callable[["Scene"], object] | None = None,
 ) -> list[tuple[list[Alert], Trace]]:
     """With each incident's alerts. Only one group of namespaces is in memory at a time."""
     found: list[tuple[list[Alert], Trace]] = []
-    judged = 0
-    for group in _groups_that_share_runs(events.runs):
+    judged, scene = 0, None
+    for group in _groups_that_share_runs(events):
+        scene = history = None  # or they would stay while the next are made
         history = list(chain.from_iterable(map(events.events_of, group)))
         scene = Scene(judge_flows(history, now, timing, policy), policy, now)
         found += zip(scene.incidents.values(), scene.trace_all(has_holes), strict=True)
         judged += scene.events
-        del scene, history  # or they would stay while the next are made
+    if scene and on_last_scene:
+        on_last_scene(scene)
     for _, result in found:
         result.events = judged
-    places = {name: place for place, name in enumerate(events.runs)}
+    places = {name: place for place, name in enumerate(events.namespaces)}
     return sorted(found, key=lambda each: places[each[0][0].namespace])
 
 
-def _groups_that_share_runs(runs: Mapping[str, set[str | None]]) -> Iterable[list[str]]:
+def _groups_that_share_runs(events: Spool) -> Iterable[list[str]]:
     """Damage passes from one namespace to another only through a run that touched both."""
+    if len(names := events.namespaces) == 1:
+        return [names]
     first_touched: dict[str, str] = {}  # by run
     firsts = first_of_each_group(
-        {name, *(first_touched.setdefault(run, name) for run in own if run is not None)}
-        for name, own in runs.items()
+        {name, *(first_touched.setdefault(run, name) for run in events.runs_of(name) if run)}
+        for name in names
     )
     groups: dict[str, list[str]] = {}
-    for name in runs:
+    for name in names:
         groups.setdefault(firsts[name], []).append(name)
     return groups.values()
 

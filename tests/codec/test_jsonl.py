@@ -279,3 +279,31 @@ def test_reading_many_lines_at_once_changes_no_result():
             except InvalidEvent as error:
                 alone = BadLine(1, str(error))
             assert read(data) == [alone]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"ts": "2027-01-15 08:00:00z"},
+        {"ts": "17.5"},
+        {"ts": "nan"},
+        {"ts": "tomorrow"},
+        {"host": {"a": [{"b": 1}]}},
+        {"shift": 5},
+        {"position": 5},
+        {"zone": "b"},
+        {"seq": 2**63},
+    ],
+)
+def test_lines_with_dates_and_unknown_fields_are_read_as_each_would_be_alone(odd):
+    usual = {"ts": "2027-01-15T09:00:00.25+01:00", "host": "agent-7", "labels": {"team": "ads"}}
+    lines = [line(**usual | (odd if number % 500 == 1 else {})) for number in range(1200)]
+    ignored, ignored_alone = set(), set()
+    together = [
+        found for _, found in read_events(io.BytesIO("\n".join(lines).encode()), ignored.add)
+    ]
+    alone = [read(text.encode(), on_ignored=ignored_alone.add)[0] for text in lines]
+    assert [getattr(each, "cause", each) for each in together] == [
+        getattr(each, "cause", each) for each in alone
+    ]
+    assert (together[-1].ts, ignored) == (1_800_000_000.25, ignored_alone)

@@ -16,6 +16,7 @@ def test_each_namespace_comes_back_whole_and_in_order():
     spool = Spool(events[:7])
     assert spool.extend(events[7:]) == {"n0", "n1", "n2"}
     assert list(spool.histories()) == [events[0::3], events[1::3], events[2::3]]
+    assert spool.runs_of("n0") == spool.runs_of("n1") == {event.run for event in events}
     assert spool.remove("n1") == len(events[1::3])
     assert list(spool) == events[0::3] + events[2::3]
     assert len(spool) == len(list(spool))
