@@ -19,6 +19,8 @@ RETRY_WITHIN = "retry_within"
 """A label on its abort, if a retry is to come: the whole seconds until the last one is due."""
 SEARCHED_BY = "searched_by"
 """A label on a read that a search for similar points returned. It names the call."""
+INCREMENT = "increment"
+"""A label on a write that added to the old value, and so kept whatever was wrong with it."""
 
 
 class Event(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):
