@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from monitor.engine.state.rows import LOST, Branch, Step
 from monitor.model.event import Event
@@ -12,7 +13,7 @@ _Name = tuple[str | None, str | None]  # run and branch
 PartId = tuple[str, int]  # namespace and branch id
 
 
-class Part(NamedTuple):
+class Part(Struct, frozen=True, gc=False):
     flow: Flow
     branch: Branch
 
@@ -70,20 +71,29 @@ class _Index:
 
 class Fleet:
     def __init__(self, flows: Iterable[Flow]) -> None:
-        by_run: defaultdict[str | None, list[Part]] = defaultdict(list)
-        for flow in flows:
-            for branch in flow.space.branches.values():
-                by_run[branch.first.run].append(Part(flow, branch))
-        self._named = _Index(by_run.__getitem__, lambda branch: branch.first.branch)
-        self._children = _Index(by_run.__getitem__, _parent_name)
-        self._retries = _Index(by_run.__getitem__, lambda branch: branch.first.retry_of)
-        self._runs = _Index(by_run.__getitem__, lambda branch: branch.first.run)
+        every = list(flows)
+        self._is_one_namespace = is_one = len(every) == 1
+        by_run: defaultdict[str | None, list[Flow]] = defaultdict(list)
+        for flow in () if is_one else every:
+            for run in flow.space.runs:
+                by_run[run].append(flow)
+
+        def parts_of(run: str | None) -> list[Part]:
+            touched = every if is_one else by_run[run]
+            return [Part(flow, branch) for flow in touched for branch in flow.branches_of(run)]
+
+        self._named = _Index(parts_of, lambda branch: branch.first.branch)
+        self._children = _Index(parts_of, _parent_name)
+        self._retries = _Index(parts_of, lambda branch: branch.first.retry_of)
+        self._runs = _Index(parts_of, lambda branch: branch.first.run)
 
     def named(self, flow: Flow, run: str | None, branch: str | None) -> list[Part]:
         return [part for part in self._named.get((run, branch), None) if part.flow is flow]
 
     def elsewhere(self, part: Part) -> Iterator[Part]:
         """What may be the same branch in other namespaces. A name can be used again."""
+        if self._is_one_namespace:
+            return
         first = part.branch.first
         for other in self._named.get(part.name, first.run_id):
             start = other.branch.first

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice, pairwise
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -38,12 +38,13 @@ from monitor.engine.state.versions import (
 )
 from monitor.engine.store.resident import Resident
 from monitor.model.alert import Alert
-from monitor.model.event import ABSENT, Event
+from monitor.model.event import ABSENT, INCREMENT, Event
 from monitor.model.policy import Policy
 from monitor.model.timing import Timing
 from monitor.trace.result import ACCEPTED_BY, DISCARDED_BRANCH, DISCARDED_BY, DISCARDED_RUN
 
 _MOMENT = attrgetter("moment")
+_Name = tuple[str | None, str | None]  # run and branch
 
 
 class TracedRead(Struct, frozen=True, gc=False):
@@ -60,7 +61,12 @@ class _KeyRead(TracedRead, frozen=True, gc=False):
     saw: Step
 
 
-class Value(NamedTuple):
+class _Look(Struct, frozen=True, gc=False):
+    event: Event
+    at: int
+
+
+class Value(Struct, frozen=True, gc=False):
     """What a reader can meet: a write that has not lost, a loser's, or an erased one's lack."""
 
     how: Literal["derived", "leftover", "erased"]  # "derived" is bad only if its writer was harmed
@@ -68,9 +74,9 @@ class Value(NamedTuple):
     culprit: int  # who wrote or erased it
 
 
-class Exposure(NamedTuple):
-    reads: list[TracedRead]
-    spans: list[tuple[int, int]]  # from and until which moment a scan would have met it
+class Exposure(Struct, gc=False):
+    reads: list[TracedRead] = []
+    spans: list[tuple[int, int]] = []  # from and until which moment a scan would have met it
 
 
 class Flow:
@@ -86,10 +92,13 @@ class Flow:
         self._prefix_lengths: list[int] = []
         self._exposures: dict[str, dict[Value, Exposure]] = {}
         self._at_end: dict[str, set[Value]] = {}
-        self._first_reads: dict[tuple[str, int], int] = {}  # by key and branch
-        self._outside_readers: dict[str, set[str]] = {}  # by key: sources, since its last write
+        self._looks: defaultdict[str, list[_Look]] = defaultdict(list)  # by key
+        self._looks_by_branch: dict[str, dict[_Name, list[int]]] = {}
+        self.outside_readers: dict[str, set[str]] = {}  # by key: sources, since its last write
         self._outside_updates: set[int] = set()
+        self._increments: set[int] = set()
         self._folded_in: dict[str, set[int]] = {}
+        self._summed: dict[str, dict[int, Step]] = {}
 
     def note_read(self, reader: Branch, event: Event, saw: Step, moment: int) -> None:
         if not event.inspect:
@@ -98,20 +107,38 @@ class Flow:
                 _KeyRead(reader, event, head.events, head.moment, moment, saw)
             )
 
-    def note_first_read(self, event: Event, key: str) -> None:
+    def note_look(self, event: Event, key: str) -> None:
         """`note_read` is not told of a key that nobody has written yet."""
-        if reader := self.space.named(event.run, event.branch):
-            self._first_reads.setdefault((key, reader.id), self.space.head.moment)
-        elif event.branch is None and event.source is not None:
-            self._outside_readers.setdefault(key, set()).add(event.source)
+        if event.branch is not None:
+            self._looks[key].append(_Look(event, self.space.head.moment))
+        elif event.source is not None:
+            self.outside_readers.setdefault(key, set()).add(event.source)
 
     def note_write(self, event: Event, key: str) -> None:
         """An outsider has no name, but its source ties its write to its read."""
-        readers = self._outside_readers.pop(key, ())
-        if event.branch is None and event.source in readers and key in self.space.keys:
-            write = self.space.steps[self.space.keys[key].steps[-1]]
-            if write.kind == WRITE and not write.branch and not self._takes_back(write):
-                self._outside_updates.add(write.id)
+        readers = self.outside_readers.pop(key, ())
+        is_outside_update = event.branch is None and event.source in readers
+        is_increment = event.labels is not None and INCREMENT in event.labels
+        if not (is_outside_update or is_increment) or key not in self.space.keys:
+            return
+        write = self.space.steps[self.space.keys[key].steps[-1]]
+        if write.kind != WRITE or write.event is not event:
+            return
+        # With no `before`, an outsider's increment only restates the sum, after a rollback.
+        may_repair = not write.branch and (is_outside_update or event.before is not None)
+        if may_repair and self._takes_back(write):
+            return
+        if may_repair and is_increment and self._restores_the_sum(write):
+            return
+        if may_repair:
+            self._outside_updates.add(write.id)
+        if is_increment:
+            self._increments.add(write.id)
+
+    def _restores_the_sum(self, write: Step) -> bool:
+        """Whether it makes up for the losers' increments that came just before it."""
+        last = next(islice(self.owed(write.key), 1, None), None)
+        return last is not None and last.digest == write.digest != write.event.before
 
     def _takes_back(self, write: Step) -> bool:
         """Whether it gives the key the value that it had before its last writer's changes."""
@@ -138,6 +165,23 @@ class Flow:
             scans[:] = sorted((each for each in scans if each.reader.state != LOST), key=_MOMENT)
         self._prefix_lengths = sorted(set(map(len, self._scans)))
 
+    def branches_of(self, run: str | None) -> list[Branch]:
+        """Oldest first."""
+        if (members := self.space.runs.get(run)) is None:
+            return []
+        ids = list(members.names.values())
+        if members.size > len(ids):
+            ids += self._renamed.get(run, ())
+        return [self.space.branches[each] for each in sorted(ids)]
+
+    @cached_property
+    def _renamed(self) -> dict[str | None, list[int]]:
+        """By run, the branches whose names later ones have taken."""
+        found: dict[str | None, list[int]] = {}
+        for branch in filter(attrgetter("renamed"), self.space.branches.values()):
+            found.setdefault(branch.first.run, []).append(branch.id)
+        return found
+
     @cached_property
     def writes(self) -> dict[int, list[Step]]:
         """By branch, oldest first. Outsiders' are under 0."""
@@ -159,7 +203,8 @@ class Flow:
     def damage(self) -> Iterator[Value]:
         """Every loser's value and every erasure that a reader could have met."""
         space = self.space
-        lost = {step.key for step in space.steps.values() if self._has_lost(step)}
+        losers = {each.id for each in space.branches.values() if each.state == LOST}
+        lost = {step.key for step in space.steps.values() if step.branch in losers}
         for key in space.keys.values():
             if key.has_erasure or key.name in lost:
                 yield from (value for value in self._exposed(key) if value.how != "derived")
@@ -169,12 +214,13 @@ class Flow:
     ) -> Iterator[TracedRead]:
         """By readers that have not lost. `passed` remembers scans, so that each is given once."""
         name = self.space.steps[value.step].key
-        reads, spans = self._exposed(self.space.keys[name]).get(value, Exposure([], []))
-        yield from (read for read in reads if self._depends(read, value))
+        if (exposure := self._exposed(self.space.keys[name]).get(value)) is None:
+            return
+        yield from (read for read in exposure.reads if self._depends(read, value))
         prefixes = (name[:length] for length in self._prefix_lengths if length <= len(name))
         for prefix in filter(self._scans.__contains__, prefixes):
             scans, group = self._scans[prefix], (self.space.name, prefix)
-            for start, end in spans:
+            for start, end in exposure.spans:
                 place = _unpassed(passed, group, bisect_left(scans, start, key=_MOMENT))
                 while place < len(scans) and (scan := scans[place]).moment < end:
                     if self._depends(scan, value) and not self._saw_its_own(scan, name):
@@ -200,7 +246,8 @@ class Flow:
         """Whether it is still to be repaired. Putting a key back does not take back a payment."""
         step = self.space.steps[value.step]
         if value.how == "erased" or not step.event.irreversible:
-            return value in self.at_end(step.key)
+            is_in_the_sum = value.how != "erased" and step.id in self.summed(step.key)
+            return is_in_the_sum or value in self.at_end(step.key)
         if not self.took_place(step) or self.is_compensated(step):
             return False
         if self.set_by_hand_at(step.key) > step.id:
@@ -238,9 +285,29 @@ class Flow:
         return not write.retracted_by and self.is_update(write)
 
     def is_update(self, write: Step) -> bool:
-        """Whether its writer had read the key, so that the new value holds the old one."""
-        read_at = self._first_reads.get((write.key, write.branch), write.id)
-        return read_at < write.id or write.id in self._outside_updates
+        """Whether its writer read the key or added to it, so the new value holds the old one."""
+        if write.id in self._outside_updates or write.id in self._increments:
+            return True
+        if (looks := self._looks_by_branch.get(write.key)) is None:
+            looks = self._looks_by_branch[write.key] = {}
+            for look in self._looks.get(write.key, ()):
+                looks.setdefault((look.event.run, look.event.branch), []).append(look.at)
+        first = self.space.branch(write.branch).first
+        moments = looks.get((first.run, first.branch), ())
+        # Earlier ones were by another branch of its name.
+        return bisect_left(moments, write.branch) < bisect_left(moments, write.id)
+
+    def summed(self, name: str) -> dict[int, Step]:
+        """If the key ends in an increment, the writes that make up its sum, newest first."""
+        if name not in self._summed:
+            found = self._summed[name] = {}
+            for step in map(self.space.steps.__getitem__, reversed(self.space.keys[name].steps)):
+                if step.kind != ROLLBACK and not step.retracted_by:
+                    if found or step.id in self._increments:
+                        found[step.id] = step
+                    if step.id not in self._increments:
+                        break
+        return self._summed[name]
 
     def is_updated_outside(self, name: str) -> bool:
         return not self._outside_updates.isdisjoint(self.folded_in(name))
@@ -272,13 +339,13 @@ class Flow:
 
     def _exposed(self, key: Key) -> dict[Value, Exposure]:
         if key.name not in self._exposures:
-            found = self._exposures[key.name] = {}
+            found = self._exposures[key.name] = defaultdict(Exposure)
             for start, end in pairwise([*key.steps, self.space.head.moment + 1]):
                 for value in self._values(key, held_at(self.space, key, start), start):
-                    found.setdefault(value, Exposure([], [])).spans.append((start, end))
+                    found[value].spans.append((start, end))
             for read in self._reads.get(key.name, ()):
                 for value in self._values(key, read.saw, read.moment):
-                    found.setdefault(value, Exposure([], [])).reads.append(read)
+                    found[value].reads.append(read)
         return self._exposures[key.name]
 
     def _values(self, key: Key, saw: Step, moment: int) -> Iterator[Value]:
@@ -359,10 +426,11 @@ class _RecordingEngine(Engine):
         flow, op, key = self.flows[event.namespace], event.op, event.key
         flow.events += 1
         if op == "write" and key is not None:
-            flow.note_write(event, key)
+            if flow.outside_readers or event.labels:  # most writes need no note
+                flow.note_write(event, key)
         elif op == "read" and not event.inspect:
             if key is not None:
-                flow.note_first_read(event, key)
+                flow.note_look(event, key)
             # A query's filter only passed over rows: those that it returned are reads of their own.
             elif event.since is None or event.digest is None:
                 flow.note_scan(event)
@@ -390,7 +458,7 @@ def judge_flows(
 ) -> dict[str, Flow]:
     """As `check` judges them. Time stands still, so the engine forgets nothing."""
     engine = _RecordingEngine(timing, policy)
-    if any(event.labels and ACCEPTED_BY in event.labels for event in events):
+    if any(ACCEPTED_BY in labels for labels in filter(None, map(attrgetter("labels"), events))):
         events = list(_with_acceptances_stamped(events))
     for alert in judge(events, now, engine):
         engine.flows[alert.namespace].alerts.append(alert)

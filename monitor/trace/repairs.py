@@ -1,9 +1,9 @@
 """What has been repaired of all that a search found, and how to repair the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from monitor.engine.state.rows import COMMITTED, LOST, SURVIVED, WRITE
+from monitor.engine.state.rows import COMMITTED, LOST, SURVIVED, WRITE, Step
 from monitor.model.alert import BranchName
 from monitor.trace.fleet import Part, PartId
 from monitor.trace.flows import Flow, Value
@@ -39,14 +39,26 @@ class GoodValues:
         good = next((each for each in writes if (space.name, each.id) not in self._harm), None)
         if good is None:
             return GoodValue(None, ())
-        inside = []
+        inside = list(self._spoiling(flow, good))
         if flow.is_update(good):
             for write in writes:
                 if self._harm.get((space.name, write.id)) == "earlier":
-                    inside.append(BranchName(*Part(flow, space.branch(write.branch)).name))
+                    inside.append(write.branch)
                 if not flow.is_update(write):
                     break
-        return GoodValue(good.digest, tuple(dict.fromkeys(inside)))
+        names = (BranchName(*Part(flow, space.branch(each)).name) for each in inside)
+        return GoodValue(good.digest, tuple(dict.fromkeys(names)))
+
+    def _spoiling(self, flow: Flow, good: Step) -> Iterator[int]:
+        """The losers and the harmed branches whose changes are in the sum that `good` made."""
+        space, summed = flow.space, flow.summed(good.key)
+        # Where others have added to a loser's change, its reporter restates that change on top.
+        on_top = {step.branch for step in summed.values() if step.id > good.id}
+        for step in summed.values():
+            is_left = space.branch(step.branch).state == LOST and step.branch not in on_top
+            is_derived = self._harm.get((space.name, step.id)) == "derived"
+            if step.id < good.id and (is_left or is_derived):
+                yield step.branch
 
 
 def tick_off(search: Search) -> None:
