@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from monitor.model.alert import Alert, BranchName
-from monitor.model.event import Event, Op
+from monitor.model.event import INCREMENT, Event, Op
 from monitor.model.text import quoted
 from monitor.sdk.adapters.base import Adapter
 from monitor.sdk.claims import is_meant_to_stay
@@ -14,6 +14,7 @@ from monitor.sdk.tree import BranchState
 # Cells that are no part of a value. An escaped key has no such ending.
 _ENDINGS = {b"s": "", b"?": "", b"e": "%expiry", b"p": "%channel", b"k": "%script"}
 _PARTS = {b"m": "#member:", b"z": "#score:"}  # a key may have been a hash with such a field
+_AS_AN_INCREMENT = {INCREMENT: "true"}
 _MOST_NAMED, _LONGEST_NAME = 3, 60  # an event's `gap` has room for 1,024 bytes
 
 
@@ -50,9 +51,11 @@ class Rows:
                 op, fields["inspect"] = "read", True
             elif before is not None:
                 fields["before"] = self._digest(before)
+            if op == "increment":
+                op, fields["labels"] = "write", _AS_AN_INCREMENT
         if run is None:
-            labels = self._core.labels
-            return Event(self._name, op, seq=seq, ts=seq / 1e6, labels=labels, **fields)
+            fields["labels"] = (self._core.labels or {}) | fields.get("labels", {}) or None
+            return Event(self._name, op, seq=seq, ts=seq / 1e6, **fields)
         return Event(self._name, op, run.decode(), name.decode(), seq, ts=seq / 1e6, **fields)
 
     def at_the_end(self, outcome: Event, left: Iterable[list[Any]]) -> list[Alert]:

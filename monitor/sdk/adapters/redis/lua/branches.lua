@@ -87,6 +87,10 @@ local function emit(branch, op, key, cell, digest, before)
   end
 end
 
+local function op_of(version)
+  return version.delta and 'increment' or 'write'
+end
+
 local function emit_outcome(branch, op)
   emit(branch, op, not branch.is_uncounted and branch.count, branch.gap, branch.left)
 end

@@ -293,7 +293,7 @@ local function note_write(branch, cell, version, value)
   version.told = digest_in(cell, value)
   if not (version.delta or version.only) then version.value = value end
   if cell.kind ~= '?' then
-    emit(branch, 'write', cell.key.name, cell.name, version.told, cell.digest)
+    emit(branch, op_of(version), cell.key.name, cell.name, version.told, cell.digest)
   end
   if cell.kind ~= 'e' then cell.key.is_rewritten = true end
   local is_told_by_reply = cell.reply_says_if_new and not cell.value

@@ -64,7 +64,7 @@ local function tell_undone(cell, losers, value)
     local after, before = uncovers and index == #cell.writers and digest, index == 1 and cell.digest
     emit(writer, 'undo', name, cell.name, after, before)
   end
-  if digest ~= top.told then emit(record_of(top.writer), 'write', name, cell.name, digest) end
+  if digest ~= top.told then emit(record_of(top.writer), op_of(top), name, cell.name, digest) end
   top.told = digest
   settle(cell, cell.kept)
 end
@@ -76,7 +76,7 @@ end
 -- The application has made up for the write in another way. What the cell holds is right.
 local function tell_made_up(cell, losers)
   tell_covered(cell)
-  emit(nil, 'write', cell.key.name, cell.name, cell.digest)
+  emit(nil, op_of(cell.versions[#cell.versions]), cell.key.name, cell.name, cell.digest)
   make_final(cell, losers)
 end
 
@@ -92,8 +92,8 @@ local function tell_left(cell, losers)
   end
   -- Others' increments hide the loser's from the worker, which cannot add. So it is shown the sum.
   if cell.versions[#cell.versions].delta and #cell.kept > 1 then
-    emit(nil, 'write', name, cell.name, rightful)
-    emit(culprit, 'write', name, cell.name, cell.digest, rightful)
+    emit(nil, 'increment', name, cell.name, rightful)
+    emit(culprit, 'increment', name, cell.name, cell.digest, rightful)
   end
   note_left(culprit, name, cell.name, cell.digest, rightful)
   make_final(cell, losers)
