@@ -1,5 +1,7 @@
 """A declared call waits until Kafka has its `sent`, and that wait harms nobody."""
 
+import signal
+
 import pytest
 
 from monitor.codec.avro import decode_events
@@ -17,8 +19,8 @@ START = """
         return httpx.Response(200)
     options = {"transport": httpx.MockTransport(receive), "base_url": "http://bank.test"}
     client, async_client = httpx.Client(**options), httpx.AsyncClient(**options)
-    def wait_at_most(seconds):
-        monitor.instrument(waits=Waits(effect=seconds, observed_call=seconds, exit=0))
+    def wait_at_most(seconds, exit=0):
+        monitor.instrument(waits=Waits(effect=seconds, observed_call=seconds, exit=exit))
 """
 
 
@@ -79,3 +81,21 @@ def test_with_kafka_down_a_loop_waits_only_once(tmp_path, silent_kafka):
     """
     outcome = run_once(tmp_path, START + app, policy=POLICY, env=silent_kafka)
     assert outcome.stdout == "/charge\n" * 600
+
+
+def test_sigterm_ends_a_process_whose_threads_keep_paying(tmp_path, pipeline_env):
+    """Without a handler, it would have died at once, so no thread may go on to the next call."""
+    app = """
+    import threading, time
+    wait_at_most(60, exit=600)
+    def pay():
+        while True:
+            client.post("/charge")
+    client.post("/first")
+    for _ in range(4):
+        threading.Thread(target=pay).start()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(600)
+    """
+    outcome = run_once(tmp_path, START + app, policy=POLICY, env=pipeline_env)
+    assert outcome.code == -signal.SIGTERM and "not acknowledged" not in outcome.said
