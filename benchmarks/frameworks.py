@@ -29,7 +29,7 @@ from tests.frameworks.tools import HERE, QUIET, frameworks_python
 
 MODES = ("bare", "rollwatch", "declared", "batched", "OpenTelemetry")
 ACKNOWLEDGEMENT = 0.001  # seconds, as from a broker nearby
-TOOL_TIME = 0.005  # seconds; a real tool waits, which costs a framework CPU in every mode
+TOOL_TIME = 0.001  # seconds; a real tool waits, which costs a framework CPU in every mode
 FORKS = 2
 TURN = 0.05  # seconds of the bare library
 
