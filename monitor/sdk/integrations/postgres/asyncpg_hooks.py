@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Method = Callable[..., Awaitable[Any]]
 
-_UNMARKED = "it ran a statement that was prepared before the triggers were installed"
+_UNCOMMENTED = "it ran a statement that was prepared before the triggers were installed"
 _query: Method = Protocol.query
 
 
@@ -75,7 +75,7 @@ def _sending_text(original: Method) -> Method:
             if session is not None and session.is_due:
                 await _describe(self, session, kwargs.get("timeout", args[-1] if args else None))
             if session is not None and isinstance(text, str) and (sent := session.send(text)):
-                text += sent.statement.mark
+                text += sent.statement.comment
             result = await original(self, text, *args, **kwargs)
         except BaseException as error:
             if session and sent:
@@ -92,20 +92,24 @@ def _sending_text(original: Method) -> Method:
 def _preparing(original: Method) -> Method:
     @wraps(original)
     async def call(self: Any, name: str, text: str, timeout: object, **kwargs: Any) -> Any:
-        session, mark = _session(self), None
+        session, comment = _session(self), None
         try:
             if session is not None and session.is_due and kwargs.get("state") is None:
                 await _describe(self, session, timeout)
-            if session is not None and isinstance(text, str) and (mark := session.mark_for(text)):
-                text = text if text.endswith(mark) else text + mark
+            if (
+                session is not None
+                and isinstance(text, str)
+                and (comment := session.comment_for(text))
+            ):
+                text = text if text.endswith(comment) else text + comment
                 session.send("SELECT")  # it does nothing, but its failure aborts the transaction
             state = await original(self, name, text, timeout, **kwargs)
         except BaseException as error:
-            if session and mark:
+            if session and comment:
                 _failed(self, session, error)
             hide_our_frames(error)
             raise
-        if session and mark:
+        if session and comment:
             session.unsend()
             self._rollwatch_has_prepared = True
         return state
@@ -132,8 +136,8 @@ def _executing(original: Method, has_arguments: bool, has_rows: bool) -> Method:
             hide_our_frames(error)
             raise
         if session and sent:
-            if sent.statement.may_write and not state.query.endswith(sent.statement.mark):
-                session.doubt(sent, _UNMARKED)
+            if sent.statement.may_write and not state.query.endswith(sent.statement.comment):
+                session.doubt(sent, _UNCOMMENTED)
             is_cursor = rest[0] if rest else kwargs.get("portal_name")
             if has_rows and sent.statement.width and not is_cursor:
                 sent.rows = partial(_rows, result)

@@ -39,8 +39,8 @@ class _Follower:
         self.session = Session((pgconn.host, pgconn.port, pgconn.user), connection.info.dbname)
         self.converted: tuple[int, Any, object] | None = None  # the next statement, by its id
         self.sent: Sent | None = None
-        self.mark = b""
-        self.is_marking = False
+        self.comment = b""
+        self.is_commenting = False
         self.failure: Outcome | None = None
         self.encoding = "utf-8"
         self._loader: Any = None
@@ -133,10 +133,10 @@ def _outcome(error: BaseException, status: int, in_pipeline: bool) -> "Outcome |
 
 
 @shielded
-def _mark(cursor: Any, query: Any) -> bytes:
+def _comment(cursor: Any, query: Any) -> bytes:
     """Tells the session of a statement once, though `executemany` sends it many times."""
     follower: _Follower | None = cursor._conn._rollwatch
-    if follower is None or follower.is_marking:
+    if follower is None or follower.is_commenting:
         return b""
     if follower.converted is not None and follower.converted[0] == id(query):
         _, text, parameters = follower.converted
@@ -149,8 +149,8 @@ def _mark(cursor: Any, query: Any) -> bytes:
         if cursor._execmany_returning is not None:
             parameters = None
         follower.sent = sent = follower.session.send(text, parameters, percents)
-        follower.mark = sent.statement.mark.encode() if sent else b""
-    return follower.mark
+        follower.comment = sent.statement.comment.encode() if sent else b""
+    return follower.comment
 
 
 _exec_command = BaseConnection._exec_command
@@ -218,17 +218,17 @@ def _hook_statements() -> None:
             follower.converted = id(converted), query, params
         return converted
 
-    # The mark is taken off again, since Django and others show the cursor's last query.
+    # The comment is taken off again, since Django and others show the cursor's last query.
     @wraps(run)
     def running(self: Any, query: Any, **options: Any) -> Steps:
-        mark, follower = _mark(self, query), self._conn._rollwatch
-        if not mark or follower is None:
+        comment, follower = _comment(self, query), self._conn._rollwatch
+        if not comment or follower is None:
             return (yield from run(self, query, **options))
-        text, query.query, follower.is_marking = query.query, query.query + mark, True
+        text, query.query, follower.is_commenting = query.query, query.query + comment, True
         try:
             yield from run(self, query, **options)
         finally:
-            query.query, follower.is_marking = text, False
+            query.query, follower.is_commenting = text, False
         sent, follower.sent = follower.sent, None
         if sent is not None and self._conn._pipeline is None and self._execmany_returning is None:
             sent.rows = partial(follower.rows, self._results)
@@ -237,7 +237,7 @@ def _hook_statements() -> None:
     @wraps(send)
     def sending(self: Any, query: Any, **options: Any) -> None:
         text = query.query
-        query.query = text + (_mark(self, query) or b"")
+        query.query = text + (_comment(self, query) or b"")
         try:
             send(self, query, **options)
         finally:
@@ -245,7 +245,7 @@ def _hook_statements() -> None:
 
     @wraps(_exec_command)
     def commanding(self: Any, command: Any, *args: Any, **kwargs: Any) -> Steps:
-        return _exec_command(self, _marked_command(self, command) or command, *args, **kwargs)
+        return _exec_command(self, _commented_command(self, command) or command, *args, **kwargs)
 
     BaseCursor._convert_query = converting  # type: ignore[method-assign]
     BaseCursor._maybe_prepare_gen = running  # type: ignore[method-assign, assignment]
@@ -254,7 +254,7 @@ def _hook_statements() -> None:
 
 
 @shielded
-def _marked_command(connection: Any, command: Any) -> str | None:
+def _commented_command(connection: Any, command: Any) -> str | None:
     """psycopg's own BEGIN, COMMIT and savepoints. Deferred triggers may write at a COMMIT."""
     if isinstance(command, sql.Composable):
         command = command.as_string(connection)
@@ -264,4 +264,4 @@ def _marked_command(connection: Any, command: Any) -> str | None:
         return None
     sent = follower.session.send(text)
     runs_deferred = text == "COMMIT" or text.startswith("PREPARE TRANSACTION")
-    return text + sent.statement.mark if sent and runs_deferred else None
+    return text + sent.statement.comment if sent and runs_deferred else None

@@ -86,14 +86,14 @@ class Session:
             self._server.update(self._answer)
 
     @shielded
-    def mark_for(self, sql: str) -> str:
+    def comment_for(self, sql: str) -> str:
         """What to add to a statement that is prepared now, and sent later."""
         watched = self._server.watched
-        return "" if watched is None else watched.analyser.analyse(sql, False).mark
+        return "" if watched is None else watched.analyser.analyse(sql, False).comment
 
     @shielded
     def send(self, sql: str, parameters: object = None, percents: bool = False) -> Sent | None:
-        """The driver adds the statement's `mark` to its text. None says to leave it as it is."""
+        """The driver adds the statement's `comment` to its text. None says to leave it as it is."""
         watched = self._server.watched
         if watched is None:
             return None

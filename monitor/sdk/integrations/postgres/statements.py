@@ -15,7 +15,7 @@ from monitor.sdk.integrations.postgres.catalog import Table
 from monitor.sdk.integrations.postgres.tokens import Tokens, name_of, outermost, split, tokenize
 from monitor.sdk.integrations.postgres.values import SPELLERS, Speller, counted_columns, key_stem
 
-MARK = " /*rollwatch*/"
+COMMENT = " /*rollwatch*/"
 _ADOPTS = " /*adopts*/"
 _LONGEST_CACHED = 16_384
 _CLAUSES = {"from", "where", "order", "limit", "offset", "fetch", "for", "returning"}
@@ -91,7 +91,7 @@ class Statement:
     """The text of one call, which may hold several commands."""
 
     steps: list[Step] = field(default_factory=list)
-    mark: str = MARK
+    comment: str = COMMENT
     pins_snapshot: bool = False
     may_write: bool = False  # as far as its text shows
     may_commit: bool = False  # a procedure can, unseen
@@ -143,7 +143,7 @@ class Analyser:
             return
         mentions = dict(self._mentions(tokens))
         if "conflict" in tokens and "nothing" in tokens:
-            statement.mark = _ADOPTS + MARK
+            statement.comment = _ADOPTS + COMMENT
         statement.may_write |= bool(mentions) and verb not in _READING
         followed: list[int] = []
         if verb == "select" and is_alone:
