@@ -1,1 +1,1 @@
-"""What each event does to that state."""
+"""What each event does to its namespace's state."""

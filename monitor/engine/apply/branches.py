@@ -18,7 +18,7 @@ MAX_DEPTH: Final = 1000
 
 
 def start(space: Space, event: Event, ended: Branch | None) -> Branch:
-    """A branch's first event. `ended` is the branch that had the name before."""
+    """Makes a branch at its first event. `ended` is the branch that had the name before."""
     head, now, name = space.head, space.now, event.branch or ""
     head.moment = moment = head.moment + 1
     birth = head.events if event.seq is None else event.seq - event.shift
@@ -56,7 +56,7 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
 
 
 def _adopt_children(space: Space, parent: Branch) -> None:
-    """Those that named it before it started. Its own ancestors wait on, for a namesake."""
+    """Attaches those that named this parent early. Any above it wait for another of its name."""
     name = (parent.first.run, parent.first.branch or "")
     for child in map(space.branches.__getitem__, space.parentless.pop(name, ())):
         if child.ancestors:
@@ -104,7 +104,7 @@ def _attach(space: Space, child: Branch, parent: Branch) -> None:
 
 
 def _hear_from_below(space: Space, branch: Branch) -> None:
-    """A chat is not silent while its turns come and go."""
+    """A branch's activity counts for its ancestors, so a chat is not silent while it has turns."""
     second = int(space.now)
     for ancestor in map(space.branches.__getitem__, branch.ancestors):
         if ancestor.heard != space.now:
@@ -193,7 +193,7 @@ def on_abort(space: Space, branch: Branch, event: Event) -> None:
         _incomplete(space, branch, event)
     branch.abort, branch.aborted_at = event, space.next_moment()
     losers = [branch] if branch.state != LOST else []
-    for loser in losers:  # below one that has lost already, all have
+    for loser in losers:  # the descendants of an earlier loser have all lost already
         if loser.id in space.children:
             children = map(space.branches.__getitem__, space.children[loser.id])
             losers += (child for child in children if child.state != LOST)

@@ -17,7 +17,7 @@ _MOST_VISITS: Final = 256  # the memory budget does not count them
 
 
 def changed_since(space: Space, checkpoint: int, prefix: str) -> list[str]:
-    """Found by prefix or by step, whichever is the shorter way."""
+    """Finds the changed keys by their prefix or from the recent steps, whichever are fewer."""
     recent = space.head.moment - checkpoint
     if recent > space.tuning.recent and space.key_index().count(prefix) < recent:
         return _changed(space, space.keys_under(prefix), checkpoint, prefix)

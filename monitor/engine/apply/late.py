@@ -27,7 +27,7 @@ def admit(space: Space, branch: Branch, event: Event) -> bool:
             report_gap(space, branch, TOO_LATE, event)
         return True
     if not of_a_namesake and is_about_a_call(space, event):
-        return True  # twice is twice, in either order
+        return True  # a repeated call is a repeat in either order
     overtaken = of_a_namesake or (branch.state == LOST and belongs_to(space, branch, event))
     if event.op == "advance":
         return _admit_advance(space, branch, event, overtaken)
@@ -74,7 +74,7 @@ def _admit_advance(space: Space, branch: Branch, event: Event, overtaken: bool) 
     if not overtaken and (last is None or not _after(last.event, event)):
         return True
     if last is not None and last.event.position == event.position and last.branch != branch.id:
-        return True  # taken twice, in either order
+        return True  # the position was taken twice, whichever came first
     if overtaken or last is None or (event.position or 0) >= (last.event.position or 0):
         report_gap(space, branch, TOO_LATE, event)
     elif branch.state < SURVIVED:

@@ -35,7 +35,7 @@ from monitor.model.parts import is_row_change
 
 
 def check_rollback(space: Space, key: Key, branch: Branch, look: Event, digest: str) -> bool:
-    """Compare a look with what a blind rollback should have left. True if it was not that."""
+    """Returns True if the look contradicts a rollback that read nothing back."""
     last, held = space.steps[key.steps[-1]], space.steps[key.held]
     blind = _unchecked(space, key, last)
     if blind is None:
@@ -64,7 +64,7 @@ def check_rollback(space: Space, key: Key, branch: Branch, look: Event, digest: 
 
 
 def take_before(space: Space, key: Key, branch: Branch, event: Event, before: str) -> None:
-    """What a write or an undo found in the key."""
+    """Checks and records what a write or an undo found in the key."""
     reported = check_rollback(space, key, branch, event, before)
     held = space.steps[key.held]
     if held.digest == before:
@@ -84,7 +84,7 @@ def take_before(space: Space, key: Key, branch: Branch, event: Event, before: st
 
 
 def _unchecked(space: Space, key: Key, last: Step) -> Exhibit | None:
-    """The blind rollback of the key that no change and no look has followed."""
+    """The key's rollback that read nothing back, if no change and no look has followed it."""
     if last.kind == ROLLBACK and last.event.digest is None and last.branch and not last.looked:
         return last.id, last.event
     since = max(last.id, last.looked)
@@ -121,7 +121,7 @@ def _is_the_only_source(space: Space, key: Key, value: Step, look: Event) -> boo
 
 
 def _reveal(space: Space, key: Key, look: Event, value: Step) -> None:
-    """The key holds the write after all."""
+    """Records that the key still holds a write which a rollback should have taken out."""
     proof = Event(space.name, "read", None, None, look.seq, key.name, value.digest, inspect=True)
     if look.op != "read":
         proof = Event(space.name, "write", None, None, look.seq, key.name, None, value.digest)

@@ -71,7 +71,7 @@ def _is_near(step: Step, seq: int | None, seconds: float) -> bool:
 
 
 def doubt(space: Space, key: Key, restorer: Branch, rival: Step, at: int) -> None:
-    """The step of moment `at` says that the restore may have left something else."""
+    """Flags the restore's step, at moment `at`, as one that may have left another value."""
     step, first = space.steps[at], original(space, key)
     earlier = space.steps.get(first.missed)
     step.raced, step.missed = True, earlier.missed if earlier and earlier.raced else first.missed
@@ -131,7 +131,7 @@ def settle_race(space: Space, key: Key, step: Step, look: Event, digest: str) ->
     if twins and held.digest not in (None, digest):
         kept = (t for t in twins if not t.retracted_by and space.branch(t.branch).state != LOST)
         read_back = replace(step.event, digest=digest)
-        moment, _ = space.next_moment(), space.next_moment()  # the second is the look's
+        moment, _ = space.next_moment(), space.next_moment()  # the second is kept for the look
         roll_back(space, key, restorer, read_back, moment, next(kept, twins[0]))
         space.steps[key.steps[-1]].seq = look.seq
     signals.ROLLED_BACK.emit(space, restorer, [key.name])

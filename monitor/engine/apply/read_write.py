@@ -1,4 +1,4 @@
-"""Reads, writes and advances of one key: what each one saw, and what it teaches."""
+"""Reads, writes and advances of one key: what each saw, and which digests it reveals."""
 
 from msgspec.structs import replace
 

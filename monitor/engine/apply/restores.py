@@ -117,7 +117,7 @@ def _retract(space: Space, writes: list[Step], moment: int) -> None:
 
 
 def _writes_above(space: Space, key: Key, branch: Branch, target: Step) -> list[Step]:
-    """Those of its subtree that the restore is about to retract."""
+    """The writes of the branch's subtree that the restore is about to retract."""
     low, high = space.retracted.get((branch.id, key.name), (0, 0))
     after = max(target.id, high) if low <= target.id else target.id
     writes = list(writes_on(space, branch, key, after))

@@ -1,4 +1,4 @@
-"""What undo and restore share: putting a value back, and passing over others on the way."""
+"""What undo and restore share: putting a value back, and erasing the writes above it."""
 
 from itertools import islice
 
@@ -59,7 +59,7 @@ def _leave_wrong_value(space: Space, key: Key, branch: Branch, step: Step) -> No
     step.kind, step.age, step.digest, step.covered = WRONG, WRONG_AGE, step.event.digest, key.held
     index_digest(key, step)
     covered = space.steps[key.held]
-    # What stands after a compensation is whatever the other side says.
+    # A compensated effect may leave any value, so that value is never reported as a leftover.
     step.reported = covered.event.irreversible and covered.retracted_by == step.id
     if may_lack_branches(space) or may_have_changed(space, key, step_down(space, key)):
         report_gap(space, branch, "its undo names a value that missing events may have written")
@@ -88,7 +88,7 @@ def _put_back(space: Space, key: Key, step: Step, target: Step) -> None:
 
 
 def _owe_undo(space: Space, key: Key, value: Step) -> None:
-    """Its branch has this value to undo."""
+    """Adds the value to those that its branch has yet to undo."""
     insert(space.window_of(value.branch, key.name), value.id)
     if key.owned is not None:
         insert(key.owned, value.id)
@@ -129,7 +129,7 @@ def _erase_above(space: Space, key: Key, branch: Branch, step: Step, target: Ste
             if not within(writer, branch.id):
                 erased.append(write)
         if writer.state == SURVIVED:
-            break  # what lies below was replaced for good
+            break  # this survivor had already replaced the older writes
     while equal:
         intact.append(equal.pop())
     for write in reversed(erased):
@@ -137,7 +137,7 @@ def _erase_above(space: Space, key: Key, branch: Branch, step: Step, target: Ste
             write.erasers += (step.id,)
             key.has_erasure = True
             space.note_unsettled(key, space.steps[key.held])
-            branch.wrote = True  # if it never ends, the erasure must not wait in silence
+            branch.wrote = True  # so that it is reported as abandoned if it never ends
             signals.ERASED.emit(space, step, write)
 
 

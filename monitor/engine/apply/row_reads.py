@@ -56,7 +56,7 @@ def _read_row(space: Space, reader: Branch, read: Event, key: Key) -> None:
 
 
 def _scan_rows(space: Space, reader: Branch, read: Event) -> None:
-    """The values that stand now, and those that were replaced while the query ran."""
+    """A scan may have seen the current values, or those replaced while the query ran."""
     scan(space, reader, read)
     earliest = (read.since or 0) - 1e6 * space.timing.clock_skew
     names: dict[str, None] = {}
@@ -86,13 +86,13 @@ def _values(space: Space, key: Key) -> Iterator[tuple[Step, int]]:
 
 
 def _values_since(space: Space, key: Key, read: Event) -> Iterator[tuple[Step, int]]:
-    """A change is stamped just before its commit, so the value before it outlasts the stamp."""
+    """A change is stamped before it commits, so the old value can be read just after the stamp."""
     since = read.since or 0
     yield space.steps[key.held], key.steps[-1]
     for (_, change_id), (value, moment) in pairwise(_values(space, key)):
         change = space.steps[change_id]
         if _only_keeps(space, change) and _had_returned(space, change, read):
-            return  # the row was already the keeper's, however vague the read's start is
+            return  # a survivor had taken the row over before the read can have begun
         if change.seq is not None and change.seq >= since:
             yield value, moment
             continue

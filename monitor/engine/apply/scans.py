@@ -1,4 +1,4 @@
-"""Scans of a prefix, at a cost that grows neither with its keys nor with one writer's."""
+"""Scans of a prefix. Their cost grows with the number of unsettled writers, and not of keys."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -36,7 +36,7 @@ class _Sample:
         return self._telling[group] >= MAX_KEYS
 
     def takes(self, group: int, key: Key, saw: Step) -> bool:
-        """Keys count toward a full sample only if they are sure to be damage, should it be."""
+        """A key counts toward a full sample only if it is sure to be listed in any alert."""
         space = self._space
         if self.is_full(group):
             return False
@@ -86,7 +86,7 @@ def scan(space: Space, branch: Branch, event: Event) -> None:
 def _worth_a_look(
     space: Space, reader: Branch, prefix: str, checkpoint: int | None
 ) -> Iterator[tuple[int, Iterable[str]]]:
-    """Keys in order, by their group in `space.unsettled`."""
+    """Yields each group of `space.unsettled` that the scan must visit, with its keys in order."""
     if space.unsettled is None:
         space.unsettled = {}
         for name in sorted(space.keys):
@@ -146,7 +146,7 @@ def _grouped(space: Space, names: Iterable[str], moment: int) -> Iterator[tuple[
 
 
 def _unsettled_then(space: Space, reader: Branch, checkpoint: int, prefix: str) -> list[str]:
-    """Keys that have changed since the checkpoint, and were worth a look at that moment."""
+    """Keys that have changed since the checkpoint, and were unsettled at that moment."""
     changed = map(space.keys.__getitem__, to_visit(space, "read", reader, checkpoint, prefix))
     names = [
         key.name

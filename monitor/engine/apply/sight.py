@@ -22,7 +22,7 @@ def report_gap(space: Space, branch: Branch, reason: str, event: Event | None = 
 
 
 def note_blind(space: Space, event: Event) -> None:
-    """The event left no step that would show an earlier one, arriving late, to matter."""
+    """Notes the `seq` of an event that made no step, so a late change before it is a gap."""
     head, seq = space.head, event.seq
     if seq is not None and (head.blind_seq is None or seq > head.blind_seq):
         head.blind_seq = seq

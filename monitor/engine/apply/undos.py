@@ -104,7 +104,7 @@ def _undo(space: Space, key: Key, branch: Branch, event: Event) -> None:
 def _retract(space: Space, key: Key, branch: Branch, moment: int) -> list[Step]:
     if branch.id in space.children:
         writes = list(writes_on(space, branch, key))[::-1]
-    else:  # as most are, so spare them the search
+    else:  # most branches have no children, and need no search
         window = space.windows.get(branch.id)
         ids = None if window is None else window.get(key.name)
         writes = [] if ids is None else [space.steps[each] for each in ids]
@@ -126,12 +126,12 @@ def _may_be_a_merge(space: Space, key: Key, undo: Event, own: list[Step], rest: 
         return True
     if rest.id < own[0].id or space.branch(rest.branch).state == LOST:
         return False
-    # With the original unknown, this is likely to be it, unless the other built on the loser.
+    # If the original is unknown, the undo likely put it back, unless a write built on the loser's.
     return below(space, key, own[0]).digest is not None or rest.event.before is not None
 
 
 def _merge(space: Space, key: Key, branch: Branch, undo: Event, moment: int, rest: Step) -> None:
-    """What is left counts as written anew by whoever wrote last, and shares that fate."""
+    """What the undo left counts as a new write by the last writer, and survives if that does."""
     roll_back(space, key, branch, undo, moment, rest)
     owner = space.branch(rest.branch)
     first = owner.first
@@ -155,7 +155,7 @@ def _named_by_undo(
     if twins:
         return twins[0]
     if expected.digest is None and space.branch(expected.branch).state < SURVIVED:
-        return expected  # a guess, too weak to learn from
+        return expected  # this is only a guess, so the digest is not recorded
     unknown = [
         value
         for value in (*islice(candidates(space, key, space.head.moment), LOOK_BACK), expected)

@@ -73,7 +73,7 @@ def _alert(space: Space, verdicts: list[Verdict], sent: SentAlert) -> Alert:
         rest = _not_yet_invalidated(space, whole) if whole else []
         signals.CONDEMNED.emit(space, frontier + rest, sent)
     names, count = _listed(space, frontier, whole)
-    # With no branch on either side, only the occasion tells one alert from the next.
+    # With neither a culprit nor a victim, the detail and the last event tell alerts apart.
     occasion: object = sent.key
     if not culprit.id and not victim.id:
         seq = exhibits[-1][1].seq if exhibits else None
@@ -154,7 +154,7 @@ def _not_yet_invalidated(space: Space, member: Branch) -> list[Branch]:
 def _listed(
     space: Space, frontier: list[Branch], whole: Branch | None
 ) -> tuple[list[BranchName], int]:
-    """The names to show, and their full number. The run of `whole` is all included."""
+    """The names to show, and their full number. They include every branch in the run of `whole`."""
     names = dict.fromkeys((each.first.run or "", each.first.branch or "") for each in frontier)
     count = len(names)
     if whole is not None:

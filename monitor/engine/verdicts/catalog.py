@@ -50,12 +50,12 @@ class Rule:
     remedy: str
     blind_spot: str
     has_victim: bool = False  # if so, an alert with no victim has harmed an outsider
-    topic: Topic | None = None  # for the guard, which names no rule
-    yields_to: "Rule | None" = None  # it is not said of a culprit that broke that rule too
+    topic: Topic | None = None  # the guard picks alerts by this, and not by a rule's name
+    yields_to: "Rule | None" = None  # this rule is not raised if the culprit broke that one too
     per_key: bool = False  # each key gets an alert of its own
     needs_order: bool = True  # false if its proof holds in whatever order the events came
     needs_everyone: bool = False  # another process's missing events could overturn it
-    # Settled history is packed away, so a rule that reads behind a key's last value must say so.
+    # Settled history is archived, so a rule that reads behind a key's last value must say so.
     # For an event, this gives the earliest `seq` of its key's steps that the rule may read.
     looks_back: Callable[[Event], int | None] | None = None
 

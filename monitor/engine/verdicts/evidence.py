@@ -17,7 +17,7 @@ _ROOM_FOR_A_RETRY = 3
 
 
 class Record(Protocol):
-    """What a proof is cut from."""
+    """The history from which a proof takes its events."""
 
     name: str
     branches: Table[int, Branch]
@@ -41,8 +41,8 @@ class Proof:
         self.needs_stamps = False  # it shows a race, which only the stamps can
         self.verbatim = False  # keep every `before`
         self.needs_labels = False
-        self.subject: str | None = None  # the digest that must not pass for the original's
-        self.original: str | None = None  # if set, the only digest that may
+        self.subject: str | None = None  # a first `before` with this digest is left out
+        self.original: str | None = None  # if set, so is a first `before` with any other digest
 
     def add(self, moment: int, event: Event, branch: Branch, **changes: object) -> None:
         self._exhibits[moment] = replace(event, **changes)
@@ -58,23 +58,23 @@ class Proof:
             self._cast[branch.id] = branch
 
     def cast_winner(self, branch: Branch) -> None:
-        """A branch whose commit matters, whatever became of it."""
+        """Includes the branch with its commit, even if it lost afterwards."""
         self.cast(branch)
         self._winners.add(branch.id)
 
     def quote(self, exhibits: Iterable[Exhibit]) -> None:
-        """Take over events that were cut out earlier."""
+        """Adds events that were kept as evidence earlier."""
         self._exhibits.update(exhibits)
 
     def step(self, step: Step) -> None:
         digest = step.digest if step.kind == WRITE else step.event.digest  # it may have been learnt
-        if step.event.op == "restore" and digest is not None:  # a later look told it
+        if step.event.op == "restore" and digest is not None:  # a later look showed it
             self._exhibits[step.id + 1] = self._look(step.key, digest, step.seq)
             digest, self.needs_stamps = None, True
         self.add(step.id, step.event, self._space.branch(step.branch), digest=digest)
 
     def value(self, value: Step) -> None:
-        """A loser's value, and what shows that it is not the rightful one."""
+        """Adds a loser's value, and the events which show that it is not the rightful one."""
         self.subject = value.digest
         self.step(value)
         if value.kind != WRONG:
@@ -87,7 +87,7 @@ class Proof:
         self.held_before(value.key, self._space.original(value.key).digest or None)
 
     def held_before(self, key: str, digest: str | None) -> None:
-        """State what the key held at the start, as a judge's read."""
+        """States what the key held at the start, as a made-up `inspect` read."""
         self.original = digest = "an-earlier-value" if digest is None else digest
         self._exhibits[0] = self._look(key, digest, None)
 
@@ -109,7 +109,7 @@ class Proof:
         return labels
 
     def in_judged_order(self) -> list[Event]:
-        """What the rule added, whole."""
+        """The events that the rule added, with none of their fields trimmed."""
         return [event for moment, event in sorted(self._exhibits.items()) if moment]
 
     def first_moment(self) -> int:
@@ -193,7 +193,7 @@ class Verdict(Struct):
     absent: bool = False  # the only harm is a missing value, which an evictable cache allows
     needs_repair: bool = False  # a retry would meet the same bad value
     about: Step | None = None  # a write that is reported only once
-    interim: bool = False  # if it presumes a survival, the finding stays for the opposite case
+    interim: bool = False  # the finding stays, in case a presumed survivor loses after all
     sight: tuple[Step, int, Event] | None = None  # a value, and when and by what it was read
     source: str | None = None  # a vanished process, whose incident it belongs to
 

@@ -1,4 +1,4 @@
-"""Findings wait for the fates that they rest on, and are judged again when one changes."""
+"""Findings wait for the outcomes that they rest on, and are judged again as each is known."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -10,7 +10,7 @@ from monitor.engine.verdicts.evidence import Verdict
 
 
 class Inquiry:
-    """One look at a finding. It notes each fate that was asked for and is not known yet."""
+    """One judging of a finding. It notes each outcome that was asked for and is not known yet."""
 
     __slots__ = ("could_presume", "has_rivals", "presume", "space", "until", "waits")
 
@@ -72,7 +72,7 @@ class Inquiry:
         if space.final:
             return False
         if any(each not in above and not space.branches[each].silent for each in run.open):
-            # Waiting for one rival after another would cost all the findings at each end.
+            # It waits for the run as a whole, or each rival's end would judge every finding again.
             self.has_rivals = True
             run.rivalled = _with(run.rivalled, branch.id)
         elif (run.open or not winner) and not self.presume:
@@ -92,7 +92,7 @@ class Inquiry:
 
 
 Judge = Callable[[Inquiry, Finding], Verdict | None]
-"""Changes no row. With no verdict, the finding stays if the inquiry waits for something."""
+"""A judge changes no row. With no verdict, the finding stays if the inquiry has to wait."""
 
 _JUDGES: dict[str, Judge] = {}
 
@@ -145,7 +145,7 @@ def wake(space: Space, branch_ids: list[int]) -> None:
 
 
 def waiting_for_run(space: Space, branch: Branch, has_ended: bool) -> list[int]:
-    """Those to wake because this branch has ended or fallen silent, though they never knew it."""
+    """The branches whose findings wait for the whole run, and are due now that this one stops."""
     run, woken = space.runs[branch.first.run], []
     # An open branch with no children is nobody's ancestor, so it is a rival to all.
     leaves = (each for each in run.open if each not in space.children)
