@@ -60,7 +60,7 @@ COVERED_WRITE = Unverified(
 
 
 def _rightful(inquiry: Inquiry, key: Key, moment: int) -> Step | None:
-    """None while that waits for a fate."""
+    """The key's rightful value at that moment, or None while its writer is undecided."""
     newest = next(candidates(inquiry.space, key, moment))
     return newest if inquiry.survives(newest.branch) else None
 

@@ -70,7 +70,7 @@ DUPLICATE_EFFECT = Unverified(
     captions=Captions("The same call again", "repeats", "The earlier call"),
     meaning="One branch, or a branch and its descendant, called for a deed more than once, with "
     "the same arguments and no idempotency key in common. Usually a library retried without "
-    "first_made. Branches that `rollwatch run` discovered under one turn count as one, so a model "
+    "telling. Branches that `rollwatch run` discovered under one turn count as one, so a model "
     "that asks for the same tool call twice is reported too.",
     remedy="If it was not meant, compensate the extra, and give the call an idempotency key. If "
     "it was, give each call a key of its own, such as `reminder/7/2`.",
@@ -80,7 +80,7 @@ DUPLICATE_EFFECT = Unverified(
 
 
 def suspect_repeat(space: Space, branch: Branch, call: Call) -> None:
-    """The call has been sent or answered. Most are the only one of their deed, and cost nothing."""
+    """Runs when a call is sent or answered. A deed's only call, as most are, files nothing."""
     if deeds.has_too_many_calls(space, call.event) and deeds.has_other_attempts(space, call):
         reason = f"its run has called for one deed more than {deeds.MOST_CALLS} times"
         signals.FOUND_GAP.emit(space, signals.Gap(branch, reason, (call.at, call.event)))
@@ -130,12 +130,12 @@ def _was_compensated_before(space: Space, earlier: Call, later: Call) -> bool:
 
 
 def _is_proven(space: Space, call: Call) -> bool:
-    """Events that its branch lost may hold a compensation."""
+    """A call by a branch with a gap is unproven, since a lost event may have compensated it."""
     return is_done(call) and not attempt_of(space, call).gap
 
 
 def _rank(space: Space, call: Call) -> tuple[bool, bool, bool, int]:
-    """The highest is the effect to keep. A choice stands, or two plans would refund them all."""
+    """The highest effect is kept. An earlier choice wins, or two plans would refund every call."""
     calls = same_effect(space, call)
     fates = {fate(space, attempt_of(space, each)) for each in calls}
     return fates != {LOST}, any(each.is_kept for each in calls), SURVIVED in fates, call.id
@@ -236,7 +236,7 @@ def _showing_calls(space: Space, call: Call, earlier: list[Call]) -> Callable[[P
                     proof.quote([attempt.end])
             proof.add(each.at, each.event, OUTSIDER)
         if is_done(call) and any(not is_done(e) and e.attempts == call.attempts for e in earlier):
-            # Or else its outcome would pass for the answer to the earlier call.
+            # Without its own `sent`, its outcome would be taken for the earlier call's answer.
             proof.quote([(call.id, replace(call.event, status="sent"))])
         proof.cause, proof.effect = call.at, earlier[-1].at
 
@@ -262,9 +262,8 @@ def is_an_extra(inquiry: Inquiry, call: Call) -> bool:
         return False
     for each in same_effect(space, kept):
         if not attempt_of(space, each).lost:
-            inquiry.survives(
-                attempt_of(space, each).branch
-            )  # if it loses, this one may be the last
+            # Asking makes the finding wait: if that attempt loses, this call may be the last one.
+            inquiry.survives(attempt_of(space, each).branch)
     return True
 
 
@@ -276,7 +275,7 @@ def _standing(space: Space, run: str | None, key: str) -> list[Call]:
 
 
 def possible_extras(space: Space, run: str | None, key: str) -> list[Call]:
-    """Those that are one too many if every call for the deed took place, and was meant once."""
+    """The calls that are extra, if every call took place and the deed was meant to be done once."""
 
     def is_extra(call: Call) -> bool:
         rank, rivals = _rank(space, call), (e for e in _rivals(space, call) if e.undo is None)

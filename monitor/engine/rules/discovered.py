@@ -86,7 +86,7 @@ def _weigh_declarations(space: Space, verdict: Verdict) -> None:
 
 
 def _fate_is_declared(space: Space, culprit: Branch) -> bool:
-    """An outsider has no fate, so only the store counts."""
+    """Whether the application itself decided the culprit's outcome. An outsider has none."""
     if culprit.state != LOST:
         return bool(culprit.id) and not culprit.first.discovered
     aborts = (space.branch(each).abort for each in (culprit.id, *culprit.ancestors))

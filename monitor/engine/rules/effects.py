@@ -90,7 +90,7 @@ def _on_call(space: Space, branch: Branch, write: Step) -> None:
 
 @signals.EVENT["fork"].listen
 def _on_fork(space: Space, branch: Branch, fork: Event) -> None:
-    # A branch's row keeps only its first fork, so a later link cannot wait for the first deed.
+    # A branch's row keeps only its first fork, so a later fork's `retry_of` is noted at once.
     if (space.calls and deeds.has_deeds(space, fork.run)) or (branch.sent > 1 and fork.retry_of):
         for call in deeds.note_fork(space, branch, fork):
             suspect_repeat(space, branch, call)
@@ -145,7 +145,7 @@ def _judge_losers_call(inquiry: Inquiry, finding: Finding) -> Verdict | None:
 
 
 def _is_kept_by_a_retry(inquiry: Inquiry, call: Call) -> bool:
-    """Or may be, by one that is undecided."""
+    """Whether a surviving retry keeps the effect, or an undecided one still may."""
     keepers = (attempt_of(inquiry.space, each) for each in same_effect(inquiry.space, call))
     if any(not each.lost and inquiry.survives(each.branch) for each in keepers):
         inquiry.dismiss()
@@ -154,7 +154,7 @@ def _is_kept_by_a_retry(inquiry: Inquiry, call: Call) -> bool:
 
 
 def _may_be_adopted(inquiry: Inquiry, call: Call) -> bool:
-    """Whether another call stands for this effect, or one by a retry that is under way may."""
+    """Whether another call with its idempotency key takes the effect over, or a retry's may."""
     space, calls = inquiry.space, same_effect(inquiry.space, call)
     makers = [each for each in (attempt_of(space, each) for each in calls) if not each.lost]
     if first_made(calls).id != call.id or any(inquiry.survives(each.branch) for each in makers):

@@ -77,7 +77,7 @@ def _judge_erasure(inquiry: Inquiry, finding: Finding) -> Verdict | None:
     if not inquiry.has_ended(finding.branch) or not survives:
         return None
     for later in successors(space, key, write, rollback.id):
-        # Only the last survivor's write was owed.
+        # The erasure did no harm if a later survivor had replaced the write anyway.
         return inquiry.dismiss() if inquiry.survives(later.branch) else None
     repaired = _is_repaired(inquiry, key, write, rollback)
     if repaired is not False:
@@ -156,7 +156,7 @@ def _verdict(space: Space, write: Step, rollback: Step, read: Finding | None) ->
         proof.step(rollback)
         event = rollback.event
         if not _erases_alone(space, eraser, event, write):
-            # It took a third branch's steps to get here, so state only the outcome.
+            # A third branch's steps played a part, so the proof shows only what was left.
             digest = "older" if left.digest is None else left.digest
             event = replace(event, op="undo", key=write.key, prefix=None, digest=digest)
             proof.add(rollback.id, event, eraser, generation=None)
@@ -194,7 +194,7 @@ def _erases_alone(space: Space, eraser: Branch, event: Event, write: Step) -> bo
 
 
 def _own_write(space: Space, rollback: Step) -> Step | None:
-    """What the eraser meant to take out."""
+    """The eraser's own write, which its rollback was meant to take out."""
     for step_id in islice(reversed(space.keys[rollback.key].steps), LOOK_BACK):
         step = space.steps[step_id]
         if step.kind == WRITE and (step.branch, step.retracted_by) == (

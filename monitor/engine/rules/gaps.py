@@ -85,7 +85,7 @@ def _gap_is_unverified(space: Space, gap: signals.Gap) -> None:
 
 
 def may_be_a_lost_write(space: Space, value: Step, branch: Branch) -> bool:
-    """A value that no event wrote, while some branch lost events during this one's life."""
+    """Whether no event wrote the value, and some branch lost events since this one began."""
     return value.kind in (ADOPTED, WRONG) and space.head.miscounted_at > branch.id
 
 
@@ -116,7 +116,7 @@ def _report_silence(space: Space, branch: Branch) -> None:
 
 @signals.SAW_UNREPORTED.listen
 def _check_unreported(space: Space, look: signals.Look) -> None:
-    """A value that nobody wrote matters only while a rollback may still pass over it."""
+    """A value that nobody wrote matters only while a rollback may still erase it."""
     write = undecided_write(space, look.key)
     if write is None:
         return

@@ -59,12 +59,12 @@ def _keep_what_was_found(space: Space, retry: Branch, commit: Event) -> None:
     found = {
         each.row.id: each
         for each in _discoveries(space, retry)
-        # To recall a memory and then store another is to use it, and not to look for finished work.
+        # A similarity search before a write uses the point, and is no check for finished work.
         if not (changed and SEARCHED_BY in (each.event.labels or {}))
     }
     if not found:
         return
-    # A retry that goes on where it found work has resumed. Any other has repeated what it changed.
+    # A retry that changes a table in which it found work has resumed. Otherwise it has repeated it.
     has_resumed = any(_table(each.row) in changed for each in found.values())
     writers = (space.branch(each.row.branch) for each in found.values())
     attempts = {each.id: each for writer in writers for each in retried(space, retry, writer)[1:]}
@@ -119,7 +119,7 @@ def _is_a_failed_attempts(space: Space, retry: Branch, row: Step) -> bool:
 
 
 def _table(row: Step) -> str:
-    """A vector store's collection is a whole namespace."""
+    """The row's table. A vector store has none, since each collection is a namespace."""
     return row.key.partition("/")[0] if row.event.exact else ""
 
 
@@ -163,7 +163,7 @@ def gets_a_second_chance(inquiry: Inquiry, value: Step, moment: int) -> bool:
     if not _may_wait(space, value):
         return False
     later = _steps_after(space, value, moment)
-    # What such a write keeps of the loser's, and whether it stands, is judged on its own.
+    # A retry has written over the value, and that write is judged by a finding of its own.
     if later and retried(space, space.branch(later[0].branch), writer):
         return True
     return cleanup_of(inquiry, value, moment) is not None or awaits_a_retry(inquiry, writer)

@@ -114,7 +114,7 @@ def _on_end(space: Space, branch: Branch, changed: list[int]) -> None:
     names = windows[0] if len(windows) == 1 else set().union(*windows)
     _look_for_leftovers(space, names, branch.lost_with if has_just_lost else 0)
     if branch.first.retry_of is not None and queued_attempt(space, branch) is branch:
-        # This may be an overdue retry, for which its task's leftovers were only warned of.
+        # If this retry was overdue, the earlier attempts' leftovers have had only a warning.
         earlier = [each for each in attempts_at(space, branch) if each.id < branch.id]
         _look_for_leftovers(space, {name for each in earlier for name in keys_of(space, each)}, 0)
 
@@ -137,7 +137,7 @@ def _look_for_leftovers(space: Space, names: Iterable[str], aborter: int) -> Non
         space.note_unsettled(keys[name], value)
         just_lost = branches[value.branch].lost_with == aborter
         reviver = space.branch(steps[value.revived_by].branch) if value.revived_by else None
-        # A reviver that is still open may be in mid-rollback; its own end looks again.
+        # An open branch that put the value back may be in mid-rollback, so this waits for its end.
         if not value.reported and (just_lost or not reviver or reviver.state != OPEN):
             last = keys[name].steps[-1]
             finding = Finding(space.next_moment(), "leftover", step=value.id, moment=last)
@@ -195,7 +195,7 @@ def _judge_leftover(inquiry: Inquiry, finding: Finding) -> Verdict | None:
         if newer.age <= value.age:
             break
         if newer.kind != SEEN:
-            inquiry.survives(newer.branch)  # if it does, it was orphaned; if not, look again
+            inquiry.survives(newer.branch)  # a survivor's is an erasure; otherwise judge again
             return None
     if inquiry.is_rightful(key, value.digest, finding.moment) is not False:
         return None

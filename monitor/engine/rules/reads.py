@@ -227,7 +227,7 @@ def _ambiguous(space: Space, finding: Finding, twin: Step) -> Verdict:
 
 def _digest_proves(finding: Finding, saw: Step) -> bool:
     digest = finding.event.digest if finding.event else None
-    # A value that the branch's own undo read back may be the original, told by a lost event.
+    # A value that the branch's own undo read back may be the original, if an event was lost.
     read_back = saw.undone and not saw.retracted_by and not saw.revived_by
     return saw.kind == WRITE and digest is not None and digest == saw.event.digest and not read_back
 

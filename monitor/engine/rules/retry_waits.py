@@ -56,7 +56,7 @@ def awaits_a_retry(inquiry: Inquiry, loser: Branch) -> bool:
 
 
 def if_overdue(space: Space, value: Step) -> Verdict | None:
-    """While the last that is known of a task is the promise of a retry, no leftover is proven."""
+    """A leftover is only unverified while the retry that its queue promised has not been seen."""
     writer = space.branch(value.branch)
     attempts = attempts_at(space, writer) if queued_attempt(space, writer) else []
     if not attempts or any(each.state != LOST for each in attempts):

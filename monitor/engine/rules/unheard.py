@@ -23,7 +23,7 @@ def _doubt_the_record(space: Space, verdict: Verdict) -> None:
     if head.unheard == UNTIL_FURTHER_NOTICE and rule.event_class == "unverified_rollback":
         verdict.source = verdict.source or head.unheard_source
     elif space.late and rule is EVIDENCE_GAP:
-        verdict.source = verdict.culprit.first.source  # its backlog is one incident
+        verdict.source = verdict.culprit.first.source  # a late source's gaps are one incident
     if not rule.needs_everyone:
         return
     if _began_by(space, verdict, head.unheard) and not _is_a_sure_dirty_read(space, verdict):
@@ -76,7 +76,7 @@ def _follows_a_read_back(space: Space, verdict: Verdict) -> bool:
 
 @signals.SAW_UNREPORTED.listen
 def _suspect_a_stranger(space: Space, look: signals.Look) -> None:
-    """Whoever wrote it is not being waited for, and may write a loser's value just as well."""
+    """An unknown writer is at work, so a loser's value that shows again may be its write."""
     if (
         look.event.source is not None
         and not is_row_change(look.event)
@@ -88,7 +88,7 @@ def _suspect_a_stranger(space: Space, look: signals.Look) -> None:
 
 @signals.SAW_UNREPORTED.listen
 def _remember_unwritten(space: Space, seen: signals.Look) -> None:
-    """Its write may yet come, from a process whose clock is ahead."""
+    """Keeps a read of an unwritten value, whose write may come from a clock that is ahead."""
     branch, look, key, digest = seen
     if look.clock is None or not space.timing.hears_others:
         return

@@ -211,7 +211,7 @@ def _suspect_new_value(space: Space, undo: Step, owner: Branch) -> None:
 
 @judges("new value")
 def _judge_new_value(inquiry: Inquiry, finding: Finding) -> Verdict | None:
-    """It matters if the value is a survivor's. A loser's is judged with its own rollback."""
+    """Only a survivor's new value is reported here. A loser's is judged as a leftover."""
     space = inquiry.space
     undo, undoer = space.steps[finding.step], space.branch(finding.branch)
     is_own = finding.other == undoer.id
