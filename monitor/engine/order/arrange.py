@@ -105,7 +105,7 @@ def _true_order(stretch: Stretch) -> tuple[list[int], set[int], bool]:
         family.setdefault(stretch.names[edge[0]], []).append(edge)
     sweeps = [at for at in order if events[at].key is None and events[at].op in ROLLBACKS]
     is_strained = False
-    for key, indexes in events_by_key(stretch, order).items():
+    for key, indexes in events_by_key(stretch.events, order).items():
         if _is_contested(stretch, indexes):
             register = Register(stretch, key, with_sweeps(stretch, key, indexes, sweeps), family)
             found = search(register)
@@ -124,7 +124,7 @@ def _true_order(stretch: Stretch) -> tuple[list[int], set[int], bool]:
 def _correct_clocks(stretch: Stretch) -> list[int]:
     """Moves the stamps if the values then fit much better. Returns the events by their stamps."""
     events, order = stretch.events, list(range(len(stretch.events)))
-    keys = events_by_key(stretch, order).values()
+    keys = events_by_key(stretch.events, order).values()
     if isinf(stretch.skew):
         return order
     before = sum(count_misfits(events[at] for at in each) for each in keys)

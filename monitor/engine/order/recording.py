@@ -7,6 +7,7 @@ one process, and the values have to prove the rest.
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import pairwise
 from math import inf
@@ -21,7 +22,15 @@ from monitor.engine.order.offsets import clock_offsets
 from monitor.engine.order.precedence import family_order
 from monitor.engine.order.register import Register, events_by_key, with_sweeps
 from monitor.engine.order.search import search
-from monitor.engine.order.stretch import ROLLBACKS, Past, Stretch, by_stamp, found_by, is_change
+from monitor.engine.order.stretch import (
+    ROLLBACKS,
+    Past,
+    Stretch,
+    by_stamp,
+    found_by,
+    is_change,
+    stamps_of,
+)
 from monitor.engine.state.stamps import MICROS
 from monitor.model.event import Event
 from monitor.model.timing import Timing
@@ -30,18 +39,22 @@ _FEWEST_STALE_READS: Final = 3  # fewer are taken for what they seem
 _FEWEST_HANDOVERS: Final = 5
 _MOST_SEARCHED: Final = 500  # a key with more events has enough to compare clocks by
 _SAME_SESSION: Final = 60 * MICROS
+_Lazy = Callable[[], Stretch]
 
 
 def in_step(history: list[Event], past: Past, timing: Timing) -> tuple[list[Event], Timing]:
     """The history with its clocks corrected, and the `clock_skew` that is left."""
     unclocked = timing._replace(clock_skew=inf)
-    stretch = Stretch(history, past, unclocked)
-    keys, wait = _shared_keys(stretch), stretch.lateness
-    if not (_parts_relatives(stretch) or _parts_values(stretch, keys, timing)):
-        return _with_doubts_across_sessions(stretch, keys), timing
+    # Most histories need neither.
+    loose, clocked = (cache(partial(Stretch, history, past, each)) for each in (unclocked, timing))
+    keys, wait = _shared_keys(history), timing.reorder_wait * MICROS
+    has_relatives = any(event.parent or event.retry_of for event in history if event.op == "fork")
+    is_parted = has_relatives and _parts_relatives(loose())
+    if not (is_parted or _parts_values(history, keys, wait, loose, clocked)):
+        return _with_doubts_across_sessions(history, keys, loose), timing
     history = _aligned(history, [[history[at] for at in each] for each in keys.values()])
     took, gave, misfits = Counter[str | None](), Counter[str | None](), Counter[str | None]()
-    for indexes in _shared_keys(Stretch(history, past, timing)).values():
+    for indexes in _shared_keys(history).values():
         events = [history[at] for at in indexes]
         misfits.update(event.clock for event in _out_of_time(events, wait))
         for giver, taker in pairwise(events):
@@ -66,17 +79,17 @@ def may_hide_damage(judged: list[Event]) -> bool:
     )
 
 
-def _shared_keys(stretch: Stretch) -> dict[str, list[int]]:
-    on_key = events_by_key(stretch, range(len(stretch.events)))
-    clocks = [event.clock for event in stretch.events]
-    return {key: each for key, each in on_key.items() if len({clocks[at] for at in each}) > 1}
+def _shared_keys(events: list[Event]) -> dict[str, list[int]]:
+    return {
+        key: each
+        for key, each in events_by_key(events, range(len(events))).items()
+        if len(each) > 1 and len({events[at].clock for at in each}) > 1
+    }
 
 
 def _parts_relatives(stretch: Stretch) -> bool:
     """Whether, by the stamps, a child begins well before its parent or after its rollback."""
     events, stamps = stretch.events, stretch.stamps
-    if not any(event.parent or event.retry_of for event in events if event.op == "fork"):
-        return False
     for first, second in family_order(stretch):
         start = stretch.lives[stretch.names[first]][0]
         is_late = stamps[start] - stamps[second] > stretch.lateness
@@ -85,10 +98,11 @@ def _parts_relatives(stretch: Stretch) -> bool:
     return False
 
 
-def _parts_values(stretch: Stretch, keys: dict[str, list[int]], timing: Timing) -> bool:
+def _parts_values(
+    events: list[Event], keys: dict[str, list[int]], wait: float, loose: _Lazy, clocked: _Lazy
+) -> bool:
     """Whether, by the stamps, values are found out of time, and other clocks would explain it."""
-    events, wait, stale_reads = stretch.events, stretch.lateness, 0
-    clocked = cache(partial(Stretch, events, stretch.past, timing))  # most histories need none
+    stale_reads = 0
     sweeps = [at for at, event in enumerate(events) if event.key is None and is_change(event)]
     for key, own in keys.items():
         indexes = with_sweeps(clocked(), key, own, sweeps) if sweeps else own
@@ -98,7 +112,7 @@ def _parts_values(stretch: Stretch, keys: dict[str, list[int]], timing: Timing) 
         if len(history) <= _MOST_SEARCHED:
             register = Register(clocked(), key, indexes, {})
             misfits = search(register).misfits
-            if len(search(Register(stretch, key, indexes, {})).misfits) < len(misfits):
+            if len(search(Register(loose(), key, indexes, {})).misfits) < len(misfits):
                 if not all(_may_be_stale(register, at) for at in misfits):
                     return True
                 stale_reads += len(misfits)
@@ -151,12 +165,14 @@ def _aligned(history: list[Event], keys: list[list[Event]]) -> list[Event]:
     return by_stamp(moved)
 
 
-def _with_doubts_across_sessions(stretch: Stretch, keys: dict[str, list[int]]) -> list[Event]:
+def _with_doubts_across_sessions(
+    events: list[Event], keys: dict[str, list[int]], loose: _Lazy
+) -> list[Event]:
     """Nothing compares the clocks of processes that were never at work at about one time.
 
     So where equal values also fit a harmless order of such processes, their order is not proven.
     """
-    events, stamps = stretch.events, stretch.stamps
+    stamps = stamps_of(events)
     if max(map(sub, stamps[1:], stamps), default=0) <= _SAME_SESSION:
         return events
     ends = {event.clock: stamps[at] for at, event in enumerate(events)}
@@ -167,7 +183,7 @@ def _with_doubts_across_sessions(stretch: Stretch, keys: dict[str, list[int]]) -
     marked = events.copy()
     for key, indexes in keys.items():
         if sessions[indexes[0]] != sessions[indexes[-1]]:
-            register = Register(stretch, key, indexes, {})
+            register = Register(loose(), key, indexes, {})
             if (doubtful := among_equal_values(register)) and has_harmless_order(register, inf):
                 for index in (indexes[at] for at in doubtful):
                     marked[index] = unordered(events[index])

@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 from monitor.engine.order.precedence import Edge
 from monitor.engine.order.stretch import Name, Stretch, found_by, is_change
 from monitor.engine.state.stamps import covers
+from monitor.model.event import Event
 
 MOST_CHOICES: Final = 16
 FURTHEST: Final = 2048  # how many events one may be pulled past
@@ -24,10 +25,10 @@ class State(NamedTuple):
         return event < self.first or bool(self.placed >> (event - self.first) & 1)
 
 
-def events_by_key(stretch: Stretch, order: Iterable[int]) -> dict[str, list[int]]:
+def events_by_key(events: list[Event], order: Iterable[int]) -> dict[str, list[int]]:
     on_key: dict[str, list[int]] = {}
     for index in order:
-        event = stretch.events[index]
+        event = events[index]
         if event.key is not None and event.op != "advance":
             on_key.setdefault(event.key, []).append(index)
     return on_key
