@@ -49,7 +49,7 @@ class Spool:
                 if event.namespace == first_name:
                     first.append(event)
                 else:
-                    encoded[event.namespace] += encode(event)
+                    encoded[event.namespace].extend(encode(event))
             if known > _MANY:
                 _share_texts(first[known:])
         self._counts += counts
