@@ -44,10 +44,10 @@ def _without_repeats(history: list[Event]) -> Iterator[Event]:
     seen = set()
     for event in history:
         if event.seq is not None:
-            mark = fingerprint(event)
-            if mark in seen:
+            identity = fingerprint(event)
+            if identity in seen:
                 continue
-            seen.add(mark)
+            seen.add(identity)
         yield event
 
 

@@ -216,7 +216,7 @@ END $$;
 
 CREATE OR REPLACE PROCEDURE rollwatch.watch(tables text[], ignored text[]) LANGUAGE plpgsql AS $$
 DECLARE
-    is_marked constant text := 'WHEN (current_query() LIKE ''%/*rollwatch*/'')';
+    has_comment constant text := 'WHEN (current_query() LIKE ''%/*rollwatch*/'')';
     unmatched text[] := ignored;
     chosen record;
     part regclass;
@@ -281,7 +281,7 @@ BEGIN
                 'CREATE OR REPLACE TRIGGER rollwatch_proposing BEFORE INSERT ON %1$s '
                 '    WHEN (current_query() LIKE ''%%/*adopts*/ /*rollwatch*/'') '
                 '    EXECUTE FUNCTION rollwatch.note_proposal(%3$L)',
-                part, is_marked, watched);
+                part, has_comment, watched);
         END LOOP;
         -- Triggers fire in the order of their names, and this one must see the finished row.
         EXECUTE format(

@@ -154,12 +154,12 @@ class RunState:
 
     @property
     def winner(self) -> "BranchState | None":
-        """The last to commit, or a stand-in for it that has been to the same namespaces."""
+        """The last to commit, or a substitute for it that has been to the same namespaces."""
         if not isinstance(self._winner, tuple):
             return self._winner
-        stand_in = BranchState(self, self._winner[0])
-        stand_in.state, stand_in.counts = "survived", self._winner[1]
-        return stand_in
+        substitute = BranchState(self, self._winner[0])
+        substitute.state, substitute.counts = "survived", self._winner[1]
+        return substitute
 
     def note_winner(self, branch: "BranchState") -> None:
         # A cycle between the two would leave every finished run to the garbage collector.

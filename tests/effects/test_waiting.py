@@ -81,9 +81,9 @@ def test_a_keyed_loser_waits_for_as_long_as_retries_keep_coming(end, expected):
     assert fleet.after(10) == expected
 
 
-@pytest.mark.parametrize("packs", [False, True])
-def test_a_deed_outlasts_retention_and_the_attempts_in_between(packs):
-    fleet = Fleet(tuning=EAGER if packs else None)
+@pytest.mark.parametrize("archives", [False, True])
+def test_a_deed_outlasts_retention_and_the_attempts_in_between(archives):
+    fleet = Fleet(tuning=EAGER if archives else None)
     fleet.does("A fork; a fork parent=A; a pays; a commit; A commit")
     fleet.after(10 * HOUR)
     fleet.does(f"{B} B abort")

@@ -104,7 +104,7 @@ def test_a_task_that_is_cancelled_in_a_command_leaves_nothing(watch, a, url, pla
     assert (contents(plain), watch.verdicts()) == ({}, [])
 
 
-def test_what_it_cannot_stand_in_for_is_refused_at_once(watch, plain, url):
+def test_what_it_cannot_wrap_is_refused_at_once(watch, plain, url):
     with pytest.raises(UserError, match="not dict"):
         watch.redis("db", {})
     db = watch.redis("db", plain)

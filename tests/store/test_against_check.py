@@ -1,4 +1,4 @@
-"""Whatever is archived, put to sleep or forgotten early, the verdicts are those of `check`, or the
+"""Whatever is archived, unloaded or evicted, the verdicts are those of `check`, or the
 namespace gets an `evidence_gap`."""
 
 import os
@@ -68,7 +68,7 @@ def test_a_case_that_is_archived_and_unloaded_after_every_event(name):
 
 
 def test_archiving_unloading_and_reloading_change_no_verdict():
-    recalls = 0
+    loads = 0
     for seed in SEEDS:
         rng, driver = random.Random(seed), EagerDriver(reorder_wait=0, **PATIENT)
         events = random_history(seed)
@@ -79,8 +79,8 @@ def test_archiving_unloading_and_reloading_change_no_verdict():
                 rng.choice([driver.unload, driver.reload])()
         driver.wait(1500)
         assert ids(driver.alerts) == live_ids(events), seed
-        recalls += driver.readings.count("packs")
-    assert recalls > 5 * len(SEEDS)
+        loads += driver.readings.count("packs")
+    assert loads > 5 * len(SEEDS)
 
 
 def test_archiving_changes_no_verdict_that_rests_on_clocks():

@@ -25,7 +25,7 @@ def test_a_chain_of_savepoints_comes_back_with_all_its_ancestors():
         assert tuple(space.branches[own].ancestors) == tuple(reversed(ids[:depth]))
 
 
-def test_checkpoints_are_spared_once_a_branch_has_gone_back_over_a_packing():
+def test_checkpoints_are_spared_once_a_branch_has_gone_back_over_an_archiving():
     forks = [f"r{n}/A fork" for n in range(500)]
     turns = [f"r{n}/A write k{n} v before=; r{n}/A restore; r{n}/A abort" for n in range(500)]
     driver = Driver(reorder_wait=0)
@@ -37,7 +37,7 @@ def test_checkpoints_are_spared_once_a_branch_has_gone_back_over_a_packing():
     assert driver.wait(10) == driver.alerts == []
 
 
-def test_one_large_pack_leaves_no_large_buffer_behind():
+def test_one_large_segment_leaves_no_large_buffer_behind():
     store = Store()
     tracemalloc.start()
     try:

@@ -85,7 +85,7 @@ def test_an_idle_namespace_leaves_memory_and_its_timer_brings_it_back():
     assert brief(driver.wait(3400)) == ["abandoned_branch A"]
 
 
-def test_healthy_events_read_no_pack_and_a_stale_read_only_its_own():
+def test_healthy_events_read_no_segment_and_a_stale_read_only_its_own():
     driver = Driver()
     driver.judge(vouched(history("L write k lost before=o; L undo k o; L abort")))
     for _ in range(2):
@@ -129,7 +129,7 @@ def test_a_namespace_pays_at_once_when_it_alone_outgrows_the_memory():
     assert driver.partition.weight < 1.3 * 10**6
 
 
-def test_what_was_packed_in_one_go_can_be_recalled_in_one_go():
+def test_what_was_archived_in_one_go_can_be_loaded_in_one_go():
     forks = ";".join(f"r{n}/A fork" for n in range(3000))
     run = "r{0}/A read prefix=f snapshot; r{0}/A write f{0} a before=; r{0}/A restore; r{0}/A abort"
     driver = Driver(memory=20 * 10**6, tuning=Tuning(most_rows_to_read=100))

@@ -30,7 +30,7 @@ def text(data):
 
 
 def with_a_past(namespace, runs):
-    """A loser, enough to have it packed, and later events that need it back."""
+    """A loser, enough to have it archived, and later events that need it back."""
     loser = "L write k lost before=o; L undo k o; L abort"
     others = (f"t{n}/A write f{n} a before=; t{n}/A commit" for n in range(runs))
     later = vouched(history("- read k lost; L write j late", namespace, first_seq=10**6))

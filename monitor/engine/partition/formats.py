@@ -29,7 +29,7 @@ READ_ON_DEMAND: Final = frozenset({"seen", "journal", "summaries", "packs"})
 
 
 def _gather_namespaces(rows: Rows) -> Rows:
-    """Format 1 had a row for each branch, step and so on. They become the start of a journal."""
+    """Format 1 had a row for each branch, step and so on. They start a changelog."""
     found: dict[str, dict[str, dict[int, bytes]]] = {}
     for table in ("namespaces", "seen", *_FORMAT_1_ROWS):
         for name, row in sorted(rows[table].items()):

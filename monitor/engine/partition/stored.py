@@ -24,7 +24,7 @@ class Loss(Struct, array_like=True):
 
 
 class Arrival(Struct, array_like=True, gc=False):
-    """Events that came together, packed and ready to be saved."""
+    """Events that came together, encoded and ready to be saved."""
 
     time: float
     due: float
