@@ -24,12 +24,16 @@ def _folder(args: argparse.Namespace) -> str:
 
 def watched(args: argparse.Namespace) -> Directory:
     root = watched_root(folder := _folder(args))
-    if root is None or not has_journal(root):
-        raise UserError(
-            f"{root or folder} is not watched yet: run `rollwatch workspace install AGENT`, where "
-            f"AGENT is one of {', '.join(AGENTS)}, and start that agent here"
-        )
-    return Directory(root)
+    if root is not None and has_journal(root):
+        return Directory(root)
+    is_a_project = root not in (None, os.path.realpath(Path.home()))
+    for agent in AGENTS.values():
+        if is_a_project and installed.has_hooks(installed.settings_file(agent, None)):
+            raise UserError(f"no agent has reported from {root} yet: start {agent.title} there")
+    raise UserError(
+        f"{root or folder} is not watched yet: run `rollwatch workspace install AGENT`, where "
+        f"AGENT is one of {', '.join(AGENTS)}, and start that agent here"
+    )
 
 
 def paths_in(root: str, args: argparse.Namespace) -> list[bytes]:

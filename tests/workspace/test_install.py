@@ -115,6 +115,14 @@ def test_hooks_that_git_clean_has_deleted_are_noticed(repo, agent, path, first):
     assert repo.run("status")[0] == 0
 
 
+def test_status_does_not_ask_for_the_hooks_that_the_user_has_just_installed(repo, agent):
+    assert "install AGENT" in repo.run("status")[2]
+    repo.run("install", agent, "--user")
+    code, _, said = repo.run("status")
+    repo.run("uninstall", agent, "--user")
+    assert (code, "no agent has reported" in said, "install AGENT" in said) == (2, True, False)
+
+
 def test_a_users_hooks_watch_every_checkout_and_no_other_folder(repo, agent, tmp_path):
     home, path = Checkout(Path.home().resolve()), Path(settings_file(AGENTS[agent], None))
     assert (home.run("install", agent, "--user")[0], path.is_relative_to(home.root)) == (0, True)
