@@ -107,7 +107,7 @@ def load_history(files: EventFiles, paths: list[str], tells_apart: bool = False)
     if "-" in paths and os.isatty(0):
         say("Reading events from the terminal; end them with Ctrl-D.")
     gc.freeze()  # Otherwise each full collection would walk all the modules again.
-    gc.set_threshold(1_000_000)  # the engine's state has no cycles to find
+    gc.set_threshold(100_000)  # the engine leaves few cycles, but one can hold a whole namespace
     events, progress = Spool(), Progress("read")
     namespaces = [events.extend(progress.count(files.read([path]))) for path in paths]
     _erase_progress()
