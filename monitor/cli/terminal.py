@@ -107,11 +107,12 @@ def load_history(files: EventFiles, paths: list[str], tells_apart: bool = False)
     if "-" in paths and os.isatty(0):
         say("Reading events from the terminal; end them with Ctrl-D.")
     gc.freeze()  # Otherwise each full collection would walk all the modules again.
-    gc.set_threshold(100_000)  # the engine leaves few cycles, but one can hold a whole namespace
     events, progress = Spool(), Progress("read")
     namespaces = [events.extend(progress.count(files.read([path]))) for path in paths]
     _erase_progress()
     files.remove_unordered(events)
+    # The engine leaves few cycles. They matter only where one holds a namespace that is done with.
+    gc.set_threshold(5000 if len(events.namespaces) > 1 else 1_000_000, 5000, 10)
     if tells_apart and len(paths) > 1:
         return _told_apart(events, first_of_each_group(namespaces))
     return events
