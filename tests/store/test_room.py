@@ -7,9 +7,9 @@ from itertools import count
 import pytest
 from msgspec import msgpack
 
-from monitor.engine import engine
 from monitor.engine.engine import Engine
 from monitor.engine.partition.sources import SILENCE
+from monitor.engine.signals import EVENT
 from monitor.engine.state.tuning import Tuning
 from monitor.engine.store.tables import StoreFailed
 from monitor.model.event import Event
@@ -113,7 +113,7 @@ def test_an_unreadable_row_stops_the_partition_and_blames_no_namespace():
 
 def test_a_namespace_that_takes_too_long_is_unverified_and_the_others_go_on(monkeypatch):
     spent = [0.0]
-    monkeypatch.setitem(engine._HANDLERS, "read", lambda *_: spent.append(spent.pop() + 1))
+    monkeypatch.setattr(EVENT["read"], "listeners", [lambda *_: spent.append(spent.pop() + 1)])
     driver = Driver(clock=lambda: spent[0])
     assert driver.judge(history("- read k;" * 9, "slow")) + driver.wait(100) == []
     slow = history("- read k;" * 11, "slow", first_seq=100)

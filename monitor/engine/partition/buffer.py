@@ -105,15 +105,17 @@ class Buffer:
 
     def add(self, events: list[Event], now: float, due: float, loss: Loss | None = None) -> None:
         self.sources.update(map(_SOURCE, events))
-        base, stamps = self._highest, list(map(_SEQ, events))
+        base = self._highest
+        seqs = stamps = list(map(_SEQ, events))
         if None in stamps:
             base = max(base, _NO_STAMP + self.marks.first + len(self.arrivals))
             events = by_stamp(events, base)
-            stamps = stamps_of(events, base)
-        elif stamps != (ascending := sorted(stamps)):
-            events, stamps = sorted(events, key=_SEQ), ascending
+            seqs, stamps = [event.seq or 0 for event in events], stamps_of(events, base)
+        elif any(seqs[at - 1] > seqs[at] for at in range(1, len(seqs))):
+            events = sorted(events, key=_SEQ)
+            seqs = stamps = list(map(_SEQ, events))
         top = stamps[-1] if stamps else -inf
-        encoded, fingerprints = encode_with_fingerprints(events)
+        encoded, fingerprints = encode_with_fingerprints(events, seqs)
         self._keep(Arrival(now, due, Raw(encoded), top, base, loss))
         self._count(len(events))
         if events and not self._is_packed:

@@ -52,7 +52,7 @@ def archive_settled(space: Resident, store: Store, spare_checkpoints: bool) -> N
         summary.cited = _with_ancestors(space, writers.intersection(space.branches))
         summary.losers = tuple(writers & lost)
         summary.tombstones = of_branches(space, branches, are_whole_runs=True)
-        blob = store.compress((branches, sent, steps))
+        blob = store.compress((branches, sent, [step.fields() for step in steps]))
         summary.size = len(blob) + len(encode(summary)) + 2 * ROW_OVERHEAD
         name = row_name(space.name, summary.number)
         store.put("packs", name, blob)

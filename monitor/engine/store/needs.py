@@ -16,6 +16,7 @@ from monitor.engine.state.holes import (
     with_tombstones,
 )
 from monitor.engine.state.namespace import Key, within
+from monitor.engine.state.overlay import look_up
 from monitor.engine.state.rows import (
     LOST,
     OPEN,
@@ -47,22 +48,21 @@ def is_plain(space: Resident, event: Event) -> bool:
         return False
     if run not in space.runs and run in archive.runs:
         return False
+    if name is not None and not has_holes and name not in archive.last:
+        return True  # all of the key's history is in memory
     if name is None:
         return op not in _ON_KEYS
     if earliest_seq_needed(event) is not None:
-        return not has_holes and name not in archive.last
-    key, found = space.keys.get(name), event.digest if op == "read" else event.before
+        return False
+    key, found = look_up(space.keys, name), event.digest if op == "read" else event.before
     if found is None or space.late or event.snapshot:
-        return not has_holes and name not in archive.last
+        return False
     if key is not None and len(key.steps) > 1:
         held = space.steps[key.held]
-        is_explained = held.digest == found and (op != "undo" or _is_own(space, key, held, event))
-        return is_explained or (not has_holes and name not in archive.last)
+        return held.digest == found and (op != "undo" or _is_own(space, key, held, event))
     last = archive.last.get(name)
     if last is None:
-        return not has_holes or (
-            op != "undo" and key is not None and found == space.steps[key.held].digest
-        )
+        return op != "undo" and key is not None and found == space.steps[key.held].digest
     digest, number = last
     if found != digest or op == "undo" or (space.head.restores and space.was_restored(name)):
         return False

@@ -44,7 +44,7 @@ class Segment(SegmentRuns):
     steps: list[Fields]
 
 
-class EventOutline(Struct, gc=False):
+class EventOutline(Struct, frozen=True, gc=False):
     digest: str | None = None
     source: str | None = None
     exact: bool = False
@@ -60,12 +60,12 @@ class StepOutline(Struct, array_like=True, gc=False):
     holds: int
     age: int
     digest: str | None
-    event: EventOutline
-    under: int
-    retracted_by: int
-    undone: bool
-    erased: bool
-    erasers: tuple[int, ...]
+    event: EventOutline = EventOutline()
+    under: int = 0
+    retracted_by: int = 0
+    undone: bool = False
+    erased: bool = False
+    erasers: tuple[int, ...] = ()
 
 
 class SegmentOutline(Struct, array_like=True):
