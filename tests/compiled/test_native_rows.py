@@ -50,3 +50,9 @@ def test_a_preview_shares_no_collection_with_its_namespace():
     for name in (*Space.__slots__, *Resident.__slots__):
         if isinstance(value := getattr(space, name), dict | list | set):
             assert getattr(twin, name) is not value, name
+
+
+@pytest.mark.parametrize("name", list(signature(Step).parameters)[8:])
+def test_a_step_leaves_out_only_fields_that_have_their_defaults(name):
+    step = Step(9, "k", 0, None, 0.0, WRITE, 9, 9, **{name: 7})
+    assert vars(Step.from_fields(step.fields())) == vars(step)

@@ -169,12 +169,26 @@ class Step:
         self.raced = raced
 
     def fields(self) -> tuple[object, ...]:
+        """Most steps end in a long run of defaults, which is left out."""
         link = self.covered + self.reverses - self.segment  # no step has more than one of them
+        if (
+            self.erased or self.erasers or self.revived_by or self.reported or self.missed
+            or self.looked or self.merged or self.raced
+        ):  # fmt: skip
+            return (
+                self.id, self.key, self.branch, self.seq, self.time, self.kind, self.holds,
+                self.age, self.digest, self.event, link, self.retracted_by, self.undone,
+                self.erased, self.erasers, self.revived_by, self.reported, self.missed,
+                self.looked, self.merged, self.raced,
+            )  # fmt: skip
+        if self.event is not NO_EVENT or link or self.retracted_by or self.undone:
+            return (
+                self.id, self.key, self.branch, self.seq, self.time, self.kind, self.holds,
+                self.age, self.digest, self.event, link, self.retracted_by, self.undone,
+            )  # fmt: skip
         return (
             self.id, self.key, self.branch, self.seq, self.time, self.kind, self.holds, self.age,
-            self.digest, self.event, link, self.retracted_by, self.undone, self.erased,
-            self.erasers, self.revived_by, self.reported, self.missed, self.looked, self.merged,
-            self.raced,
+            self.digest,
         )  # fmt: skip
 
     @staticmethod
