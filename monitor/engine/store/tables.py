@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import msgpack
 from zstandard import ZstdCompressionParameters, ZstdCompressor
 
-from monitor.engine.store.encoding import encode_rows
+from monitor.engine.store.encoding import encode_segment
 
 Rows = Mapping[str, Mapping[bytes, bytes]]
 Changes = dict[str, dict[bytes, bytes | None]]
@@ -46,7 +46,7 @@ class Store:
 
     def compress(self, value: object) -> bytes:
         # A copy, because the result keeps all the room that it might have needed.
-        return bytes(memoryview(self._compressor.compress(encode_rows(value))))
+        return bytes(memoryview(self._compressor.compress(encode_segment(value))))
 
     def put(self, table: str, name: bytes, row: bytes | None) -> None:
         """None deletes the row."""
