@@ -1,6 +1,6 @@
 """The engine: events in order and the time go in, alerts come out."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from math import inf
 from typing import Final
@@ -27,6 +27,7 @@ from monitor.engine.signals import EVENT
 from monitor.engine.state.holes import note_dropped, note_missed_branches, note_missed_changes
 from monitor.engine.state.indexes import index_sent
 from monitor.engine.state.namespace import Space, within
+from monitor.engine.state.overlay import look_up
 from monitor.engine.state.preview import sandbox
 from monitor.engine.state.registry import Registry, plan_sweep
 from monitor.engine.state.rows import (
@@ -50,17 +51,7 @@ from monitor.engine.verdicts.foresight import paused_repeats, without_compensabl
 from monitor.model.alert import Alert, BranchName
 from monitor.model.event import Event, share_names
 
-_HANDLERS: Final[dict[str, Callable[[Space, Branch, Event], None]]] = {
-    "fork": on_fork,
-    "read": on_read,
-    "write": on_write,
-    "advance": on_advance,
-    "undo": on_undo,
-    "restore": on_restore,
-    "replay": on_replay,
-    "commit": on_commit,
-    "abort": on_abort,
-}
+_RARE_HANDLERS: Final = {"advance": on_advance, "restore": on_restore, "replay": on_replay}
 _MOST_FORETOLD: Final = 1000
 _SAMPLE_EVERY: Final = 31  # a prime, so that it does not fall in step with the runs
 _LABEL_BYTES: Final = 70  # besides the text
@@ -80,7 +71,7 @@ def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
     if name is None:
         branch = OUTSIDER
     else:
-        run = space.runs.get(run_name)
+        run = look_up(space.runs, run_name)
         branch_id = run.names.get(name) if run is not None else None
         if branch_id is None:
             branch = start(space, event, None)
@@ -104,7 +95,25 @@ def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
     if not space.late or lateness.admit(space, branch, event):
         for listener in EVENT[op].listeners:
             listener(space, branch, event)
-        _HANDLERS[op](space, branch, event)
+        _handle(op, space, branch, event)
+
+
+def _handle(op: str, space: Space, branch: Branch, event: Event) -> None:
+    """Compiled code calls a function by its name far faster than one from a table."""
+    if op == "read":
+        on_read(space, branch, event)
+    elif op == "write":
+        on_write(space, branch, event)
+    elif op == "undo":
+        on_undo(space, branch, event)
+    elif op == "fork":
+        on_fork(space, branch, event)
+    elif op == "abort":
+        on_abort(space, branch, event)
+    elif op == "commit":
+        on_commit(space, branch, event)
+    else:
+        _RARE_HANDLERS[op](space, branch, event)
 
 
 def _is_its_own(space: Space, ended: Branch, fork: Event) -> bool:
@@ -157,7 +166,9 @@ class Engine(Registry):
         else:
             _apply_with_past(space, event, not self._bring_back(space, event))
         alerts = publish(space, self.policy) if space.verdicts else ()
-        is_due = head.moment >= space.review_at or event.op in ("commit", "abort")
+        is_due = head.moment >= space.review_at or (
+            head.moment >= space.notes.archive_at and event.op in ("commit", "abort")
+        )
         if is_due and (more := self._review(space, event)):
             return [*alerts, *more]
         return alerts

@@ -5,7 +5,7 @@ verdict to `space.verdicts`.
 """
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, ParamSpec, get_args
+from typing import Final, Generic, NamedTuple, ParamSpec, get_args
 
 from monitor.engine.state.namespace import Key, Space
 from monitor.engine.state.rows import Branch, Exhibit, LogPosition, SentAlert, Step
@@ -62,40 +62,41 @@ class Gap(NamedTuple):
     shown_by: Exhibit | None = None
 
 
-EVENT: dict[str, Signal[[Space, Branch, Event]]] = {op: Signal() for op in get_args(Op)}
+EVENT: Final[dict[str, Signal[[Space, Branch, Event]]]] = {op: Signal() for op in get_args(Op)}
 """By op: an event has come, and has not changed anything yet."""
-RETRIED: Signal[[Space, Retry]] = Signal()
-WROTE: Signal[[Space, Branch, Step]] = Signal()
-ADVANCED: Signal[[Space, LogPosition, LogPosition | None]] = Signal()
+RETRIED: Final[Signal[[Space, Retry]]] = Signal()
+WROTE: Final[Signal[[Space, Branch, Step]]] = Signal()
+ADVANCED: Final[Signal[[Space, LogPosition, LogPosition | None]]] = Signal()
 """A position in a shared log was taken. The second is the one that was taken before it."""
-DIRTY_READ: Signal[[Space, Read]] = Signal()
-"""A read saw the value of a branch that is undecided or has lost."""
-READ_AFTER_ERASURE: Signal[[Space, Read]] = Signal()
+DIRTY_READ: Final[Signal[[Space, Read]]] = Signal()
+"""A read saw the value of a branch that is undecided or has lost. Most reads of a branch's own
+value are left out."""
+READ_AFTER_ERASURE: Final[Signal[[Space, Read]]] = Signal()
 """A read saw any value of a key from which a rollback has erased another branch's write."""
-SAW_UNREPORTED: Signal[[Space, Look]] = Signal()
+SAW_UNREPORTED: Final[Signal[[Space, Look]]] = Signal()
 """A look showed a value that no event wrote."""
-ROLLBACK_CONTRADICTED: Signal[[Space, Look, Exhibit]] = Signal()
+ROLLBACK_CONTRADICTED: Final[Signal[[Space, Look, Exhibit]]] = Signal()
 """This rollback read nothing back, and the first look after it found the wrong value."""
-RACED: Signal[[Space, Step, Step]] = Signal()
+RACED: Final[Signal[[Space, Step, Step]]] = Signal()
 """A restore of a key, and another process's change that may have come before it or after."""
-LEFT_NEW_VALUE: Signal[[Space, Step, Branch]] = Signal()
+LEFT_NEW_VALUE: Final[Signal[[Space, Step, Branch]]] = Signal()
 """An undo left a value that no event wrote, which counts as this branch's."""
-ERASED: Signal[[Space, Step, Step]] = Signal()
+ERASED: Final[Signal[[Space, Step, Step]]] = Signal()
 """A rollback has gone below a write from outside its own subtree."""
-ROLLED_BACK: Signal[[Space, Branch, list[str]]] = Signal()
+ROLLED_BACK: Final[Signal[[Space, Branch, list[str]]]] = Signal()
 """An undo or a restore is done with these keys."""
-COMMITTED: Signal[[Space, Branch, Event]] = Signal()
-SURVIVED: Signal[[Space, list[Branch]]] = Signal()
-ENDED: Signal[[Space, Branch, list[int]]] = Signal()
+COMMITTED: Final[Signal[[Space, Branch, Event]]] = Signal()
+SURVIVED: Final[Signal[[Space, list[Branch]]]] = Signal()
+ENDED: Final[Signal[[Space, Branch, list[int]]]] = Signal()
 """A branch has committed or lost, which changed the state of the branches with these ids."""
-ENDED_AGAIN: Signal[[Space, Branch, Event]] = Signal()
+ENDED_AGAIN: Final[Signal[[Space, Branch, Event]]] = Signal()
 """An outcome contradicts the one which stands."""
-FELL_SILENT: Signal[[Space, Branch]] = Signal()
-FOUND_GAP: Signal[[Space, Gap]] = Signal()
+FELL_SILENT: Final[Signal[[Space, Branch]]] = Signal()
+FOUND_GAP: Final[Signal[[Space, Gap]]] = Signal()
 """Events are missing, or cannot be judged."""
-CONCLUDED: Signal[[Space, Verdict]] = Signal()
+CONCLUDED: Final[Signal[[Space, Verdict]]] = Signal()
 """A verdict is about to become an alert, and can still be downgraded."""
-CONDEMNED: Signal[[Space, list[Branch], SentAlert]] = Signal()
+CONDEMNED: Final[Signal[[Space, list[Branch], SentAlert]]] = Signal()
 """An alert has ordered these branches invalidated."""
-SWEEPING: Signal[[Space, float]] = Signal()
+SWEEPING: Final[Signal[[Space, float]]] = Signal()
 """What was settled by that time is about to be forgotten."""

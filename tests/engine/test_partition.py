@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from monitor.engine import engine
+from monitor.engine.signals import EVENT
 from tests.engine.driving import EAGER, Driver
 from tests.engine.histories import EXPECTED, NOW, alerts_of, brief, case, damage, history
 
@@ -176,7 +176,7 @@ def test_a_lost_record_taints_its_namespace_only():
 
 
 def test_an_engine_fault_makes_one_namespace_unverified(monkeypatch):
-    monkeypatch.setitem(engine._HANDLERS, "replay", lambda *_: 1 / 0)
+    monkeypatch.setattr(EVENT["replay"], "listeners", [lambda *_: 1 / 0])
     driver = Driver()
     broken = history("A write k a; A replay expected=x; A replay expected=x; A abort", "broken")
     for event in broken + history(LEFTOVER, "sound"):

@@ -9,6 +9,7 @@ from monitor.engine.apply.sight import report_gap
 from monitor.engine.state.holes import may_lack_branches
 from monitor.engine.state.lineage import descend
 from monitor.engine.state.namespace import Run, Space, within
+from monitor.engine.state.overlay import look_up
 from monitor.engine.state.rows import COMMITTED, LOST, OPEN, SURVIVED, UNPLACED, Branch
 from monitor.engine.state.versions import checkpoint_of, last_own_step
 from monitor.engine.verdicts.findings import waiting_for_run, wake
@@ -23,7 +24,7 @@ def start(space: Space, event: Event, ended: Branch | None) -> Branch:
     head.moment = moment = head.moment + 1
     birth = head.events if event.seq is None else event.seq - event.shift
     branch = Branch(moment, event, birth, now, UNPLACED if space.late else moment)
-    run = space.runs.get(event.run)
+    run = look_up(space.runs, event.run)
     if run is None:
         run = space.runs[event.run] = Run({}, set(), [])
     forked = event.op == "fork"
@@ -174,12 +175,13 @@ def survive(space: Space, root: Branch) -> list[int]:
     survivors = [root]
     for branch in survivors:
         branch.state = SURVIVED
-        space.dirty.add(branch.id)
-        for child_id in space.children.get(branch.id, ()):
+        space.note_change(branch.id)
+        for child_id in look_up(space.children, branch.id) or ():
             if space.branches[child_id].state == COMMITTED:
                 survivors.append(space.branches[child_id])
     space.committed -= len(survivors)
-    signals.SURVIVED.emit(space, survivors)
+    for listener in signals.SURVIVED.listeners:
+        listener(space, survivors)
     return [branch.id for branch in survivors]
 
 
@@ -210,7 +212,7 @@ def _lose(space: Space, losers: list[Branch], aborter: int) -> list[int]:
         elif branch.state == COMMITTED:
             space.committed -= 1
         branch.state, branch.lost_with, branch.heard = LOST, aborter, space.now
-        space.dirty.add(branch.id)
+        space.note_change(branch.id)
     return [branch.id for branch in losers]
 
 

@@ -16,6 +16,7 @@ from monitor.engine.apply.sight import (
 )
 from monitor.engine.state.holes import is_before_an_eviction, lacks_checkpoint
 from monitor.engine.state.namespace import Space
+from monitor.engine.state.overlay import look_up
 from monitor.engine.state.rows import (
     SEEN,
     SURVIVED,
@@ -37,7 +38,7 @@ from monitor.model.event import Event
 
 def on_write(space: Space, branch: Branch, event: Event) -> None:
     name, before = event.key or "", event.before
-    key, was_restored = space.keys.get(name), space.head.restores and space.was_restored(name)
+    key, was_restored = look_up(space.keys, name), space.head.restores and space.was_restored(name)
     if key is None:
         key = open_key(space, name, event, before)
     elif before is not None and (
@@ -79,7 +80,7 @@ def on_read(space: Space, branch: Branch, event: Event) -> None:
     if name is None:
         scan(space, branch, event)
         return
-    key = space.keys.get(name)
+    key = look_up(space.keys, name)
     if key is None:
         if digest is not None and not event.snapshot and digest != space.digest_of(name):
             open_key(space, name, event, digest)
@@ -114,5 +115,6 @@ def on_read(space: Space, branch: Branch, event: Event) -> None:
             return
     if space.witness is not None:
         space.witness(branch, event, saw, moment)
-    if key.has_erasure or (saw.branch and space.branches[saw.branch].state != SURVIVED):
+    is_anothers = saw.branch != 0 and saw.branch != branch.id
+    if key.has_erasure or (is_anothers and space.branches[saw.branch].state != SURVIVED):
         note_read(space, signals.Read(branch, event, space.next_moment(), saw, moment, stale))

@@ -11,6 +11,7 @@ from monitor.engine.apply.races import race_restores
 from monitor.engine.apply.rollbacks import roll_back, step_down
 from monitor.engine.apply.sight import note_blind
 from monitor.engine.state.namespace import Key, Space, within
+from monitor.engine.state.overlay import look_up
 from monitor.engine.state.rows import (
     LOST,
     OPEN,
@@ -37,7 +38,7 @@ from monitor.model.event import ABSENT, Event
 def on_undo(space: Space, branch: Branch, event: Event) -> None:
     name, prefix = event.key, event.prefix or ""
     if name is not None:
-        key, before = space.keys.get(name), event.before
+        key, before = look_up(space.keys, name), event.before
         was_restored = space.head.restores and space.was_restored(name)
         if key is None:
             if event.digest is None and before is None and not branch.drifted:
@@ -105,8 +106,8 @@ def _retract(space: Space, key: Key, branch: Branch, moment: int) -> list[Step]:
     if branch.id in space.children:
         writes = list(writes_on(space, branch, key))[::-1]
     else:  # most branches have no children, and need no search
-        window = space.windows.get(branch.id)
-        ids = None if window is None else window.get(key.name)
+        window = look_up(space.windows, branch.id)
+        ids = None if window is None else look_up(window, key.name)
         writes = [] if ids is None else [space.steps[each] for each in ids]
     for write in writes:
         write.retracted_by, write.undone, write.revived_by = moment, True, 0

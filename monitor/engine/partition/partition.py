@@ -1,7 +1,6 @@
 """One partition of the log: events as they arrive go in, alerts and changed rows come out."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 from heapq import heappop, heappush
 from math import inf
 from traceback import format_exc
@@ -42,8 +41,6 @@ _TOMBSTONES_SHARE: Final = 0.75
 _SLACK_SHARE: Final = 0.2
 _TOO_OLD: Final = "events came that are too old to be put in order, or to be told from repeats"
 _TOO_SLOW: Final = "its events took more than their share of the monitor's time"
-
-_Judge = Callable[[Resident, Event], Sequence[Alert] | None]
 
 
 class Partition:
@@ -323,18 +320,17 @@ class Partition:
             space = self._admit(events[0].namespace, now)
             end = space.ledger.note_newest(events, fingerprints, start, now)
             if arranged is None:
-                self._time(self._engine.judge, space, events[start:end])
+                self._time(space, events[start:end])
             if end < len(events):
                 own = fingerprints[end * FINGERPRINT.size : (end + 1) * FINGERPRINT.size]
                 standing = space.ledger.classify(events[end].seq or 0, own, now)
                 if standing == REPEAT:
                     self.stats.repeats += 1
                 elif arranged is None:
-                    doubtful = partial(self._judge_doubtful, standing)
-                    self._time(doubtful, self._admit(space.name, now), [events[end]])
+                    self._time(self._admit(space.name, now), [events[end]], standing)
             start = end + 1
         if arranged:
-            self._time(self._engine.judge, self._admit(arranged[0].namespace, now), arranged)
+            self._time(self._admit(arranged[0].namespace, now), arranged)
 
     def _admit(self, name: str, now: float) -> Resident:
         engine = self._engine
@@ -343,13 +339,15 @@ class Partition:
             self._run_timers(now)
         return engine.admit(name, now)
 
-    def _time(self, judge: _Judge, space: Resident, events: list[Event]) -> None:
-        """This is the hot loop."""
+    def _time(self, space: Resident, events: list[Event], standing: int | None = None) -> None:
+        """This is the hot loop. Events that were not the newest have a `standing` in the ledger."""
         name, now = space.name, space.now
         wall, began = self._work.wall, self._work.start()
         for event in events:
             try:
-                if alerts := judge(space, event):
+                if standing is not None:
+                    self._alerts += self._judge_doubtful(standing, space, event)
+                elif alerts := self._engine.judge(space, event):
                     self._alerts += alerts
             except Exception as error:
                 self._fail(error, self._engine.busy or name, now)

@@ -10,7 +10,7 @@ from typing import NamedTuple, final
 
 from mypy_extensions import mypyc_attr
 
-from monitor.engine.state.overlay import Table
+from monitor.engine.state.overlay import Table, look_up
 from monitor.engine.state.prefixes import PrefixIndex
 from monitor.engine.state.rows import (
     LOST,
@@ -226,7 +226,7 @@ class Space:
             self.gone.setdefault(table, []).extend(filter(self.saved.__ge__, ids))
 
     def branch(self, branch_id: int) -> Branch:
-        return self.branches.get(branch_id, OUTSIDER)
+        return look_up(self.branches, branch_id) or OUTSIDER
 
     def original(self, key: str) -> Step:
         return self.steps[self.keys[key].steps[0]]
@@ -242,7 +242,7 @@ class Space:
         return name in keys or (bool(prefixes) and name.startswith(prefixes))
 
     def digest_of(self, name: str) -> str | None:
-        key = self.keys.get(name)
+        key = look_up(self.keys, name)
         return self.steps[key.held].digest if key else None
 
     def has_archived(self, prefix: str) -> bool:
@@ -253,7 +253,7 @@ class Space:
         return 0
 
     def named(self, run: str | None, name: str | None) -> Branch | None:
-        members = self.runs.get(run)
+        members = look_up(self.runs, run)
         branch_id = members.names.get(name) if members and name is not None else None
         return self.branches[branch_id] if branch_id else None
 
@@ -274,10 +274,10 @@ class Space:
 
     def window_of(self, branch_id: int, key: str) -> list[int]:
         """The list to which the branch's writes on the key are added."""
-        window = self.windows.get(branch_id)
+        window = look_up(self.windows, branch_id)
         if window is None:
             window = self.windows[branch_id] = {}
-        writes = window.get(key)
+        writes = look_up(window, key)
         if writes is None:
             writes = window[key] = []
         return writes

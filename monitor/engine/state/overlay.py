@@ -56,3 +56,10 @@ class Overlay(MutableMapping[K, V]):
 
 Table = dict[K, V] | Overlay[K, V]
 """Compiled code bypasses the methods of a subclass of `dict`, so an overlay cannot be one."""
+
+
+def look_up(table: Table[K, V], name: K) -> V | None:
+    """For the hottest paths. mypyc finds a union's `get` by name, but calls a dict's directly."""
+    if isinstance(table, dict):
+        return table.get(name)
+    return table.get(name)

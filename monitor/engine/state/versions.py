@@ -6,6 +6,7 @@ from itertools import chain, islice, takewhile
 from typing import Final
 
 from monitor.engine.state.namespace import Key, Space
+from monitor.engine.state.overlay import look_up
 from monitor.engine.state.rows import (
     ADOPTED,
     LOST,
@@ -94,7 +95,7 @@ def original(space: Space, key: Key) -> Step:
 
 
 def below(space: Space, key: Key, value: Step) -> Step:
-    return space.steps.get(value.covered) or original(space, key)
+    return look_up(space.steps, value.covered) or original(space, key)
 
 
 def step_at(space: Space, key: Key, moment: int) -> Step:
@@ -139,7 +140,7 @@ def moment_of(space: Space, seq: int) -> int:
 
 def read_back_undo(space: Space, value: Step) -> Step | None:
     """The undo that took this write out, if it read back another value."""
-    undo = space.steps.get(value.retracted_by)
+    undo = look_up(space.steps, value.retracted_by)
     return undo if undo and undo.event.digest not in (None, value.digest) else None
 
 
