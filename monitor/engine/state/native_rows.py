@@ -245,6 +245,7 @@ class Head:
         unvouched_until: float = 0.0,  # till then, a source with no heartbeats may be behind
         foretold: tuple[str, ...] = (),  # the ids of alerts that went out before their events' turn
         unwritten: tuple[Exhibit, ...] = (),  # the latest reads of values that nobody wrote
+        strained_until: float = 0.0,  # till then, values that fit badly are no sign of a stranger
     ) -> None:
         self.heard = heard
         self.moment = moment
@@ -266,6 +267,7 @@ class Head:
         self.unvouched_until = unvouched_until
         self.foretold = foretold
         self.unwritten = unwritten
+        self.strained_until = strained_until
 
     def fields(self) -> tuple[object, ...]:
         return (
@@ -273,6 +275,7 @@ class Head:
             self.dropped, self.missed, self.evicted, self.high_water, self.high_water_proof,
             self.high_water_branch, self.regressed, self.miscounted_at, self.restores, self.unheard,
             self.unheard_source, self.unvouched_until, self.foretold, self.unwritten,
+            self.strained_until,
         )  # fmt: skip
 
     @staticmethod
