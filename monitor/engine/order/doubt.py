@@ -27,7 +27,7 @@ def unproven(register: Register, found: Found) -> Iterator[int]:
             yield at
     slack = max(register.stretch.skew, found.moved + 1)
     doubtful = among_equal_values(register)
-    if doubtful and has_harmless_order(register, slack) is not False:
+    if doubtful and has_harmless_order(register, slack, found.order) is not False:
         yield from doubtful
 
 
@@ -59,10 +59,11 @@ def _count_near(stamps: list[float], stamp: float, distance: float) -> int:
     return bisect_left(stamps, stamp + distance) - bisect_right(stamps, stamp - distance)
 
 
-def has_harmless_order(register: Register, slack: float) -> bool | None:
+def has_harmless_order(register: Register, slack: float, likeliest: list[int]) -> bool | None:
     """Whether in some order survivors read what they would alone, and their last write stays.
 
     If not, the key is damaged whatever the clocks say. None says that it could not be told.
+    The `likeliest` order is tried first, since on a healthy key it is the answer.
     """
     stretch, events = register.stretch, register.events
     undoers = {register.names[at] for at, event in enumerate(events) if event.op == "undo"}
@@ -74,6 +75,7 @@ def has_harmless_order(register: Register, slack: float) -> bool | None:
         return None  # they may be undoing what came before this stretch
     fates = {name: _survives(stretch, name) for name in set(register.names)}
     fates |= {name: None for name in undoers if fates[name]}
+    places = {at: place for place, at in enumerate(likeliest)}
     # Each state has what the register may rightfully hold, had the survivors run alone.
     stack: list[tuple[State, frozenset[str | None]]]
     stack = [(register.start, frozenset([register.start.held]))]
@@ -88,7 +90,7 @@ def has_harmless_order(register: Register, slack: float) -> bool | None:
             return None
         choices = register.choices(state, slack)
         is_exhaustive &= len(choices) < MOST_CHOICES
-        for at in reversed(choices):
+        for at in sorted(choices, key=places.__getitem__, reverse=True):
             event, found, fate = events[at], register.found[at], fates[register.names[at]]
             right = frozenset([found]) if state.held is None else rightful
             if event.op == "write" and fate is not False:

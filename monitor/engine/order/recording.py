@@ -170,7 +170,7 @@ def _with_doubts_across_sessions(
 ) -> list[Event]:
     """Nothing compares the clocks of processes that were never at work at about one time.
 
-    So where equal values also fit a harmless order of such processes, their order is not proven.
+    So if a harmless order fits too, theirs is not proven by equal values, or with no `before`.
     """
     stamps = stamps_of(events)
     if max(map(sub, stamps[1:], stamps), default=0) <= _SAME_SESSION:
@@ -183,8 +183,12 @@ def _with_doubts_across_sessions(
     marked = events.copy()
     for key, indexes in keys.items():
         if sessions[indexes[0]] != sessions[indexes[-1]]:
-            register = Register(loose(), key, indexes, {})
-            if (doubtful := among_equal_values(register)) and has_harmless_order(register, inf):
-                for index in (indexes[at] for at in doubtful):
+            register, places = Register(loose(), key, indexes, {}), list(range(len(indexes)))
+            doubtful = [indexes[at] for at in among_equal_values(register)]
+            for earlier, later in pairwise(at for at in indexes if is_change(events[at])):
+                if sessions[earlier] != sessions[later] and events[later].before is None:
+                    doubtful += earlier, later
+            if doubtful and has_harmless_order(register, inf, places):
+                for index in doubtful:
                     marked[index] = unordered(events[index])
     return marked

@@ -4,7 +4,8 @@ It is a beam search. Each step places one more event, in each way that fits, and
 best partial orders: those with the fewest flaws, and among them the nearest to the stamps.
 """
 
-from itertools import accumulate
+from heapq import heappop, heappush
+from itertools import accumulate, count
 from typing import Final, NamedTuple
 
 from monitor.engine.order.register import MOST_CHOICES, Register, State
@@ -62,23 +63,30 @@ def _steps_of(path: Path) -> list[Path]:
 
 
 def _best_path(register: Register, width: int, slack: float) -> Path:
-    beam = [(register.start, Path(0, 0.0, -1, False, None))]
-    for _ in register.events:
-        reached: dict[State, Path] = {}
-        for state, path in beam:
-            if register.stamps[state.first] >= register.stretch.horizon:
-                last = Path(path.flaws, path.distance, state.first, False, path)
-                reached.setdefault(register.after(state, state.first), last)
-                continue
-            for at, is_misfit in _next_events(register, state, path.last, slack):
-                following = register.after(state, at)
-                flaws = _MISFIT if is_misfit else _flaws(register, state, path.last, at, following)
-                distance = path.distance + _distance(register, state, path.last, at)
-                longer = Path(path.flaws + flaws, distance, at, is_misfit, path)
-                if following not in reached or _cost(longer) < _cost(reached[following]):
-                    reached[following] = longer
-        beam = sorted(reached.items(), key=lambda each: _cost(each[1]))[:width]
-    return beam[0][1]
+    """Extends the best path first, so one with a flaw costs nothing unless the others fail."""
+    size, stamps, horizon = len(register.events), register.stamps, register.stretch.horizon
+    start, turn = Path(0, 0.0, -1, False, None), count()
+    # Among equals, the path with the fewest events left goes first, and then the older one.
+    paths = [(0, 0.0, size, next(turn), register.start, start)]
+    beams: list[set[State]] = [set() for _ in range(size + 1)]
+    while True:
+        _, _, left, _, state, path = heappop(paths)
+        if not left:
+            return path
+        if len(beams[left]) == width or state in beams[left]:
+            continue
+        beams[left].add(state)
+        is_beyond = stamps[state.first] >= horizon
+        steps = (
+            [(state.first, False)] if is_beyond else _next_events(register, state, path.last, slack)
+        )
+        for at, is_misfit in steps:
+            following, flaws, distance = register.after(state, at), path.flaws, path.distance
+            if not is_beyond:
+                flaws += _MISFIT if is_misfit else _flaws(register, state, path.last, at, following)
+                distance += _distance(register, state, path.last, at)
+            longer = Path(flaws, distance, at, is_misfit, path)
+            heappush(paths, (flaws, distance, left - 1, next(turn), following, longer))
 
 
 def _next_events(
