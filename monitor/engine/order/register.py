@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from math import isinf
 from typing import Final, NamedTuple
 
 from monitor.engine.order.precedence import Edge
@@ -86,14 +87,20 @@ class Register:
 
     def unplaced(self, events: Sequence[int] | None, state: State, slack: float) -> list[int]:
         """The first few of these that are less than `slack` after the oldest that is not placed."""
-        found: list[int] = []
-        if events is not None:
-            first, placed, _ = state
-            end = bisect_left(self.stamps, self.stamps[first] + slack, first + 1)
-            start, end = bisect_left(events, first), min(end, first + FURTHEST)
-            near = events[start : start + MOST_CHOICES + placed.bit_count()]
-            found = [at for at in near if at < end and not placed >> (at - first) & 1]
-        return found[:MOST_CHOICES]
+        first, placed, _ = state
+        if not events or events[-1] < first:
+            return []
+        found, stamps = [], self.stamps
+        limit = stamps[first] + slack
+        for place in range(bisect_left(events, first), len(events)):
+            at = events[place]
+            if (stamps[at] >= limit and at > first) or at - first >= FURTHEST:
+                break
+            if not placed >> (at - first) & 1:
+                found.append(at)
+                if len(found) == MOST_CHOICES:
+                    break
+        return found
 
     def is_free(self, state: State, at: int) -> bool:
         """Whether all that must come before the event has been placed."""
@@ -122,11 +129,12 @@ class Register:
         return None not in self.givers
 
     def repeats(self) -> set[str | None]:
-        """The digests that have more than one origin."""
+        """The digests with more than one origin. With no clocks, an untold value may be any."""
+        is_untold = isinf(self.stretch.skew) and None in self.givers
         return {
             digest
             for digest, writes in self.writers.items()
-            if digest is not None and len(writes) + (digest == self.original) > 1
+            if digest is not None and len(writes) + (is_untold or digest == self.original) > 1
         }
 
     def _original(self) -> str | None:

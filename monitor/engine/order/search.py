@@ -6,6 +6,7 @@ best partial orders: those with the fewest flaws, and among them the nearest to 
 
 from heapq import heappop, heappush
 from itertools import accumulate, count
+from operator import itemgetter
 from typing import Final, NamedTuple
 
 from monitor.engine.order.register import MOST_CHOICES, Register, State
@@ -18,10 +19,13 @@ _SPARE_STEPS: Final = 5000  # a short history gets a wider beam
 
 
 class Path(NamedTuple):
-    """A partial order, as a linked list from its last event."""
+    """A partial order, as a linked list from its last event. The better one compares as less."""
 
     flaws: int
     distance: float
+    left: int  # how many events it has yet to place
+    age: int  # which settles a tie
+    state: State
     last: int
     is_misfit: bool
     before: "Path | None"
@@ -42,16 +46,14 @@ def search(register: Register) -> Found:
     best = _best_path(register, _NARROW if is_telling else _WIDE, min(skew, reach))
     if best.flaws:
         widest = max(_SPARE_STEPS // len(register.events), _WIDE) if best.flaws >= _MISFIT else 1
-        best = min(best, _best_path(register, widest, reach), key=_cost)
+        best = min(best, _best_path(register, widest, reach), key=itemgetter(0, 1))
     steps = _steps_of(best)
-    stamps = [register.stamps[step.last] for step in steps]
+    order = [step.last for step in steps]
+    order += [at for at in range(best.state.first, len(register.events)) if not best.state.has(at)]
+    stamps = [register.stamps[at] for at in order]
     passed = zip(accumulate(stamps, max), stamps, strict=True)
     moved = max((top - own for top, own in passed if top < register.stretch.horizon), default=0.0)
-    return Found([step.last for step in steps], [s.last for s in steps if s.is_misfit], moved)
-
-
-def _cost(path: Path) -> tuple[int, float]:
-    return path.flaws, path.distance
+    return Found(order, [step.last for step in steps if step.is_misfit], moved)
 
 
 def _steps_of(path: Path) -> list[Path]:
@@ -63,30 +65,27 @@ def _steps_of(path: Path) -> list[Path]:
 
 
 def _best_path(register: Register, width: int, slack: float) -> Path:
-    """Extends the best path first, so one with a flaw costs nothing unless the others fail."""
+    """Extends the best path first, so one with a flaw costs nothing unless the others fail.
+
+    It ends at the stretch's horizon.
+    """
     size, stamps, horizon = len(register.events), register.stamps, register.stretch.horizon
-    start, turn = Path(0, 0.0, -1, False, None), count()
-    # Among equals, the path with the fewest events left goes first, and then the older one.
-    paths = [(0, 0.0, size, next(turn), register.start, start)]
+    paths, ages = [Path(0, 0.0, size, 0, register.start, -1, False, None)], count(1)
     beams: list[set[State]] = [set() for _ in range(size + 1)]
     while True:
-        _, _, left, _, state, path = heappop(paths)
-        if not left:
+        flaws, distance, left, _, state, last, _, _ = path = heappop(paths)
+        if not left or stamps[state.first] >= horizon:
             return path
         if len(beams[left]) == width or state in beams[left]:
             continue
         beams[left].add(state)
-        is_beyond = stamps[state.first] >= horizon
-        steps = (
-            [(state.first, False)] if is_beyond else _next_events(register, state, path.last, slack)
-        )
-        for at, is_misfit in steps:
-            following, flaws, distance = register.after(state, at), path.flaws, path.distance
-            if not is_beyond:
-                flaws += _MISFIT if is_misfit else _flaws(register, state, path.last, at, following)
-                distance += _distance(register, state, path.last, at)
-            longer = Path(flaws, distance, at, is_misfit, path)
-            heappush(paths, (flaws, distance, left - 1, next(turn), following, longer))
+        for at, is_misfit in _next_events(register, state, last, slack):
+            after = register.after(state, at)
+            if after not in beams[left - 1]:
+                more = flaws + (_MISFIT if is_misfit else _flaws(register, state, last, at, after))
+                further = distance + _distance(register, state, last, at)
+                longer = Path(more, further, left - 1, next(ages), after, at, is_misfit, path)
+                heappush(paths, longer)
 
 
 def _next_events(
