@@ -33,6 +33,11 @@ def test_clocks_an_hour_apart_give_no_false_damage_and_hide_none(without, seeds)
     assert tally[True, "warning"] <= seeds * (0.01 if "equal_values" in without else 0.3)
 
 
+def test_nor_do_they_give_false_damage_where_digests_are_left_out():
+    for seed in (*range(700), 805, 1025, 1350, 1782, 2552, 2729):
+        assert verdict(Execution(seed, careful=True).as_reported(skew=AN_HOUR)) != "damage", seed
+
+
 @pytest.mark.parametrize(("pause", "expected"), [(3000, "damage"), (350_000, "warning")])
 def test_equal_values_do_not_order_processes_that_never_ran_at_one_time(pause, expected):
     """If W's clock is ahead, W wrote first, and the undo rightly left its value."""

@@ -170,7 +170,7 @@ def _with_doubts_across_sessions(
 ) -> list[Event]:
     """Nothing compares the clocks of processes that were never at work at about one time.
 
-    So if a harmless order fits too, theirs is not proven by equal values, or with no `before`.
+    So if a harmless order fits too, theirs is not proven by equal values, or beside untold ones.
     """
     stamps = stamps_of(events)
     if max(map(sub, stamps[1:], stamps), default=0) <= _SAME_SESSION:
@@ -183,12 +183,25 @@ def _with_doubts_across_sessions(
     marked = events.copy()
     for key, indexes in keys.items():
         if sessions[indexes[0]] != sessions[indexes[-1]]:
-            register, places = Register(loose(), key, indexes, {}), list(range(len(indexes)))
-            doubtful = [indexes[at] for at in among_equal_values(register)]
-            for earlier, later in pairwise(at for at in indexes if is_change(events[at])):
-                if sessions[earlier] != sessions[later] and events[later].before is None:
-                    doubtful += earlier, later
-            if doubtful and has_harmless_order(register, inf, places):
-                for index in doubtful:
-                    marked[index] = unordered(events[index])
+            register = Register(loose(), key, indexes, {})
+            is_harmless = has_harmless_order(register, inf, list(range(len(indexes))))
+            doubtful = among_equal_values(register) if is_harmless else []
+            if is_harmless is not False and _has_untold_rollback(register.events):
+                doubtful += _at_seams(register, [sessions[at] for at in indexes])
+            for index in (indexes[at] for at in doubtful):
+                marked[index] = unordered(events[index])
     return marked
+
+
+def _has_untold_rollback(events: list[Event]) -> bool:
+    changes = list(filter(is_change, events))
+    return any(event.op in ROLLBACKS for event in changes) and any(
+        None in (event.before, event.digest) for event in changes
+    )
+
+
+def _at_seams(register: Register, sessions: list[int]) -> list[int]:
+    """The events of the branches that are first or last on the key in their session."""
+    seams = (at for at in range(1, len(sessions)) if sessions[at - 1] != sessions[at])
+    names = {name for at in seams for name in register.names[at - 1 : at + 1]}
+    return [at for at, name in enumerate(register.names) if name in names]
