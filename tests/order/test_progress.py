@@ -240,6 +240,28 @@ def test_so_it_is_on_a_busy_counter_from_its_first_change_that_shows(seed):
     assert len({alert.incident for alert in alerts}) <= 1
 
 
+@pytest.mark.parametrize("seed", [0, 1, 2, 30, 35])
+def test_where_strangers_are_no_longer_waited_for_their_counter_is_not_damage(seed):
+    unreported = "-200 Q/A read j 1; -199 Q/A read j 2; -198 Q/A commit;"
+    turns = unreported + counting(random.Random(seed))
+    assert damage(deliver(fleet(turns, A={"starts": -201}, B={"stall": (-9, 40)})).alerts) == []
+
+
+def test_slow_replies_on_a_quiet_counter_delay_its_namespace_only_once():
+    """V's reply takes 0.3 s, so its write is stamped after the two that followed it."""
+    turns = (
+        f"{at}.1 W{at}/A write k 5 before=6; {at}.15 W{at}/A write k 6 before=5;"
+        f"{at}.2 W{at}/A commit; {at}.3 V{at}/B write k 6 before=5; {at}.31 V{at}/B commit;"
+        f"{at + 9} X{at}/A write k 5 before=6; {at + 9}.1 X{at}/A commit"
+        for at in (10, 200)
+    )
+    text = (
+        f"0 A write k 5; 0.1 A commit; {';'.join(turns)}; 210 L write j a before=o; 210.1 L abort"
+    )
+    (alert,) = (each for each in deliver(fleet(text)).alerts if each.event_class != "hazard")
+    assert (alert.rule, alert.detected_at - NOW < 220) == ("incomplete_undo", True)
+
+
 def test_a_writer_that_never_reports_is_waited_for_once():
     looks = "0 R read j 1; 1 R read j 2; 100 R read j 3; 100.1 R write k a before=o; 100.2 R abort"
     (alert,) = deliver(fleet(looks)).alerts

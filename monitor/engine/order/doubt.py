@@ -25,6 +25,10 @@ def unproven(register: Register, found: Found) -> Iterator[int]:
     for at, stamp in enumerate(stamps) if misfits else ():
         if register.is_change[at] and _count_near(misfits, stamp, reach):
             yield at
+    if register.repeats() and (found.moved >= register.stretch.skew or misfits):
+        # A process that has not been heard may have written any of these values too.
+        yield from (at for at, event in enumerate(register.events) if event.clock is not None)
+        return
     slack = max(register.stretch.skew, found.moved + 1)
     doubtful = among_equal_values(register)
     if doubtful and has_harmless_order(register, slack, found.order) is not False:

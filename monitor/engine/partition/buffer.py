@@ -74,7 +74,6 @@ class Buffer:
         self._screen: Screen | None = None  # until an event has a clock
         self._forget_at = -inf
         self._stranger_after = 0  # while it waits for a stranger, how many sources it knew
-        self._strained_until = -inf
 
     def load(self, rows: dict[int, Row]) -> None:
         self.marks = rows[max(rows)].marks
@@ -133,8 +132,8 @@ class Buffer:
         What was due after `patient_after` can still wait for a stranger.
         """
         arrivals, marks = self.arrivals, self.marks
-        if self._stranger_after == len(self.sources):  # none came, so strain is no sign of one here
-            self._strained_until = marks.cut + LATELY
+        if self._stranger_after == len(self.sources) and (space := self._past.space()):
+            space.head.strained_until = marks.cut + LATELY  # none came
         self._stranger_after = 0
         while marks.ripe < len(arrivals) and (arrival := arrivals[marks.ripe]).due <= cut:
             if self._is_packed:
@@ -179,7 +178,8 @@ class Buffer:
             places = self._unjudged(range(self._end(horizon)))
             events, own = [self._events[at] for at in places], bisect_left(places, self._end(cut))
             arranged, pulled, is_strained = arrange(events, own, self._past, self._timing)
-            is_strained &= self.marks.cut >= self._strained_until
+            if is_strained and (space := self._past.space()):
+                is_strained = self.marks.cut >= space.head.strained_until
             if can_wait and (is_strained or shows_a_stranger(arranged, self._past)):
                 self._stranger_after = len(self.sources)
                 return

@@ -72,7 +72,7 @@ def _doubt_the_order(space: Space, verdict: Verdict) -> None:
     if rule.event_class != "byzantine_rollback" or not rule.needs_order:
         return
     prove(proof)
-    if not _hangs_on_order(proof, space.timing.clock_skew):
+    if not _hangs_on_order(proof, space.timing.clock_skew, _was_moved(space, verdict)):
         return
 
     def prove_with_stamps(proof: Proof) -> None:
@@ -86,13 +86,20 @@ def _doubt_the_order(space: Space, verdict: Verdict) -> None:
     verdict.prove = prove_with_stamps
 
 
-def _hangs_on_order(proof: Proof, skew: float) -> bool:
+def _was_moved(space: Space, verdict: Verdict) -> bool:
+    """The proof against an undo can leave out the write that it undid, whose place matters too."""
+    key = space.keys.get(verdict.key or "")
+    steps = map(space.steps.__getitem__, key.steps[-LOOK_BACK:] if key else ())
+    return any(step.branch == verdict.culprit.id and step.event.unordered for step in steps)
+
+
+def _hangs_on_order(proof: Proof, skew: float, was_moved: bool) -> bool:
     """A read that shows a loser's digest proves the damage, however it came about. A read of
     another digest makes up for a missing `before`, but not for an order that values leave open."""
     evidence, effect = proof.in_judged_order(), proof.effect_event()
     if effect is not None and effect.op == "read" and effect.digest is not None:
         return effect.unordered
-    if any(event.unordered for event in evidence):
+    if was_moved or any(event.unordered for event in evidence):
         return True
     reads = [event for event in evidence if event.op == "read"]
     return not (reads and reads[-1].digest is not None) and any(
