@@ -6,6 +6,7 @@ from math import inf
 from typing import Final
 
 from msgspec import msgpack
+from msgspec.structs import replace
 from mypy_extensions import mypyc_attr
 
 from monitor.engine.apply import late as lateness
@@ -23,6 +24,8 @@ from monitor.engine.apply.restores import on_restore
 from monitor.engine.apply.sight import report_gap
 from monitor.engine.apply.undos import on_undo
 from monitor.engine.eviction.budget import fit_in_memory, make_room
+from monitor.engine.eviction.doubts import doubt_keys
+from monitor.engine.eviction.tombstones import is_evicted
 from monitor.engine.signals import EVENT
 from monitor.engine.state.holes import note_dropped, note_missed_branches, note_missed_changes
 from monitor.engine.state.indexes import index_sent
@@ -41,7 +44,7 @@ from monitor.engine.state.rows import (
 )
 from monitor.engine.store.archiving import archive_settled, drop_segments
 from monitor.engine.store.loading import OutOfReach, load_keys, load_runs
-from monitor.engine.store.needs import is_plain, need_of
+from monitor.engine.store.needs import ON_KEYS, is_plain, need_of
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.stored import Record
 from monitor.engine.timers import drop_idle_timers, run_next_timer
@@ -63,7 +66,8 @@ _NEEDS_THE_FORGOTTEN: Final = "an event refers to history for which the monitor 
 _DROPPED: Final = "the monitor had to forget history early, on which this event may depend"
 
 
-def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
+def _apply(space: Space, event: Event, lacks_past: bool = False, stands_in: bool = False) -> None:
+    """`stands_in` says that a branch which the event starts takes an evicted one's place."""
     head, now = space.head, space.now
     head.heard = now
     head.events += 1
@@ -89,6 +93,10 @@ def _apply(space: Space, event: Event, lacks_past: bool = False) -> None:
             share_names(event, space.name, branch.first)
     if lacks_past:
         branch.fork_missed |= branch.sent == 1 and bool(branch.id)
+        branch.mixed |= stands_in and branch.sent == 1
+        if branch.mixed and event.generation is not None:
+            head.regressed = True  # whether its generation counts rests on its evicted outcome
+            event = replace(event, generation=None)
         report_gap(space, branch, _NEEDS_THE_FORGOTTEN, event)
         if op in ("undo", "restore"):
             note_missed_changes(space, event)  # it may have changed keys that are not in memory
@@ -130,7 +138,9 @@ def _apply_with_past(space: Resident, event: Event, lacks_past: bool) -> None:
     if lacks_past:
         dropped = head.dropped
         note_dropped(space, max([space.archive.top, *(each.moment for each in head.evicted)]))
-        _apply(space, event, lacks_past)
+        if event.op in ON_KEYS:
+            doubt_keys(space, event)
+        _apply(space, event, lacks_past, is_evicted(space, event))
         head.dropped = dropped  # the segments were out of reach only for this event
     else:
         _apply(space, event)

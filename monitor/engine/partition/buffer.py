@@ -253,9 +253,9 @@ class Buffer:
         self._top = max((each.top for each in islice(self.arrivals, self.marks.ripe)), default=-inf)
         self.rows = deque((number, 0) for number, _ in self.rows)
 
-    def pack(self) -> None:
-        """Saves memory at some cost in time, so it is not done twice to the same events."""
-        if self.marks.first >= self._unpacked_at:
+    def pack(self, is_last_resort: bool = False) -> None:
+        """Saves memory but costs time, so only a last resort does it twice to the same events."""
+        if is_last_resort or self.marks.first >= self._unpacked_at:
             self._clear()
             self._is_packed = True
 

@@ -175,10 +175,10 @@ class Partition:
         loaded = len(self._engine.spaces)
         return loaded, len(self._engine.records) - loaded
 
-    def drop_copies(self) -> None:
+    def drop_copies(self, is_last_resort: bool = False) -> None:
         """Held events are also kept unpacked, which only saves time."""
         for buffer in self._reorderer.buffers.values():
-            buffer.pack()
+            buffer.pack(is_last_resort)
 
     def make_room(self, memory: float, store: float) -> Iterator[None]:
         """Gets within both limits, a little at a time. Any other call can come in between."""
@@ -196,14 +196,16 @@ class Partition:
         engine.tombstones.room = min(memory, store) * _TOMBSTONES_SHARE
         # Held events leave within seconds, so a burst of them must not cost an open branch.
         slack = min(reorderer.weight, memory * _SLACK_SHARE)
-        memory = max(memory - self.weight + engine.weight, memory / 4)
+        for_engine = max(memory - self.weight + engine.weight, memory / 4)
         store = max(store - self.stored + engine.stored, store / 4)
         try:
-            for alerts in make_room(engine, memory, store, self.now, slack):
+            for alerts in make_room(engine, for_engine, store, self.now, slack):
                 self._alerts += alerts
                 yield
         except Exception as error:
             self._fail(error, engine.busy, self.now)
+        if self.weight > memory:
+            self.drop_copies(is_last_resort=True)
 
     def take_alerts(self) -> list[Alert]:
         alerts, self._alerts = self._alerts, []
