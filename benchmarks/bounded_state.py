@@ -161,7 +161,7 @@ def measure_steady_state(shapes: list[str], scale: Fraction) -> bool:
             f"{outcome.events:,}",
             f"{outcome.planted - outcome.unproven.total()} of {outcome.planted}",
             f"{len(outcome.unexpected)}",
-            *(f"{each:.0%}" for each in (outcome.memory, outcome.stored, outcome.tombstones)),
+            *(f"{each:.1%}" for each in (outcome.memory, outcome.stored, outcome.tombstones)),
             f"{time.process_time() - started:.0f}",
         )
         is_right &= not (outcome.unproven or outcome.unexpected)

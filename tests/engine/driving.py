@@ -1,5 +1,6 @@
 """Drives a Partition as a worker would, with a dict in place of Redis."""
 
+import random
 from functools import partial
 from math import inf
 
@@ -103,3 +104,9 @@ class Driver:
 
 
 EagerDriver = partial(Driver, tuning=EAGER)
+
+
+def crowd(tombstones):
+    """Others' tombstones take half of the room."""
+    tombstones.add(random.Random(0).randbytes(12_000), NOW + 10**6, 10**6)
+    tombstones.room = 24_000

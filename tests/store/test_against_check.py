@@ -11,12 +11,16 @@ from msgspec.structs import replace
 
 from monitor.engine.engine import Engine
 from monitor.engine.eviction.stages import evict_settled
-from tests.engine.driving import EAGER, Driver, EagerDriver
+from monitor.engine.store.archiving import archive_settled
+from tests.engine.driving import EAGER, Driver, EagerDriver, crowd
 from tests.engine.executions import Execution
 from tests.engine.histories import EXPECTED, NOW, alerts_of, case, damage, history
 from tests.engine.noise import noise
 
 SEEDS = range(int(os.environ.get("SEEDS", "200")))
+ONCE_WRONG = (8, 239, 254, 332, 368, 439, 547, 605, 623, 805, 814, 890, 932, 1000, 1018, 1022, 1054)
+ONCE_WRONG += (1241, 1274, 1296, 1368, 1640, 1656, 2156, 2234, 2801, 3126, 3231, 3841)
+DOUBTS = ("evidence_gap", "unreported_write", "unconfirmed_rollback")
 # In a file time stands still, so nothing here may end before the last event has come.
 PATIENT = {"ancestor_wait": 500, "branch_timeout": 600}
 CASES = [name for name in EXPECTED if not any(event.source for event in case(name))]
@@ -44,11 +48,15 @@ def ids(alerts, namespace="ns"):
     return sorted((each.rule, each.id) for each in alerts if each.namespace == namespace)
 
 
-def live_ids(events):
+def live(events):
     """`check`, but for the order in which the last waits end."""
     engine = Engine(Driver(**PATIENT).timing)
     alerts = [alert for event in events for alert in engine.feed(event, NOW)]
-    return ids(alerts + engine.tick(NOW + 1500), events[0].namespace)
+    return alerts + engine.tick(NOW + 1500)
+
+
+def live_ids(events):
+    return ids(live(events), events[0].namespace)
 
 
 def clean_runs(namespace, start, count):
@@ -118,18 +126,45 @@ def test_under_any_budget_a_verdict_is_that_of_check_or_there_is_a_gap():
     assert 0.1 * len(SEEDS) < exact < 0.9 * len(SEEDS)
 
 
-def test_what_is_evicted_with_tombstones_gives_the_verdicts_of_check_or_a_gap():
+def evicting(events, rng, is_short_of_room):
+    """The alerts when all that is settled is evicted now and then."""
+    engine, alerts = Engine(Driver(**PATIENT).timing, tuning=EAGER), []
+    engine.room = 2**30
+    if is_short_of_room:
+        crowd(engine.tombstones)
+    for event in events:
+        alerts += engine.feed(event, NOW)
+        if rng.random() < 0.04:
+            archive_settled(space := engine.spaces["ns"], engine.store, spare_checkpoints=False)
+            space.notes.omits_before = False  # as if the first such write were still to come
+            evict_settled(engine, space, lambda ns: len(ns.archive.segments), 0)
+    return alerts + engine.tick(NOW + 1500)
+
+
+def culprit(alert):
+    return alert.culprit_run, alert.culprit
+
+
+def harm(alert):
+    return alert.rule, alert.victim_run, alert.victim
+
+
+@pytest.mark.parametrize("is_short_of_room", [False, True])
+def test_eviction_invents_no_damage_and_loses_no_alert_in_silence(is_short_of_room):
     exact = 0
-    for seed in SEEDS:
-        rng, engine = random.Random(seed), Engine(Driver(**PATIENT).timing, tuning=EAGER)
-        engine.room, events, alerts = 2**30, random_history(seed), []
-        for event in events:
-            alerts += engine.feed(event, NOW)
-            if rng.random() < 0.04:
-                evict_settled(engine, engine.spaces["ns"], lambda ns: len(ns.archive.segments), 0)
-        found, expected = ids(alerts + engine.tick(NOW + 1500)), live_ids(events)
-        assert found == expected or any(rule == "evidence_gap" for rule, _ in found), seed
-        exact += found == expected
+    for seed in sorted({*SEEDS, *ONCE_WRONG}):
+        events = random_history(seed)
+        found, expected = evicting(events, random.Random(seed), is_short_of_room), live(events)
+        for alert in damage(found):
+            is_blamed = culprit(alert) in map(culprit, damage(expected))
+            # These are reported once, so an unverified first culprit can leave it to the second.
+            is_once = alert.rule in ("orphaned_effect", "generation_regression")
+            assert is_blamed or (is_once and harm(alert) in map(harm, expected)), seed
+        gaps = [each for each in found if each.rule in DOUBTS]
+        if set(ids(gaps)) <= set(ids(expected)):
+            lost = (each for each in expected if (each.rule, each.id) not in ids(found))
+            assert set(map(culprit, lost)) <= set(map(culprit, gaps)), seed
+        exact += ids(found) == ids(expected)
     assert exact > 0.15 * len(SEEDS)
 
 

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from monitor.engine.engine import Engine
 from monitor.engine.eviction.stages import evict_settled
-from tests.engine.driving import Driver
+from monitor.engine.state.tuning import Tuning
+from tests.engine.driving import Driver, crowd
 from tests.engine.histories import NOW, alerts_of, brief, history, vouched
 from tests.store.steady_fleet import SHAPES, run_fleet
 
@@ -126,13 +127,40 @@ def test_a_restore_to_an_evicted_value_erases_a_later_one_unless_they_may_be_equ
     assert "evidence_gap L" in found
 
 
-def test_a_key_that_was_only_read_leaves_its_value_where_writes_have_no_before():
-    driver = Driver()
-    flood(driver, runs=6000)
-    driver.judge(history("- write j v; - read k right", first_seq=1000 + 18_000))
-    flood(driver)
-    wrong = history("r/A write k w; r/A undo k wrong; r/A abort", first_seq=10**6)
-    assert brief(driver.judge(wrong)) == ["evidence_gap A"]
+def when_short_of_room(before, after):
+    """The alerts of the second part, if the first was evicted with little room for tombstones."""
+    engine = Engine()
+    crowd(engine.tombstones)
+    for event in history(before):
+        engine.feed(event, NOW)
+    evict_settled(engine, engine.spaces["ns"], lambda ns: len(ns.archive.segments), 0)
+    return brief(a for each in history(after, first_seq=100) for a in engine.feed(each, NOW))
+
+
+UNDO = "r/A fork; r/A write d/k w {}; r/A undo d/k {}; r/A abort"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("- read d/k v", UNDO.format("", "wrong"), ["evidence_gap A"]),
+        (LOSER.replace(" k ", " d/k "), UNDO.format("", "wrong"), ["evidence_gap A"]),
+        ("- read d/k v", "r/A write d/k v; r/A abort", ["evidence_gap A"]),
+        ("- read d/k v", UNDO.format("before=v", "wrong"), ["incomplete_undo A"]),
+        ("- read d/k v", UNDO.format("before=v", "v"), []),
+        ("- read elsewhere/k v", UNDO.format("", "v"), []),
+        ("- write j v; - read d/k v", UNDO.format("", "v"), []),
+        ("- write j v; - read d/k v", UNDO.format("", "wrong"), ["evidence_gap A"]),
+    ],
+)
+def test_a_key_that_no_survivor_changed_hides_no_damage(before, after, expected):
+    assert when_short_of_room(before, after.replace("r/A", "s/A")) == expected
+
+
+@pytest.mark.parametrize(("digest", "rule"), [("new", "incomplete_undo"), ("v", "evidence_gap")])
+def test_after_an_unverified_undo_only_a_value_that_may_be_old_is_doubted(digest, rule):
+    after = f"r/A undo k stray; s/B write k {digest} before=stray; s/B abort"
+    assert when_short_of_room("- write k v before=", after) == ["evidence_gap A", f"{rule} B"]
 
 
 @pytest.mark.parametrize(("prefix", "expected"), [("own/", []), ("k", ["evidence_gap L"])])
@@ -175,9 +203,27 @@ def test_open_branches_outlast_the_settled_history_of_other_namespaces():
     assert driver.partition.stats.open_branches == 700
 
 
+@pytest.mark.parametrize("neighbours", [1, 5])
+def test_a_namespace_within_its_share_keeps_its_past_whatever_its_neighbours_leave_open(neighbours):
+    driver, run = Driver(), "t{0}/A fork; t{0}/A write f{0} a{0} before=; t{0}/A commit"
+    driver.judge(vouched(history(";".join([LOSER, *map(run.format, range(1500))]))))
+    driver.save(check=False)
+    size = driver.partition.stored
+    assert size > Tuning().least_stored
+    forks = ";".join(f"r{n}/A write k{n} v before=" for n in range(2000))
+    for number in range(neighbours):
+        driver.judge(history(forks, f"open-{number}"))
+    driver.save(check=False)
+    alerts = driver.squeeze(store=(limit := 1.1 * size * (neighbours + 1)))
+    assert alerts and "ns" not in {alert.namespace for alert in alerts}
+    assert driver.partition.stored <= limit
+    stale = vouched(history("- read k lost", first_seq=10**6))
+    assert "residue_read B" in brief(driver.judge(stale) + driver.wait(100))
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_two_hundredth_of_the_full_rate_stays_quiet_and_proves_every_fault(shape):
     outcome = run_fleet(shape, 1 / 200)
     assert (outcome.unproven, outcome.unexpected, outcome.forced_evictions) == ({}, [], 0)
     assert outcome.planted >= 7 and outcome.evictions > outcome.events / 2
-    assert outcome.memory < 1.15 and outcome.stored < 1
+    assert outcome.memory <= 1 and outcome.stored < 1

@@ -6,6 +6,7 @@ store, or from a namespace that would have to be loaded again and again.
 
 from collections.abc import Iterable, Iterator
 from itertools import filterfalse
+from math import inf
 from typing import Final
 
 from monitor.engine.apply.sight import report_gap
@@ -26,7 +27,6 @@ _FORCED_ABOVE: Final = 0.97
 _FORCED_GOAL_SHARE: Final = 0.9
 _BYTES_AT_A_TIME: Final = 4 * 2**20
 _DIRECTORY_SHARE: Final = 1 / 3
-_PRECIOUS_SHARE: Final = 1 / 4  # of the store: what one may keep at the cost of the others' past
 _NO_TOMBSTONE: Final = "whole namespaces had to be forgotten, with no room left to note which"
 
 _Steps = Iterator[list[Alert]]
@@ -49,19 +49,20 @@ def make_room(
     """
     tombstones, least = engine.tombstones, engine.tuning.least_stored
     tombstones.expire(now)
+    share = 0.0
     if engine.stored > store:
-        limit, free = _store_limit(engine, store)
-        yield from _trim(engine, store, max(limit, free * _PRECIOUS_SHARE), True, now)
+        limit, share = _store_limit(engine, store)
         while engine.stored > store:
-            yield from _trim(engine, store, limit, False, now)
+            yield from _trim(engine, store, limit, share, False, now)
             if limit <= least:
                 break
             limit = max(limit / 2, least)
     for_directory = min(memory * _DIRECTORY_SHARE, (memory - tombstones.size) / 2)
     most = max(for_directory, engine.tuning.least_memory * _DIRECTORY_SHARE) / RECORD_BYTES
-    yield from _remove_the_idlest(engine, store, most, False, now)
+    # Namespaces go whole to fit the store only when they are too many to have a share each.
+    yield from _remove_the_idlest(engine, store if share < least else inf, most, False, now)
     if engine.stored > store:
-        yield from _trim(engine, store, _store_limit(engine, store)[0], True, now)
+        yield from _trim(engine, store, _store_limit(engine, store)[0], 0, True, now)
     yield from _remove_the_idlest(engine, store, most, True, now)
     if engine.cached > memory:
         yield from _empty_the_cache(engine, memory, slack, now)
@@ -140,20 +141,29 @@ def _unload(engine: Registry, spaces: Iterable[Resident], memory: float) -> _Ste
 
 
 def _store_limit(engine: Registry, store: float) -> tuple[float, float]:
-    """The fair limit on each namespace's bytes in the store, and the room for them all."""
+    """The fair limit on each namespace's bytes in the store, and an equal share of it."""
     sizes = [record.size for record in engine.records.values()]
     free = store - engine.stored + sum(sizes)
-    return max(fair_limit(sizes, free), engine.tuning.least_stored), free
+    return max(fair_limit(sizes, free), engine.tuning.least_stored), free / max(len(sizes), 1)
 
 
-def _trim(engine: Registry, store: float, limit: float, is_forced: bool, now: float) -> _Steps:
-    """Evicts from the namespaces that are over the limit, largest first, until the store fits."""
+def _trim(
+    engine: Registry, store: float, limit: float, share: float, is_forced: bool, now: float
+) -> _Steps:
+    """Evicts from the namespaces that are over the limit, largest first, until the store fits.
+
+    It spares one that has kept within `share`, whose verdicts no neighbour may change.
+    """
 
     def stored_size(space: Resident) -> int:
         space.save(engine.store)
         return space.stored_size()
 
-    sizes = {name: record.size for name, record in engine.records.items() if record.size > limit}
+    sizes = {
+        name: record.size
+        for name, record in engine.records.items()
+        if record.size > limit and (record.size > share or now < record.holes_until)
+    }
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         if engine.stored <= store:
             return

@@ -135,9 +135,7 @@ def _compact(engine: Registry, space: Resident, batch: list[Summary], keeps_need
     runs = b"".join(
         each.signatures if each.tombstones is None else each.tombstones for each in batch
     )
-    tombstones.leave(
-        space, runs + tombstones.of_values(space, chains, losers, changes), hole, retention
-    )
+    tombstones.leave(space, runs + tombstones.of_values(space, chains, losers), hole, retention)
     if changes:
         tombstones.leave_changes(space, changes, hole)
     space.stats.evictions += rows

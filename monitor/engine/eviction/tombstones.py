@@ -7,6 +7,7 @@
 | A run's condemned branches | The name of one |
 | A key | A value that it held by right. The last is the one that it was left with. |
 | A key, spelt backwards | A loser's value, or `_ANY` if any value but its last may show a fault |
+| A top directory | None: it says that keys there left no tombstone |
 | A key's changes | The moment of a survivor's last one, if an open branch may go back over it |
 | A directory's changes | The same; and whether a checkpoint may hold a loser's write there |
 | A namespace | Its counters and its holes, if it went whole |
@@ -16,7 +17,7 @@ A tombstone proves nothing. It only tells a healthy event from one that needs wh
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from math import ceil
 from struct import Struct as Layout
@@ -26,7 +27,7 @@ from monitor.engine import signals
 from monitor.engine.partition.dedup import NO_SEQ
 from monitor.engine.state import holes
 from monitor.engine.state.rows import ORIGINAL, ROLLBACK, WRONG, Branch, Hole
-from monitor.engine.state.versions import candidates, learn, open_key, original
+from monitor.engine.state.versions import learn, open_key, original
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.signatures import checksum, subject
 from monitor.engine.store.stored import StepOutline
@@ -99,7 +100,9 @@ def is_evicted(space: Resident, event: Event) -> bool:
 
 
 def _lacks_branch(space: Resident, kind: str, run: str | None, name: str | None) -> bool:
-    return name is not None and space.named(run, name) is None and _has(space, kind, run, name)
+    if (branch := space.named(run, name)) is not None:
+        return branch.mixed  # it may stand in for an evicted one
+    return name is not None and _has(space, kind, run, name)
 
 
 def _has(space: Resident, kind: str, run: str | None, name: str | None) -> bool:
@@ -107,25 +110,23 @@ def _has(space: Resident, kind: str, run: str | None, name: str | None) -> bool:
     return _ANY in values or checksum(name) in values
 
 
-def of_values(
-    space: Resident,
-    chains: Mapping[str, list[StepOutline]],
-    losers: set[int],
-    moved: Collection[str],
-) -> bytes:
-    """`chains` has each key's steps, and `moved` the keys that an open branch may go back over.
+def of_values(space: Resident, chains: Mapping[str, list[StepOutline]], losers: set[int]) -> bytes:
+    """`chains` has each key's steps.
 
     When room is short, a key that no survivor changed leaves only its losers' values, since the
-    next write says in `before` what it holds.
+    next write says in `before` what it holds. Nor does a key leave word that it was once absent.
     """
     found: list[bytes] = []
+    omitted: dict[str, None] = {}
     keeps_all = space.notes.omits_before or space.tombstones.has_room(0, _UNCHANGED_SHARE)
     for name, steps in chains.items():
-        if len(steps) == 1 and not keeps_all:
-            continue
         about, holds = subject(space.name, "key", name), steps[-1].holds
         last = [step.digest for step in steps if step.id == holds][-1]
-        needs_last, is_unchecked = keeps_all, False
+        earlier, left_with = space.tombstones.values(about)[-1:], [checksum(last)]
+        if last is None and holds == steps[0].id:  # it still holds what it was last evicted with
+            left_with = earlier or left_with
+        needs_last = keeps_all or earlier not in ([], left_with) or space.was_restored(name)
+        is_unchecked, start = False, len(found)
         for step in steps:
             if step.kind == ROLLBACK:
                 is_unchecked = is_unchecked or step.event.digest is None
@@ -136,46 +137,69 @@ def of_values(
                     found += (about[::-1], checksum(step.digest))
                 continue
             needs_last = needs_last or step.kind != ORIGINAL
-            if step.digest != last and (keeps_all or (name in moved and step.digest != ABSENT)):
+            if step.digest != last and (keeps_all or step.digest != ABSENT):
                 found += (about, checksum(step.digest))
         if is_unchecked:
             found += (about[::-1], _ANY)
         if needs_last or is_unchecked:
-            found += (about, checksum(last))
-    return b"".join(found)
+            found += (about, *left_with)
+        elif len(found) == start:
+            omitted[_top_directory(name)] = None
+    return b"".join(found + [subject(space.name, "omitted", each) + _ANY for each in omitted])
 
 
-def recognise_rewrite(space: Resident, write: Event) -> None:
-    """A write that does not say what it found may have put back what the key held already."""
-    name = write.key or ""
-    space.notes.omits_before = True
-    if name not in space.keys and write.digest is not None:
-        last = space.tombstones.values(subject(space.name, "key", name))[-1:]
-        if last == [checksum(write.digest)]:
-            open_key(space, name, write, write.digest)
+def _top_directory(name: str) -> str:
+    return [*directories(name), ""][0]
+
+
+def values_of(space: Resident, name: str) -> tuple[list[bytes], list[bytes]]:
+    """The checksums of what the key held by right, oldest first, and of losers' values."""
+    about = subject(space.name, "key", name)
+    return space.tombstones.values(about), space.tombstones.values(about[::-1])
+
+
+def omits(space: Resident, name: str) -> bool:
+    """Whether a key with no tombstone of a rightful value may have had one."""
+    if space.tombstones.values(subject(space.name, "omitted", _top_directory(name))):
+        return True
+    return bool(values_of(space, name)[1])
+
+
+def recognise(space: Resident, name: str, event: Event, digest: str) -> bool:
+    """Whether the digest is the one that the key was left with, which is then its original."""
+    if space.tombstones.values(subject(space.name, "key", name))[-1:] != [checksum(digest)]:
+        return False
+    if (key := space.keys.get(name)) is None:
+        open_key(space, name, event, digest)
+    elif (first := original(space, key)).digest is None and not space.segment_below(name):
+        learn(space, key, first, digest)
+    else:
+        return False
+    return True
 
 
 def needs_evicted_value(
-    space: Resident, name: str, digest: str, is_pinned: bool, is_stray: bool, is_first_look: bool
+    space: Resident, event: Event, digest: str, is_stray: bool, is_first_look: bool
 ) -> bool:
     """Whether evicted history may explain a digest that nothing else does.
 
     A stray digest matters whatever the key held. One that a snapshot shows is rightly an old one.
     """
-    about, shown = subject(space.name, "key", name), checksum(digest)
-    rightful = space.tombstones.values(about)
-    if rightful and rightful[-1] == shown:
-        if (key := space.keys.get(name)) is None:
-            return False
-        if (first := original(space, key)).digest is None and not space.segment_below(name):
-            learn(space, key, first, digest)
-            return False
-    losers = space.tombstones.values(about[::-1])
+    name, shown = event.key or "", checksum(digest)
+    is_pinned = event.snapshot and event.branch is not None
+    rightful, losers = values_of(space, name)
+    if rightful and recognise(space, name, event, digest):
+        return False
     if shown in losers or (shown in rightful and not is_pinned):
         return True
     if is_first_look and not is_pinned and rightful:
+        if event.snapshot and name not in space.keys:
+            open_key(space, name, event, digest)  # a snapshot alone opens no key
         return _ANY in losers or space.was_restored(name)
-    return is_stray and bool(rightful)
+    if not is_stray or rightful:
+        return is_stray
+    is_told = name in space.keys and space.original(name).digest is not None
+    return not is_told and event.before is None and omits(space, name)
 
 
 def last_changes(
@@ -263,8 +287,8 @@ def _key_changed(space: Resident, name: str, moment: int, only_by_a_loser: bool)
         return False  # all its steps since then are in memory
     if not only_by_a_loser and _has_change(space, name, moment, False):
         return True
-    had_a_loser = space.tombstones.values(subject(space.name, "key", name)[::-1])
-    return bool(had_a_loser) and _has_change(space, _directory_of(name), moment, True)
+    had_a_loser = bool(values_of(space, name)[1])
+    return had_a_loser and _has_change(space, _directory_of(name), moment, True)
 
 
 def _has_change(space: Resident, scope: str, moment: int, only_by_a_loser: bool) -> bool:
@@ -274,25 +298,14 @@ def _has_change(space: Resident, scope: str, moment: int, only_by_a_loser: bool)
 
 
 def restore_in_part(space: Resident, branch: Branch, restore: Event) -> None:
-    """The restore is unverified for the keys whose checkpoint is lost, but is still judged.
-
-    Those keys go back to an unknown value. That erases a later write for certain, unless the key
-    may have held the same digest before.
-    """
+    """The restore is still judged, but keys whose checkpoint is lost go to an unknown value."""
     signals.FOUND_GAP.emit(
         space, signals.Gap(branch, _PARTLY_EVICTED, (space.next_moment(), restore))
     )
     names = space.keys_under(restore.prefix or "") if restore.key is None else [restore.key]
     for key in filter(None, map(space.keys.get, names)):
         if _key_changed(space, key.name, branch.checkpoint, only_by_a_loser=False):
-            first, about = original(space, key), subject(space.name, "key", key.name)
-            earlier = {*space.tombstones.values(about), *space.tombstones.values(about[::-1])}
-            earlier.update(map(checksum, (ABSENT, first.digest)))
-            later = (
-                each for each in candidates(space, key, space.head.moment) if each is not first
-            )
-            if any(checksum(each.digest) in earlier for each in later):
-                first.missed = space.next_moment()
+            first = original(space, key)
             first.digest = key.by_digest = None
             space.dirty.add(first.id)
 

@@ -3,7 +3,7 @@
 from monitor.engine import signals
 from monitor.engine.state.deeds import is_accounted_for
 from monitor.engine.state.namespace import Space
-from monitor.engine.state.rows import ADOPTED, OUTSIDER, WRONG, Branch, Exhibit, Step
+from monitor.engine.state.rows import ADOPTED, ORIGINAL, OUTSIDER, WRONG, Branch, Exhibit, Step
 from monitor.engine.state.versions import last_own_step, undecided_write
 from monitor.engine.verdicts.catalog import Captions, Unverified
 from monitor.engine.verdicts.evidence import Proof, Verdict, showing
@@ -86,7 +86,9 @@ def _gap_is_unverified(space: Space, gap: signals.Gap) -> None:
 
 def may_be_a_lost_write(space: Space, value: Step, branch: Branch) -> bool:
     """Whether no event wrote the value, and some branch lost events since this one began."""
-    return value.kind in (ADOPTED, WRONG) and space.head.miscounted_at > branch.id
+    # After an eviction, such a value passes for its key's original.
+    kinds = (ADOPTED, WRONG, ORIGINAL) if space.head.evicted else (ADOPTED, WRONG)
+    return value.kind in kinds and space.head.miscounted_at > branch.id
 
 
 @signals.ENDED_AGAIN.listen

@@ -167,7 +167,12 @@ def _take_steps(
     summary.keys, summary.digests = tuple(values), tuple(values.values())
     summary.signatures = b"".join(signatures)
     _summarise(summary, taken)
+    space.notes.omits_before = space.notes.omits_before or any(map(_omits_before, taken))
     return taken
+
+
+def _omits_before(step: Step) -> bool:
+    return step.kind == WRITE and step.event.before is None and not step.event.irreversible
 
 
 def _summarise(summary: Summary, steps: list[Step]) -> None:

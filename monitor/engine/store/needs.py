@@ -9,6 +9,7 @@ from math import inf
 from typing import Final
 
 from monitor.engine.eviction import tombstones
+from monitor.engine.eviction.doubts import doubt_keys
 from monitor.engine.state.holes import (
     is_before_an_eviction,
     is_tracked,
@@ -34,10 +35,10 @@ from monitor.engine.store.resident import Resident
 from monitor.engine.store.signatures import checksum, subject
 from monitor.engine.store.stored import Summary
 from monitor.engine.verdicts.catalog import earliest_seq_needed
-from monitor.model.event import Event
+from monitor.model.event import ABSENT, Event
 from monitor.model.parts import is_row_change
 
-_ON_KEYS: Final = frozenset({"read", "write", "undo", "restore"})
+ON_KEYS: Final = frozenset({"read", "write", "undo", "restore"})
 
 
 def is_plain(space: Resident, event: Event) -> bool:
@@ -51,7 +52,7 @@ def is_plain(space: Resident, event: Event) -> bool:
     if name is not None and not has_holes and name not in archive.last:
         return True  # all of the key's history is in memory
     if name is None:
-        return op not in _ON_KEYS
+        return op not in ON_KEYS
     if earliest_seq_needed(event) is not None:
         return False
     key, found = look_up(space.keys, name), event.digest if op == "read" else event.before
@@ -79,7 +80,8 @@ def _is_by_a_known_branch(space: Resident, event: Event) -> bool:
         return False
     if event.op == "fork":
         return event.parent is None and event.retry_of is None
-    return event.branch is None or space.named(event.run, event.branch) is not None
+    branch = space.named(event.run, event.branch)
+    return event.branch is None if branch is None else not branch.mixed
 
 
 def _is_own(space: Resident, key: Key, held: Step, undo: Event) -> bool:
@@ -97,30 +99,33 @@ def need_of(space: Resident, event: Event) -> dict[str, int] | None:
     It gives the event's key its stub. The event's run must have been loaded.
     """
     is_evicted = space.now < space.holes_until
+    wanted = _need_of_keys(space, event, is_evicted)
     if is_evicted and tombstones.is_evicted(space, event):
         raise OutOfReach
-    wanted = _need_of_keys(space, event, is_evicted)
     if is_evicted and not wanted and (event.snapshot or event.op == "restore"):
         _check_checkpoint(space, event)
-    elif is_evicted and event.op == "write" and event.before is None and not event.irreversible:
-        tombstones.recognise_rewrite(space, event)
+    elif is_evicted and event.op == "write" and event.before is None and event.digest is not None:
+        tombstones.recognise(space, event.key or "", event, event.digest)  # it may change nothing
     return wanted
 
 
 def _check_checkpoint(space: Resident, event: Event) -> None:
     """An open branch can go back over evicted history, for the keys that did not change in it."""
     branch = space.named(event.run, event.branch)
-    if branch is None or not is_tracked(branch) or lacks_checkpoint(space, branch):
+    if branch is None:
         return
-    if tombstones.was_changed(space, event, branch.checkpoint):
+    if lacks_checkpoint(space, branch):
+        raise OutOfReach
+    if is_tracked(branch) and tombstones.was_changed(space, event, branch.checkpoint):
         if event.op != "restore":
             raise OutOfReach
         tombstones.restore_in_part(space, branch, event)
+        doubt_keys(space, event)
 
 
 def _need_of_keys(space: Resident, event: Event, is_evicted: bool) -> dict[str, int] | None:
     op, name = event.op, event.key
-    if op not in _ON_KEYS:
+    if op not in ON_KEYS:
         return None
     key = None
     if name is not None:
@@ -304,8 +309,8 @@ def _for_value(space: Resident, name: str, event: Event, digest: str, is_look: b
             return below
     if space.now < space.holes_until:
         is_unknown = key is not None and not has_twin and steps[key.held].digest is None
-        is_stray = is_stray or is_unknown
-        if tombstones.needs_evicted_value(space, name, digest, is_pinned, is_stray, is_first_look):
+        is_stray = is_stray or is_unknown or (not is_look and digest == ABSENT)
+        if tombstones.needs_evicted_value(space, event, digest, is_stray, is_first_look):
             raise OutOfReach
     return 0
 

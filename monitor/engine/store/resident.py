@@ -206,7 +206,7 @@ class Resident(Space):
             record.due = min(self.pending_timers())[0]
             record.open_branches = self.count_open()
         record.is_precious = not is_unloading or self.is_precious()
-        record.size = self.stored_size()
+        record.size, record.holes_until = self.stored_size(), self.holes_until
         store.put("directory", name.encode(), encode(record))
 
     def count_open(self) -> int:

@@ -90,6 +90,7 @@ class Record(Struct, array_like=True, gc=False):
     seen_to: int = 0
     segments_from: int = 1
     segments_to: int = 1
+    holes_until: float = 0.0  # until then, it counts as having outgrown its share
 
 
 class Notes(Struct, array_like=True, gc=False):
@@ -101,7 +102,8 @@ class Notes(Struct, array_like=True, gc=False):
     dropped_said_at: float | None = None  # when an alert last told of its `dropped` hole
     whole_size: int = 0  # of the changelog, when it was last started again
     goes_back: bool = False  # a branch has gone back over an archiving, for many keys
-    omits_before: bool = False  # since its first eviction, a write has come with no `before`
+    omits_before: bool = False  # it has archived a write with no `before`
+    doubted: dict[str, float] = {}  # until when, by prefix; it is replaced, and never changed
 
 
 class ChangelogRow(Struct, array_like=True):
