@@ -6,7 +6,6 @@ store, or from a namespace that would have to be loaded again and again.
 
 from collections.abc import Iterable, Iterator
 from itertools import filterfalse
-from math import inf
 from typing import Final
 
 from monitor.engine.apply.sight import report_gap
@@ -16,6 +15,7 @@ from monitor.engine.state.holes import note_dropped
 from monitor.engine.state.registry import EVERY_NAMESPACE, IDLE_AFTER, RECORD_BYTES, Registry
 from monitor.engine.state.rows import OUTSIDER
 from monitor.engine.store.resident import Resident
+from monitor.engine.store.stored import Record
 from monitor.engine.verdicts.alerting import publish
 from monitor.model.alert import Alert
 
@@ -59,11 +59,12 @@ def make_room(
             limit = max(limit / 2, least)
     for_directory = min(memory * _DIRECTORY_SHARE, (memory - tombstones.size) / 2)
     most = max(for_directory, engine.tuning.least_memory * _DIRECTORY_SHARE) / RECORD_BYTES
-    # Namespaces go whole to fit the store only when they are too many to have a share each.
-    yield from _remove_the_idlest(engine, store if share < least else inf, most, False, now)
+    if share < least or len(engine.records) > most:
+        share = 0  # they are too many to have one each
+    yield from _remove_the_idlest(engine, store, most, share, False, now)
     if engine.stored > store:
         yield from _trim(engine, store, _store_limit(engine, store)[0], 0, True, now)
-    yield from _remove_the_idlest(engine, store, most, True, now)
+    yield from _remove_the_idlest(engine, store, most, 0, True, now)
     if engine.cached > memory:
         yield from _empty_the_cache(engine, memory, slack, now)
 
@@ -147,13 +148,15 @@ def _store_limit(engine: Registry, store: float) -> tuple[float, float]:
     return max(fair_limit(sizes, free), engine.tuning.least_stored), free / max(len(sizes), 1)
 
 
+def _keeps_within(record: Record, share: float, now: float) -> bool:
+    """No neighbour may change the verdicts of such a namespace."""
+    return 0 < record.size <= share and record.holes_until <= now
+
+
 def _trim(
     engine: Registry, store: float, limit: float, share: float, is_forced: bool, now: float
 ) -> _Steps:
-    """Evicts from the namespaces that are over the limit, largest first, until the store fits.
-
-    It spares one that has kept within `share`, whose verdicts no neighbour may change.
-    """
+    """Evicts from the namespaces that are over the limit, largest first, until the store fits."""
 
     def stored_size(space: Resident) -> int:
         space.save(engine.store)
@@ -162,7 +165,7 @@ def _trim(
     sizes = {
         name: record.size
         for name, record in engine.records.items()
-        if record.size > limit and (record.size > share or now < record.holes_until)
+        if record.size > limit and not _keeps_within(record, share, now)
     }
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         if engine.stored <= store:
@@ -175,7 +178,12 @@ def _trim(
 
 
 def _remove_the_idlest(
-    engine: Registry, store: float, most_namespaces: float, is_forced: bool, now: float
+    engine: Registry,
+    store: float,
+    most_namespaces: float,
+    share: float,
+    is_forced: bool,
+    now: float,
 ) -> _Steps:
     """When all are small, it is their number that takes the room, so they go whole.
 
@@ -193,6 +201,8 @@ def _remove_the_idlest(
             return
         record = records.get(name)
         if record is None or (is_spared and record.segments_from == record.segments_to):
+            continue
+        if _keeps_within(record, share, now):
             continue
         if name == EVERY_NAMESPACE or not (space := engine.find(name)):
             continue
