@@ -66,8 +66,10 @@ _NEEDS_THE_FORGOTTEN: Final = "an event refers to history for which the monitor 
 _DROPPED: Final = "the monitor had to forget history early, on which this event may depend"
 
 
-def _apply(space: Space, event: Event, lacks_past: bool = False, stands_in: bool = False) -> None:
-    """`stands_in` says that a branch which the event starts takes an evicted one's place."""
+def _apply(
+    space: Space, event: Event, lacks_past: bool = False, replaces_evicted: bool = False
+) -> None:
+    """`replaces_evicted` is about the branch that the event starts, if it starts one."""
     head, now = space.head, space.now
     head.heard = now
     head.events += 1
@@ -93,7 +95,7 @@ def _apply(space: Space, event: Event, lacks_past: bool = False, stands_in: bool
             share_names(event, space.name, branch.first)
     if lacks_past:
         branch.fork_missed |= branch.sent == 1 and bool(branch.id)
-        branch.mixed |= stands_in and branch.sent == 1
+        branch.mixed |= replaces_evicted and branch.sent == 1
         if branch.mixed and event.generation is not None:
             head.regressed = True  # whether its generation counts rests on its evicted outcome
             event = replace(event, generation=None)

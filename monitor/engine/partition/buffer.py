@@ -21,7 +21,7 @@ from monitor.engine.order.arrange import arrange, next_round
 from monitor.engine.order.screen import Screen
 from monitor.engine.order.strangers import shows_a_stranger
 from monitor.engine.order.stretch import Past, by_stamp, stamps_of
-from monitor.engine.partition.stored import LATELY, Arrival, Clock, Loss, Marks, Row, Stamp
+from monitor.engine.partition.stored import LATELY, Arrival, Clock, Cursor, Loss, Row, Stamp
 from monitor.engine.store.encoding import encode_with_fingerprints, fingerprint
 from monitor.engine.store.tables import encode, row_name
 from monitor.model.event import Event
@@ -57,7 +57,7 @@ class Buffer:
     def __init__(self, past: Past, timing: Timing, totals: Totals) -> None:
         self.name, self._past, self._timing, self._totals = past.namespace, past, timing, totals
         self.arrivals: deque[Arrival] = deque()
-        self.marks = Marks()
+        self.cursor = Cursor()
         self.count = self.size = 0
         self.sources: set[str | None] = set()  # whose events it has held
         self.deaths: list[str] = []  # the vanished sources among its losses
@@ -76,13 +76,15 @@ class Buffer:
         self._stranger_after = 0  # while it waits for a stranger, how many sources it knew
 
     def load(self, rows: dict[int, Row]) -> None:
-        self.marks = rows[max(rows)].marks
+        self.cursor = rows[max(rows)].cursor
         for number, row in sorted(rows.items()):
             self._saved = row.first + len(row.arrivals)
             self.rows.append((number, self._saved))
-            for arrival in row.arrivals[max(self.marks.first - row.first, 0) :]:
+            for arrival in row.arrivals[max(self.cursor.first - row.first, 0) :]:
                 self._keep(arrival)
-        self._top = max((each.top for each in islice(self.arrivals, self.marks.ripe)), default=-inf)
+        self._top = max(
+            (each.top for each in islice(self.arrivals, self.cursor.ripe)), default=-inf
+        )
         self._unpack()
         self._count(len(self._events))
         self.sources.update(map(_SOURCE, self._events))
@@ -92,7 +94,7 @@ class Buffer:
     @property
     def next_due(self) -> float:
         """Of the first arrival that has not had its turn."""
-        return self.arrivals[self.marks.ripe].due if self.marks.ripe < len(self.arrivals) else inf
+        return self.arrivals[self.cursor.ripe].due if self.cursor.ripe < len(self.arrivals) else inf
 
     @property
     def first_due(self) -> float:
@@ -107,7 +109,7 @@ class Buffer:
         base = self._highest
         seqs = stamps = list(map(_SEQ, events))
         if None in stamps:
-            base = max(base, _NO_STAMP + self.marks.first + len(self.arrivals))
+            base = max(base, _NO_STAMP + self.cursor.first + len(self.arrivals))
             events = by_stamp(events, base)
             seqs, stamps = [event.seq or 0 for event in events], stamps_of(events, base)
         elif any(seqs[at - 1] > seqs[at] for at in range(1, len(seqs))):
@@ -131,15 +133,15 @@ class Buffer:
 
         What was due after `patient_after` can still wait for a stranger.
         """
-        arrivals, marks = self.arrivals, self.marks
+        arrivals, cursor = self.arrivals, self.cursor
         if self._stranger_after == len(self.sources) and (space := self._past.space()):
-            space.head.strained_until = marks.cut + LATELY  # none came
+            space.head.strained_until = cursor.cut + LATELY  # none came
         self._stranger_after = 0
-        while marks.ripe < len(arrivals) and (arrival := arrivals[marks.ripe]).due <= cut:
+        while cursor.ripe < len(arrivals) and (arrival := arrivals[cursor.ripe]).due <= cut:
             if self._is_packed:
                 self._unpack()
-            marks.ripe += 1
-            marks.cut, can_wait = arrival.due, arrival.due > patient_after
+            cursor.ripe += 1
+            cursor.cut, can_wait = arrival.due, arrival.due > patient_after
             if arrival.top > self._top:
                 self._top = arrival.top
             if arrival.loss is not None:
@@ -147,26 +149,26 @@ class Buffer:
                 yield arrival.loss
                 if arrival.loss.source is not None:
                     del self.deaths[0]
-            elif marks.ripe < len(arrivals) and arrivals[marks.ripe].due == arrival.due:
+            elif cursor.ripe < len(arrivals) and arrivals[cursor.ripe].due == arrival.due:
                 continue
-            elif marks.early or arrivals[0].due <= marks.calm_at:
-                is_last = marks.ripe == len(arrivals) or marks.cut >= marks.calm_at
-                is_overdue = marks.cut >= arrivals[0].due + _PATIENCE * self._timing.reorder_wait
+            elif cursor.early or arrivals[0].due <= cursor.calm_at:
+                is_last = cursor.ripe == len(arrivals) or cursor.cut >= cursor.calm_at
+                is_overdue = cursor.cut >= arrivals[0].due + _PATIENCE * self._timing.reorder_wait
                 yield from self._rounds(is_last or is_overdue, can_wait)
             elif can_wait and shows_a_stranger(self._events[: self._end(self._top)], self._past):
                 yield from self._rounds(True, True)  # it may only be a repeat, or late
             else:
                 yield self._take(self._top)
             if self._stranger_after:
-                marks.ripe -= 1
+                cursor.ripe -= 1
                 return
-        if self._screen is not None and arrivals and marks.cut >= self._forget_at:
-            self._screen.forget(marks.cut)
+        if self._screen is not None and arrivals and cursor.cut >= self._forget_at:
+            self._screen.forget(cursor.cut)
             self._forget_at = arrivals[-1].due
 
     def _rounds(self, is_last: bool, can_wait: bool) -> Iterator[Turn]:
         """A round looks beyond its own events, so it waits until those have had their turn too."""
-        judged, stamps, early = self._past.highest(), self._stamps, self.marks.early
+        judged, stamps, early = self._past.highest(), self._stamps, self.cursor.early
         if stamps and stamps[0] <= judged:
             yield self._take(min(judged, self._top))  # repeats, and what came too late
         while stamps and stamps[0] <= self._top:
@@ -179,7 +181,7 @@ class Buffer:
             events, own = [self._events[at] for at in places], bisect_left(places, self._end(cut))
             arranged, pulled, is_strained = arrange(events, own, self._past, self._timing)
             if is_strained and (space := self._past.space()):
-                is_strained = self.marks.cut >= space.head.strained_until
+                is_strained = self.cursor.cut >= space.head.strained_until
             if can_wait and (is_strained or shows_a_stranger(arranged, self._past)):
                 self._stranger_after = len(self.sources)
                 return
@@ -189,7 +191,7 @@ class Buffer:
                 early.difference_update(map(_identity, turn.stamped))
             early.update(map(_identity, pulled))
             yield turn
-        if self.marks.ripe and (not stamps or stamps[0] > self._top):
+        if self.cursor.ripe and (not stamps or stamps[0] > self._top):
             self._take(self._top)  # which lets go of the arrivals that have no events left
 
     def _end(self, stamp: Stamp) -> int:
@@ -197,7 +199,7 @@ class Buffer:
 
     def _unjudged(self, places: Sequence[int]) -> Sequence[int]:
         """Without repeats, and without the events that a round has taken early."""
-        seen = set(self.marks.early)
+        seen = set(self.cursor.early)
         if not seen and len({self._stamps[at] for at in places}) == len(places):
             return places
         kept = []
@@ -211,14 +213,14 @@ class Buffer:
     def look_ahead(self, now: float, most: int, unheard: frozenset[str]) -> list[Event]:
         """Up to `most` events that are due and have to wait for a source, if there is any news."""
         due = [arrival for arrival in self.arrivals if arrival.due <= now]
-        end, (seen, without) = self.marks.first + len(due), self.foreseen
+        end, (seen, without) = self.cursor.first + len(due), self.foreseen
         if self._is_packed or not due or (seen == end and without <= unheard):
             return []
         self.foreseen = end, unheard
         places: Sequence[int]
         places = range(self._end(self._past.highest()), self._end(max(each.top for each in due)))
         if len(places) > most:
-            news = due[max(seen - self.marks.first, 0) :] if without <= unheard else due
+            news = due[max(seen - self.cursor.first, 0) :] if without <= unheard else due
             runs = self._runs_with_news(news, most)
             places = [at for at in places if self._events[at].run in runs]
         events = [self._events[at] for at in self._unjudged(places)]
@@ -241,36 +243,38 @@ class Buffer:
         self._clear()
         self._count(-self.count)
         self._grow(-self.size)
-        self.marks.first = self._saved = self.marks.first + len(self.arrivals)
+        self.cursor.first = self._saved = self.cursor.first + len(self.arrivals)
         self.arrivals.clear()
-        self.marks.gone, self._screen, self._is_packed = [], None, False
+        self.cursor.gone, self._screen, self._is_packed = [], None, False
         self._highest, self.deaths = -inf, []
         for arrival, events in held:
             for event in events:
                 if event.source == clock.source:
                     clock.correct(event, arrival.time)
             self.add(events, arrival.time, arrival.due, arrival.loss)
-        self._top = max((each.top for each in islice(self.arrivals, self.marks.ripe)), default=-inf)
+        self._top = max(
+            (each.top for each in islice(self.arrivals, self.cursor.ripe)), default=-inf
+        )
         self.rows = deque((number, 0) for number, _ in self.rows)
 
     def pack(self, is_last_resort: bool = False) -> None:
         """Saves memory but costs time, so only a last resort does it twice to the same events."""
-        if is_last_resort or self.marks.first >= self._unpacked_at:
+        if is_last_resort or self.cursor.first >= self._unpacked_at:
             self._clear()
             self._is_packed = True
 
     def save(self, changes: dict[bytes, bytes | None]) -> None:
         """Only new arrivals are written. A row goes when all of its arrivals have."""
-        rows, end = self.rows, self.marks.first + len(self.arrivals)
-        number, first = rows[-1][0] + 1 if rows else 0, max(self._saved, self.marks.first)
-        while rows and rows[0][1] <= self.marks.first:
+        rows, end = self.rows, self.cursor.first + len(self.arrivals)
+        number, first = rows[-1][0] + 1 if rows else 0, max(self._saved, self.cursor.first)
+        while rows and rows[0][1] <= self.cursor.first:
             changes[row_name(self.name, rows.popleft()[0])] = None
-        if len(rows) > 1 and rows[-1][1] == rows[-2][1]:  # it held only marks
+        if len(rows) > 1 and rows[-1][1] == rows[-2][1]:  # it held only the cursor
             changes[row_name(self.name, rows.pop()[0])] = None
         unsaved = list(islice(reversed(self.arrivals), end - first))[::-1]
         per_row = max(_ROW_BYTES * len(self.arrivals) // self.size, 1)
         for start in range(0, len(unsaved) or 1, per_row):
-            row = Row(first + start, unsaved[start : start + per_row], self.marks)
+            row = Row(first + start, unsaved[start : start + per_row], self.cursor)
             changes[row_name(self.name, number)] = encode(row)
             rows.append((number, row.first + len(row.arrivals)))
             number += 1
@@ -284,7 +288,7 @@ class Buffer:
         if (
             arrival.loss
             and arrival.loss.source is not None
-            and len(self.arrivals) > self.marks.ripe
+            and len(self.arrivals) > self.cursor.ripe
         ):
             self.deaths.append(arrival.loss.source)
 
@@ -306,38 +310,38 @@ class Buffer:
         held[start:end] = [stamps[at] for at in order]
 
     def _take(self, stamp: Stamp) -> Turn:
-        end, gone, totals = self._end(stamp), self.marks.gone, self._totals
+        end, gone, totals = self._end(stamp), self.cursor.gone, self._totals
         turn = Turn(self._events[:end], b"".join(self._fingerprints[:end]))
         del self._events[:end], self._stamps[:end], self._fingerprints[:end]
         self.count -= end
         totals.count, totals.unpacked = totals.count - end, totals.unpacked - end
         while gone and gone[-1][1] <= stamp:
             gone.pop()
-        gone.append((self.marks.first + len(self.arrivals), stamp))
+        gone.append((self.cursor.first + len(self.arrivals), stamp))
         self._drop_gone()
         return turn
 
     def _drop_gone(self) -> None:
-        arrivals, marks, gone = self.arrivals, self.marks, self.marks.gone
-        while marks.ripe and gone and arrivals[0].top <= gone[0][1] and marks.first < gone[0][0]:
+        arrivals, cursor, gone = self.arrivals, self.cursor, self.cursor.gone
+        while cursor.ripe and gone and arrivals[0].top <= gone[0][1] and cursor.first < gone[0][0]:
             self._grow(-_ARRIVAL_BYTES - len(arrivals.popleft().events))
-            marks.first, marks.ripe = marks.first + 1, marks.ripe - 1
-            while gone and gone[0][0] <= marks.first:
+            cursor.first, cursor.ripe = cursor.first + 1, cursor.ripe - 1
+            while gone and gone[0][0] <= cursor.first:
                 del gone[0]
-        if not marks.ripe:
+        if not cursor.ripe:
             self._top = -inf
 
     def _held(self) -> Iterator[tuple[Arrival, list[Event]]]:
         """Each arrival, with a copy of its events that have not gone."""
-        gone = self.marks.gone
-        for number, arrival in enumerate(self.arrivals, self.marks.first):
+        gone = self.cursor.gone
+        for number, arrival in enumerate(self.arrivals, self.cursor.first):
             events = _unpack(arrival.events)
             if (at := bisect_left(gone, (number + 1,))) < len(gone):
                 events = events[bisect_right(stamps_of(events, arrival.base), gone[at][1]) :]
             yield arrival, events
 
     def _unpack(self) -> None:
-        self._is_packed, self._unpacked_at = False, self.marks.first + len(self.arrivals)
+        self._is_packed, self._unpacked_at = False, self.cursor.first + len(self.arrivals)
         for arrival, events in self._held():
             if events:
                 self._merge(events, stamps_of(events, arrival.base), list(map(fingerprint, events)))
@@ -349,13 +353,13 @@ class Buffer:
         self._fingerprints.clear()
 
     def _screen_again(self, screen: Screen, end: int) -> None:
-        for arrival in islice(self.arrivals, self.marks.ripe, end):
+        for arrival in islice(self.arrivals, self.cursor.ripe, end):
             self._look_at(screen, _unpack(arrival.events), arrival.due)
 
     def _look_at(self, screen: Screen, events: list[Event], due: float) -> None:
-        wait, marks = self._timing.reorder_wait, self.marks
-        if wait and screen.suspects(events, marks.cut, due):
-            marks.calm_at = max(marks.calm_at, due + wait)
+        wait, cursor = self._timing.reorder_wait, self.cursor
+        if wait and screen.suspects(events, cursor.cut, due):
+            cursor.calm_at = max(cursor.calm_at, due + wait)
 
     def _count(self, more: int) -> None:
         self.count += more

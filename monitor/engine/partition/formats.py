@@ -76,7 +76,7 @@ def _gather_buffers(rows: Rows) -> Rows:
             for group in by_namespace(left):
                 reorderer.hold(group[0].namespace, group, due)
     for namespace in calm.keys() & reorderer.buffers.keys():
-        reorderer.buffers[namespace].marks.calm_at = max(calm[namespace], now + 1)
+        reorderer.buffers[namespace].cursor.calm_at = max(calm[namespace], now + 1)
     reorderer.save(buffers := dict[bytes, Any]())
     return {**rows, "held": buffers, "order": {}, "seen": seen}
 

@@ -100,7 +100,7 @@ class Partition:
                 total += len(events)
                 buffer = reorderer.hold(events[0].namespace, events, self.now)
                 if not is_vouched:
-                    buffer.marks.is_unvouched = True
+                    buffer.cursor.is_unvouched = True
         while sources.clocks.revised:
             reorderer.correct(sources.clocks.revised.pop())
         if groups:
@@ -288,7 +288,7 @@ class Partition:
         if buffer.next_due > cut or (not is_unheard and buffer.awaits_a_stranger(now - SILENCE)):
             return
         head = self._admit(name, now).head
-        if buffer.marks.is_unvouched or self.sources.has_unvouched(name):
+        if buffer.cursor.is_unvouched or self.sources.has_unvouched(name):
             head.unvouched_until = now + LATELY
         if is_unheard:
             head.unheard, head.unheard_source = (

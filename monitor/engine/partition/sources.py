@@ -134,8 +134,8 @@ class Sources:
             return inf
         if (lowest := self._watermarks.get(namespace, -inf)) < enough:
             clocks = (self.clocks.known.get(name or "") for name in names)
-            marks = (each.watermark for each in clocks if each and each.watermark is not None)
-            lowest = self._watermarks[namespace] = min(marks, default=inf)
+            watermarks = (each.watermark for each in clocks if each and each.watermark is not None)
+            lowest = self._watermarks[namespace] = min(watermarks, default=inf)
         return lowest
 
     def behind(self, namespace: str, time: float) -> set[str]:

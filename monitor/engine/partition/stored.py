@@ -35,7 +35,7 @@ class Arrival(Struct, array_like=True, gc=False):
 
 
 @often_changed
-class Marks(Struct, array_like=True, gc=False):
+class Cursor(Struct, array_like=True, gc=False):
     """All that changes of a buffer, besides its arrivals."""
 
     first: int = 0  # the number of its first arrival
@@ -51,7 +51,7 @@ class Marks(Struct, array_like=True, gc=False):
 class Row(Struct, array_like=True):
     first: int  # the number of its first arrival
     arrivals: list[Arrival]
-    marks: Marks  # those of the last row hold
+    cursor: Cursor  # only that of the last row counts
 
 
 _TRUSTED_WITHIN: Final = 25_000  # microseconds by which a clock may miss a bound, uncorrected
