@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from benchmarks.workloads import LATE_SHARE, Verdict, Workload
 from monitor.engine.verdicts.catalog import RULES
-from monitor.model.event import RETRY_WITHIN, Event
+from monitor.model.event import Event
 from tests.engine.histories import EXPECTED, case
 
 
@@ -15,8 +15,6 @@ def with_every_fault(workload: Workload) -> Workload:
         for is_late in (False, True):
             namespace = f"{name}/{'late' if is_late else 'prompt'}"
             events = [replace(event, namespace=namespace) for event in case(name)]
-            if any(RETRY_WITHIN in (event.labels or ()) for event in events):
-                continue  # its verdict waits for longer than the benchmark runs
             if is_late and any(event.source for event in events):
                 continue  # a race does not last that long
             start = workload.random.randrange(int(size * (1 - LATE_SHARE)))

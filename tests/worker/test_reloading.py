@@ -19,8 +19,7 @@ def records_of(pipeline, events):
 
 
 def ids_after_timeouts(pipeline):
-    # The longest wait is for a promised retry: its 180 seconds, and then `effect_wait`.
-    judge(take_over(pipeline), [], then_wait=300)
+    judge(take_over(pipeline), [], then_wait=250)
     return outbox_ids(take_over(pipeline))
 
 
