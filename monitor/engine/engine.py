@@ -24,7 +24,6 @@ from monitor.engine.apply.restores import on_restore
 from monitor.engine.apply.sight import report_gap
 from monitor.engine.apply.undos import on_undo
 from monitor.engine.eviction.budget import fit_in_memory, make_room
-from monitor.engine.eviction.doubts import doubt_keys
 from monitor.engine.eviction.tombstones import is_evicted
 from monitor.engine.signals import EVENT
 from monitor.engine.state.holes import note_dropped, note_missed_branches, note_missed_changes
@@ -44,7 +43,7 @@ from monitor.engine.state.rows import (
 )
 from monitor.engine.store.archiving import archive_settled, drop_segments
 from monitor.engine.store.loading import OutOfReach, load_keys, load_runs
-from monitor.engine.store.needs import ON_KEYS, is_plain, need_of
+from monitor.engine.store.needs import ON_KEYS, doubt_keys, is_plain, need_of
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.stored import Record
 from monitor.engine.timers import drop_idle_timers, run_next_timer

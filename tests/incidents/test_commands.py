@@ -61,9 +61,7 @@ def test_from_open_to_resolved_and_open_again(pipeline_env, rollwatch):
         assert (row["state"], row["reopened"]) == ("open", True)
 
 
-def test_a_long_list_shows_the_latest_of_equals(
-    pipeline_env, rollwatch, capsys
-):
+def test_a_long_list_shows_the_latest_of_equals(pipeline_env, rollwatch, capsys):
     settings, [alert] = settings_from(pipeline_env), alerts_of(case("pruned-file"))
     ensure_topics(settings)
     alerts = [replace(alert, id=f"a{n}", incident=f"i{n}", detected_at=n + 1.0) for n in range(103)]

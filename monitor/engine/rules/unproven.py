@@ -72,7 +72,7 @@ def _doubt_the_order(space: Space, verdict: Verdict) -> None:
     if rule.event_class != "byzantine_rollback" or not rule.needs_order:
         return
     prove(proof)
-    if not _hangs_on_order(proof, space.timing.clock_skew, _was_moved(space, verdict)):
+    if not _hangs_on_order(proof, space.timing.clock_skew, _was_moved(space, verdict, proof)):
         return
 
     def prove_with_stamps(proof: Proof) -> None:
@@ -86,11 +86,12 @@ def _doubt_the_order(space: Space, verdict: Verdict) -> None:
     verdict.prove = prove_with_stamps
 
 
-def _was_moved(space: Space, verdict: Verdict) -> bool:
+def _was_moved(space: Space, verdict: Verdict, proof: Proof) -> bool:
     """The proof against an undo can leave out the write that it undid, whose place matters too."""
     key = space.keys.get(verdict.key or "")
     steps = map(space.steps.__getitem__, key.steps[-LOOK_BACK:] if key else ())
-    return any(step.branch == verdict.culprit.id and step.event.unordered for step in steps)
+    undone = (step for step in steps if step.retracted_by >= max(proof.first_moment(), 1))
+    return any(step.branch == verdict.culprit.id and step.event.unordered for step in undone)
 
 
 def _hangs_on_order(proof: Proof, skew: float, was_moved: bool) -> bool:

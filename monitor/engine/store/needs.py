@@ -9,7 +9,6 @@ from math import inf
 from typing import Final
 
 from monitor.engine.eviction import tombstones
-from monitor.engine.eviction.doubts import doubt_keys
 from monitor.engine.state.holes import (
     is_before_an_eviction,
     is_tracked,
@@ -39,6 +38,8 @@ from monitor.model.event import ABSENT, Event
 from monitor.model.parts import is_row_change
 
 ON_KEYS: Final = frozenset({"read", "write", "undo", "restore"})
+
+_MOST_DOUBTED: Final = 16  # prefixes; past that, the whole namespace is doubted
 
 
 def is_plain(space: Resident, event: Event) -> bool:
@@ -319,3 +320,12 @@ def _is_unchecked(space: Resident, name: str) -> bool:
     """Whether a look at the key may be the first after a blind rollback, or after a gap."""
     below = space.segment_below(name)
     return below > 0 and (space.was_restored(name) or below in space.archive.unchecked)
+
+
+def doubt_keys(space: Resident, event: Event) -> None:
+    """The event was judged without its past, which rules/evicted.py allows for on its keys."""
+    prefix = event.key or event.prefix or ""
+    doubted = {each: until for each, until in space.notes.doubted.items() if space.now < until}
+    if len(doubted) >= _MOST_DOUBTED:
+        prefix, doubted = "", {}
+    space.notes.doubted = {**doubted, prefix: space.now + space.timing.retention}

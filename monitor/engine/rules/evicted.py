@@ -15,18 +15,9 @@ from monitor.engine.state.versions import candidates, with_digest
 from monitor.engine.store.resident import Resident
 from monitor.engine.store.signatures import checksum, subject
 from monitor.engine.verdicts.evidence import Verdict
-from monitor.model.event import ABSENT, Event
+from monitor.model.event import ABSENT
 
-_MOST_PREFIXES: Final = 16
 _EVICTED: Final = "history for which the monitor had no room could explain it"
-
-
-def doubt_keys(space: Resident, event: Event) -> None:
-    prefix = event.key or event.prefix or ""
-    doubted = {each: until for each, until in space.notes.doubted.items() if space.now < until}
-    if len(doubted) >= _MOST_PREFIXES:
-        prefix, doubted = "", {}
-    space.notes.doubted = {**doubted, prefix: space.now + space.timing.retention}
 
 
 @signals.CONCLUDED.listen
