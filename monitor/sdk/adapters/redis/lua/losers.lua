@@ -76,7 +76,9 @@ end
 -- The application has made up for the write in another way. What the cell holds is right.
 local function tell_made_up(cell, losers)
   tell_covered(cell)
-  emit(nil, op_of(cell.versions[#cell.versions]), cell.key.name, cell.name, cell.digest)
+  -- The expiry of a key that is gone has no versions left.
+  local op = cell.versions and op_of(cell.versions[#cell.versions]) or 'write'
+  emit(nil, op, cell.key.name, cell.name, cell.digest)
   make_final(cell, losers)
 end
 
