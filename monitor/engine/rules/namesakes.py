@@ -4,7 +4,7 @@ Only forks carry `run_id`, so the events of the two cannot be told apart, and pr
 """
 
 from monitor.engine import signals
-from monitor.engine.rules.gaps import EVIDENCE_GAP, gap_verdict
+from monitor.engine.rules.gaps import ABANDONED_BRANCH, EVIDENCE_GAP, gap_verdict
 from monitor.engine.state.namespace import Space
 from monitor.engine.state.rows import OPEN, Branch
 from monitor.engine.verdicts.evidence import Verdict
@@ -36,6 +36,8 @@ def _count_outcome(space: Space, branch: Branch, outcome: Event) -> None:
 def _doubt_whose_events(space: Space, verdict: Verdict) -> None:
     if verdict.rule.event_class == "hazard" or verdict.rule is EVIDENCE_GAP:
         return
+    if verdict.rule is ABANDONED_BRANCH and verdict.culprit.fork_missed:
+        return  # what an evicted branch wrote when it came back has had no outcome either way
     for party in (verdict.culprit, verdict.victim):
         for branch in (party, *map(space.branch, party.ancestors)):
             if branch.mixed:
